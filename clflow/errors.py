@@ -1,0 +1,21 @@
+"""The errors that clflow raises."""
+
+
+class ClflowError(Exception):
+    """The base of every error that clflow raises."""
+
+
+class PipelineError(ClflowError, ValueError):
+    """The pipeline's description is wrong."""
+
+
+class InputError(ClflowError, ValueError):
+    """The data does not fit the pipeline."""
+
+
+class DeviceError(ClflowError):
+    """No device can do the work, or the device failed."""
+
+
+class MismatchError(PipelineError, InputError):
+    """A stage cannot take the tensor that reaches it. Either may be at fault, so this is both kinds."""

@@ -1,0 +1,159 @@
+"""Camera buffers, described plane by plane."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+
+from clflow import limits
+from clflow.errors import InputError
+from clflow.fields import word
+from clflow.signature import YUV_FORMATS, FrameFacts, Signature, plane_shapes
+from clflow.tensor import COLORS, Array, Shape, ceil_div
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """One picture in a camera's or a decoder's buffer, used as it is.
+
+    `data` is anything with the buffer protocol, or a tuple with one such object per plane. `pitches` and
+    `offsets` are in bytes, one per plane; by default rows and planes follow each other with no gaps, but an
+    array with rows gives its own pitch. A lone pitch is the first plane's, and implies the others.
+
+    `format` overrides the input's among YUV formats of one bit depth. `matrix` ("bt601", "bt709", "bt2020")
+    and `range` ("limited", "full") are used by `convert_color` where it says "auto".
+    """
+
+    data: Any
+    _: KW_ONLY
+    height: int
+    width: int
+    pitches: Sequence[int] | int | None = None
+    offsets: Sequence[int] | int | None = None
+    format: str | None = None
+    matrix: str | None = None
+    range: str | None = None
+
+
+def _choice(field: str, value: Any, options: Sequence[str]) -> str | None:
+    if value is None or word(value) == "auto":
+        return None
+    if word(value) not in options:
+        raise InputError(f"the frame's {field} is {value!r}; expected one of {', '.join(options)}")
+    return str(word(value))
+
+
+def _numbers(field: str, given: Any, low: int, high: int) -> list[int]:
+    try:
+        found = [operator.index(number) for number in (given if np.ndim(given) else [given])]
+    except (TypeError, ValueError):
+        raise InputError(f"the frame's {field} must be whole numbers, not {given!r}") from None
+    if not all(low <= number <= high for number in found):
+        raise InputError(f"the frame's {field} must be from {low} to {high:,}, not {given!r}")
+    return found
+
+
+def _format(frame: Frame, declared: str | None) -> str:
+    own = _choice("format", frame.format, (*YUV_FORMATS, *COLORS))
+    format = own or declared
+    if format is None:
+        raise InputError("neither the frame nor the input has a `format`")
+    swappable = {own, declared} <= set(YUV_FORMATS) - {"p010"}
+    if own and declared and own != declared and not swappable:
+        raise InputError(f"the frame is {own}, but the input takes {declared}")
+    return format
+
+
+def _array(data: Any) -> Array:
+    try:
+        array = data if isinstance(data, np.ndarray) else np.asarray(memoryview(data))
+    except (TypeError, ValueError, BufferError):
+        raise InputError(f"a frame's data must be an array or a buffer, not {type(data).__name__}") from None
+    if array.dtype.kind not in "uiSV" or array.dtype.hasobject:
+        raise InputError(f"a frame's data must be raw bytes or integers, not {array.dtype}")
+    return array
+
+
+def _bytes(array: Array) -> tuple[Array, int]:
+    """The bytes that an array spans, and the pitch of its rows, or 0 if it has none."""
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+    if array.ndim < 2 or not array.size:
+        return np.ascontiguousarray(array).reshape(-1).view(np.uint8), 0
+    row = array[0]
+    if not row.flags.c_contiguous or array.strides[0] < row.nbytes:
+        array = np.ascontiguousarray(array)
+    span = (len(array) - 1) * array.strides[0] + row.nbytes
+    return np.lib.stride_tricks.as_strided(array[0].reshape(-1).view(np.uint8), (span,), (1,)), array.strides[0]
+
+
+def _pitches(frame: Frame, rows: list[int], own: list[int]) -> list[int]:
+    """Each plane's pitch. `rows` are the bytes that their rows need, and `own` their arrays' pitches."""
+    if frame.pitches is None and len(own) == len(rows):
+        return [pitch if pitch >= row else row for pitch, row in zip(own, rows)]
+    pitches = [max(own[0], rows[0])] if frame.pitches is None else _numbers("pitches", frame.pitches, 1, limits.EXTENT)
+    if len(pitches) == 1:
+        chroma = ceil_div(pitches[0], 2) if len(rows) == 3 else pitches[0]
+        pitches += [max(chroma, row) for row in rows[1:]]
+    return pitches
+
+
+def unpack(frame: Frame, declared: str | None) -> tuple[Signature | None, list[Array]]:
+    """Check a frame against its buffers. Gives its signature and its bytes, or just the array if not YUV."""
+    format = _format(frame, declared)
+    height, width = (_numbers(side, [getattr(frame, side)], 1, limits.IMAGE_SIDE)[0] for side in ("height", "width"))
+    shapes = [(height, width, len(COLORS[format]))] if format in COLORS else plane_shapes(format, height, width)
+    separate = isinstance(frame.data, tuple | list)
+    arrays = [_array(data) for data in (frame.data if separate else [frame.data])]
+    if separate and len(arrays) != len(shapes):
+        raise InputError(f"{format} has {len(shapes)} planes, but the frame has {len(arrays)}")
+    dtype = np.dtype("uint16" if format == "p010" else "uint8")
+    if any(array.itemsize > dtype.itemsize and array.dtype.kind in "ui" and array.ndim > 1 for array in arrays):
+        raise InputError(f"a {format} frame holds {dtype}, not {arrays[0].dtype}")
+    buffers, own = zip(*map(_bytes, arrays))
+    rows = [math.prod(shape[1:]) * dtype.itemsize for shape in shapes]
+    pitches = _pitches(frame, rows, list(own))
+    if frame.offsets is not None:
+        offsets = _numbers("offsets", frame.offsets, 0, limits.EXTENT)
+    else:
+        offsets = [0] * len(arrays)
+    if len(offsets) == 1:
+        for shape, pitch in zip(shapes[:-1], pitches):
+            offsets.append(offsets[0] if separate else offsets[-1] + shape[0] * pitch)
+    if not len(pitches) == len(offsets) == len(shapes):
+        raise InputError(f"{format} has {len(shapes)} planes, so give that many pitches and offsets")
+    planes = [
+        _plane(number, buffers[number if separate else 0], shape, *place)
+        for number, (shape, *place) in enumerate(zip(shapes, rows, pitches, offsets))
+    ]
+    if format in COLORS:
+        return None, [planes[0].reshape(shapes[0])]
+
+    colours = (
+        _choice("matrix", frame.matrix, ("bt601", "bt709", "bt2020")),
+        _choice("range", frame.range, ("limited", "full")),
+    )
+    repack = separate or any(number % dtype.itemsize for number in (*pitches, *offsets))
+    if repack:
+        pitches, offsets = rows, [sum(plane.size for plane in planes[:k]) for k in range(len(planes))]
+    end = max(
+        offset + (shape[0] - 1) * pitch + row for offset, shape, pitch, row in zip(offsets, shapes, pitches, rows)
+    )
+    in_elements = (tuple(number // dtype.itemsize for number in numbers) for numbers in (offsets, pitches))
+    facts = FrameFacts(format, height, width, next(in_elements), next(in_elements), *colours)
+    signature = Signature((end // dtype.itemsize,), dtype, None, "parts" if repack else "host", facts)
+    return signature, planes if repack else [buffers[0][:end].view(dtype)]
+
+
+def _plane(number: int, buffer: Array, shape: Shape, row: int, pitch: int, offset: int) -> Array:
+    if pitch < row:
+        raise InputError(f"plane {number} has a pitch of {pitch} bytes, but its rows take {row}")
+    end = offset + (shape[0] - 1) * pitch + row
+    if end > buffer.size:
+        raise InputError(f"plane {number} ends at byte {end:,}, but its buffer has only {buffer.size:,}")
+    return np.ndarray((shape[0], row), np.uint8, buffer, offset, (pitch, 1))

@@ -1,0 +1,99 @@
+"""What every stage has, and the building blocks that several share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+from pydantic import Field
+
+from clflow.errors import MismatchError
+from clflow.fields import Model, Name
+from clflow.geometry import Origin
+from clflow.ir import values
+from clflow.ir.expr import Expr
+from clflow.ir.index import Indices
+from clflow.ir.node import Node, Reader
+from clflow.tensor import TensorType
+
+
+class Stage(Model):
+    """One step of a pipeline."""
+
+    op: str
+    name: Name | None = Field(None, description="What later stages and `outputs` call the result.")
+    input: Name | None = Field(None, description="The input or stage to read; by default, the stage before.")
+    materialize: bool = Field(False, description="Write the result to memory, which ends fusion here.")
+
+    def operands(self) -> tuple[str | None, ...]:
+        """The names of the tensors that `build` takes. None stands for the stage before."""
+        return (self.input,)
+
+    def sized(self, sizes: Mapping[str, int]) -> Self:
+        """The stage with any size names in its fields replaced by their numbers."""
+        return self
+
+    def build(self, *tensors: Node) -> Node:
+        """The result, as a new node. Raises MismatchError if the tensors do not suit the stage."""
+        raise NotImplementedError
+
+
+def lost(reason: str) -> Origin:
+    return Origin(lost=reason)
+
+
+def moved(x: Node, type: TensorType, source_index: Callable[[Indices], Indices], origin: Origin) -> Node:
+    """A tensor whose every element is one of `x`'s."""
+
+    def value(index: Indices, read: Reader) -> Expr:
+        return read(source_index(index))
+
+    return Node(type, (x,), value, origin)
+
+
+def retyped(x: Node, type: TensorType) -> Node:
+    """The same elements, labelled or stored another way."""
+    return moved(x, type, lambda index: index, x.origin)
+
+
+def shifted_origin(x: Node, maps: dict[int, tuple[float, float]]) -> Origin:
+    """The origin after each axis in `maps` is read at scale * coordinate + offset."""
+    if x.type.find("N") in maps and any(step.per_box for step in x.origin.steps()):
+        return lost("the crops of a batch were rearranged")
+    by_letter = {(x.type.layout or "")[axis : axis + 1]: pair for axis, pair in maps.items()}
+    (scale_x, left), (scale_y, top) = by_letter.get("W", (1, 0)), by_letter.get("H", (1, 0))
+    return x.origin.then([(scale_x, 0, left), (0, scale_y, top)])
+
+
+def distinct_axes(type: TensorType, axes: Iterable[str | int]) -> list[int]:
+    positions = [type.axis(axis) for axis in axes]
+    for position in positions:
+        if positions.count(position) > 1:
+            raise MismatchError(f"axis {position} of {type} is named twice")
+    return positions
+
+
+def per_channel(
+    type: TensorType, field: str, numbers: Sequence[Any] | np.ndarray[Any, Any]
+) -> Callable[[Indices], Expr]:
+    """The bits of a constant that has one value, or one per channel. `numbers` have their final dtype."""
+    array = np.asarray(numbers)
+    if len(array) == 1:
+        return lambda index: values.parameter(array[0])
+    axis = type.axis("C")
+    if len(array) != type.shape[axis]:
+        raise MismatchError(f"{field} has {len(array)} values, but axis C of {type} has {type.shape[axis]}")
+    if len(array) <= 4:
+        return lambda index: values.choose(index[axis], [values.parameter(number) for number in array])
+    bits = array.view(f"u{array.itemsize}").astype(np.uint64)
+    low, high = values.Table(bits.astype(np.uint32)), values.Table((bits >> 32).astype(np.uint32))
+    if array.itemsize == 8:
+        return lambda index: values.apply("upsample({0}, {1})", "ulong", high.bits(index[axis]), low.bits(index[axis]))
+    ctype = values.parameter(array[0]).type
+    return lambda index: values.convert(low.bits(index[axis]), ctype)
+
+
+def buffer_type(x: Node, **changes: Any) -> TensorType:
+    return replace(x.type, packing=None, **changes)

@@ -1,0 +1,172 @@
+"""Stages that make one tensor from several."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from clflow import limits
+from clflow.errors import MismatchError
+from clflow.fields import Axis, Count, Name, Names, Positive
+from clflow.ir import index as ix
+from clflow.ir import values
+from clflow.ir.expr import BITS, Expr
+from clflow.ir.index import Indices
+from clflow.ir.node import Node, Patch, Reader
+from clflow.stages.base import Stage, lost
+from clflow.stages.layout import to_layout
+from clflow.tensor import TensorType
+
+# Longer lists are joined in rounds, which keeps every kernel within a device's limit on arguments.
+_FAN_IN = 8
+
+
+def _concat(parts: list[Node], axis: int) -> Node:
+    while len(parts) > _FAN_IN:
+        parts = [_concat(parts[at : at + _FAN_IN], axis) for at in range(0, len(parts), _FAN_IN)]
+    sizes = [part.type.shape[axis] for part in parts]
+
+    def value(index: Indices, *readers: Reader) -> Expr:
+        result, stop = None, sum(sizes)
+        for size, read in reversed(list(zip(sizes, readers))):
+            stop -= size
+            inner = index[axis] - stop
+            inside = values.within(inner, size)
+            if inside is not values.FALSE:
+                part = read(ix.replaced(index, {axis: inner}))
+                result = part if result is None else values.select(inside, part, result)
+        return result or values.literal(0, BITS[parts[0].type.dtype.itemsize])
+
+    type = parts[0].type.resized({axis: sum(sizes)})
+    if any(part.type.color != type.color for part in parts):
+        type = replace(type, color=None)
+    return Node(type, tuple(parts), value, lost("several tensors were concatenated"))
+
+
+class Concat(Stage):
+    """Join tensors along an axis. Those with the first one's letters in another order are reordered to match."""
+
+    op: Literal["concat"] = "concat"
+    inputs: Names = Field(max_length=limits.STAGES, description="The inputs or stages to join, in order.")
+    axis: Axis = Field(description="The axis to join along.")
+
+    @model_validator(mode="after")
+    def _no_input(self) -> Self:
+        if self.input is not None:
+            raise ValueError("concat takes `inputs`, not `input`")
+        return self
+
+    def operands(self) -> tuple[str | None, ...]:
+        return self.inputs
+
+    def build(self, *tensors: Node) -> Node:
+        first = tensors[0].type
+        axis = first.axis(self.axis)
+        parts = []
+        for name, x in zip(self.inputs, tensors):
+            if first.layout and x.type.layout and first.layout != x.type.layout:
+                if set(first.layout) != set(x.type.layout):
+                    raise MismatchError(f"{name!r} has layout {x.type.layout}, but the first has {first.layout}")
+                x = to_layout(x, first.layout)
+            if x.type.dtype != first.dtype:
+                raise MismatchError(f"{name!r} is {x.type.dtype}, but the first is {first.dtype}; cast one")
+            if x.type.rank != first.rank or x.type.resized({axis: 0}).shape != first.resized({axis: 0}).shape:
+                raise MismatchError(f"{name!r} is {x.type} and the first {first}: only axis {self.axis} may differ")
+            parts.append(x)
+        return _concat(parts, axis)
+
+
+_Offsets = Annotated[tuple[Count, ...], Field(max_length=limits.RANK)]
+_Steps = Annotated[tuple[Positive, ...], Field(max_length=limits.RANK)]
+
+
+def _matching_axes(source: TensorType, target: TensorType) -> list[int | None]:
+    """The source's axis for each of the target's: by letter where both have letters, else by position."""
+    if source.layout and target.layout:
+        return [source.find(letter) for letter in target.layout]
+    if source.rank != target.rank:
+        raise MismatchError(f"{source} and {target} differ in rank, so both need a layout")
+    return list(range(source.rank))
+
+
+class Blit(Stage):
+    """Copy a region of the input into another tensor, in any mix of layouts, buffers and images.
+
+    The result has the layout and storage of `into`, which itself is left unchanged unless it is also
+    given as the run's `out=` target. Offsets and steps follow each tensor's own logical axes.
+    """
+
+    op: Literal["blit"] = "blit"
+    into: Name = Field(description="The input or stage that supplies everything outside the region.")
+    source_offset: _Offsets | None = Field(None, description="Where the region starts in the input; zeros by default.")
+    target_offset: _Offsets | None = Field(None, description="Where it starts in `into`; zeros by default.")
+    size: _Offsets | None = Field(None, description="Its elements along the input's axes; by default, to the end.")
+    source_step: _Steps | None = Field(None, description="The stride in the input; ones by default.")
+    target_step: _Steps | None = Field(None, description="The stride in `into`; ones by default.")
+
+    def operands(self) -> tuple[str | None, ...]:
+        return self.input, self.into
+
+    def _per_axis(self, field: str, type: TensorType, default: int) -> tuple[int, ...]:
+        given: tuple[int, ...] | None = getattr(self, field)
+        if given is not None and len(given) != type.rank:
+            raise MismatchError(f"{field} has {len(given)} entries, but {type} has {type.rank} axes")
+        return (default,) * type.rank if given is None else given
+
+    def _ranges(self, side: str, type: TensorType, counts: list[int] | None) -> list[range]:
+        starts, steps = self._per_axis(f"{side}_offset", type, 0), self._per_axis(f"{side}_step", type, 1)
+        ranges = []
+        for axis, (start, step, size) in enumerate(zip(starts, steps, type.shape)):
+            taken = range(start, size, step) if counts is None else range(start, start + counts[axis] * step, step)
+            if taken and taken[-1] >= size:
+                raise MismatchError(
+                    f"the region reaches index {taken[-1]} on axis {type.layout[axis] if type.layout else axis} "
+                    f"of the {side}, {type}, which has only {size}"
+                )
+            ranges.append(taken if len(taken) > 1 else range(start, start + len(taken)))
+        return ranges
+
+    def build(self, *tensors: Node) -> Node:
+        x, into = tensors
+        if x.type.dtype != into.type.dtype:
+            raise MismatchError(f"the input is {x.type.dtype}, but {self.into!r} is {into.type.dtype}; cast one")
+        counts = None if self.size is None else list(self._per_axis("size", x.type, 0))
+        source = self._ranges("source", x.type, counts)
+        axes = _matching_axes(x.type, into.type)
+        for axis, taken in enumerate(source):
+            if axis not in axes and len(taken) != 1:
+                raise MismatchError(f"{self.into!r} has no axis {(x.type.layout or '')[axis]}, so its size must be 1")
+        target = self._ranges("target", into.type, [1 if axis is None else len(source[axis]) for axis in axes])
+
+        def covers(index: Indices) -> Expr:
+            tests = []
+            for at, taken in zip(index, target):
+                tests.append(values.within(at - taken.start, (len(taken) - 1) * taken.step + 1))
+                if taken.step > 1:
+                    tests.append(values.within(ix.divide(at - taken.start, taken.step, baked=True)[1], 1))
+            return values.every(*tests)
+
+        def copied(index: Indices, read: Reader) -> Expr:
+            counts = {
+                axis: ix.divide(at - taken.start, taken.step, baked=True)[0]
+                for axis, at, taken in zip(axes, index, target)
+            }
+            return read(tuple(counts.get(a, ix.fixed(0)) * r.step + r.start for a, r in enumerate(source)))
+
+        def value(index: Indices, read_into: Reader, read: Reader) -> Expr:
+            inside = covers(index) if all(target) else values.FALSE
+            if inside is values.FALSE:
+                return read_into(index)
+            return values.select(inside, copied(index, read), read_into(index))
+
+        box = tuple((taken.start, taken[-1] + 1) if taken else (0, 0) for taken in target)
+        origin = lost("a blit mixed two tensors")
+        return Node(
+            into.type,
+            (into, x),
+            value,
+            origin,
+            patch=Patch(box, covers, copied, all(r.step == 1 for r in target)),
+        )

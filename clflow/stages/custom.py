@@ -1,0 +1,116 @@
+"""The `kernel` stage: a user's own OpenCL C."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Annotated, Literal, Self
+
+import numpy as np
+from pydantic import Field, StrictFloat, StrictInt, model_validator
+
+from clflow.errors import MismatchError
+from clflow.fields import DType, Model, Names, Positive, Size
+from clflow.inputs import Input, array_type, image_type
+from clflow.ir.node import Node, UserKernel
+from clflow.signature import YUV_FORMATS
+from clflow.stages.base import Stage, lost
+from clflow.tensor import TensorType
+
+
+class Scalar(Model):
+    """A kernel argument of a stated type."""
+
+    dtype: DType
+    value: StrictInt | StrictFloat | str
+
+
+def _scalar(given: Scalar | int | float | str) -> np.generic:
+    value = given.value if isinstance(given, Scalar) else given
+    dtype = np.dtype(given.dtype if isinstance(given, Scalar) else "float32" if isinstance(value, float) else "int32")
+    try:
+        if dtype.kind not in "iuf" or (dtype.kind != "f" and value != int(value)):
+            raise ValueError
+        with np.errstate(over="raise"):
+            number: np.generic = dtype.type(value)
+    except (ArithmeticError, ValueError):
+        raise MismatchError(f"scalar {value} is not a value of {dtype}") from None
+    return number
+
+
+class Kernel(Stage):
+    """Run your own OpenCL C, scheduled and pooled like any other stage.
+
+    The function is called with the inputs, the output, then the scalars. A buffer is a `__global` pointer
+    to dense elements; an image is a `read_only` or `write_only image2d_t`. The output is recycled memory, so
+    write all of it. Nothing checks the kernel's reads and writes, so a pipeline that comes from data is
+    refused unless it is loaded with `allow_kernels=True`.
+    """
+
+    op: Literal["kernel"] = "kernel"
+    source: str = Field(description="OpenCL C.")
+    function: str = Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$", description="The `__kernel` function to call.")
+    inputs: Names | None = Field(None, description="The tensors to pass; by default, the stage's `input`.")
+    output: Input = Field(
+        default_factory=Input,
+        description="An input's fields. Sizes may be the inputs' names; dtype and shape default to the first input's.",
+    )
+    scalars: tuple[StrictInt | StrictFloat | str | Scalar, ...] = Field(
+        (), description="Whole numbers and size names go as `int`, others as `float`; or give {dtype, value}."
+    )
+    global_size: Annotated[tuple[Size, ...], Field(min_length=1, max_length=3)] | None = Field(
+        None, description="By default, one item per element of a buffer, or an image's (width, height)."
+    )
+    local_size: Annotated[tuple[Positive, ...], Field(min_length=1, max_length=3)] | None = Field(
+        None, description="If given, the global size is rounded up to a multiple of it."
+    )
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.inputs is not None and self.input is not None:
+            raise ValueError("give `inputs` or `input`, not both")
+        if self.output.format in YUV_FORMATS:
+            raise ValueError(f"the output cannot have format {self.output.format}")
+        return self
+
+    def operands(self) -> tuple[str | None, ...]:
+        return self.inputs or (self.input,)
+
+    def sized(self, sizes: Mapping[str, int]) -> Self:
+        def number(size: object) -> object:
+            if isinstance(size, Scalar):
+                return size.model_copy(update={"value": number(size.value)})
+            if isinstance(size, str) and size not in sizes:
+                raise MismatchError(f"no input's shape names a size {size!r}")
+            return sizes[size] if isinstance(size, str) else size
+
+        shape = self.output.shape and tuple(map(number, self.output.shape))
+        return self.model_copy(
+            update={
+                "output": self.output.model_copy(update={"shape": shape}),
+                "scalars": tuple(map(number, self.scalars)),
+                "global_size": self.global_size and tuple(map(number, self.global_size)),
+            }
+        )
+
+    def _output_type(self, first: TensorType) -> TensorType:
+        spec, dtype = self.output, np.dtype(self.output.dtype or first.dtype)
+        if spec.shape is None and spec.layout is None and spec.format is None:
+            return replace(first, dtype=dtype, packing=None)
+        own = first.shape if first.packing or not spec.layout or spec.layout.isalpha() else first.stored_shape
+        if spec.shape is not None and None in spec.shape and len(spec.shape) != len(own):
+            raise MismatchError(f"a null in the output's shape needs the rank of the first input, {first}")
+        shape = own if spec.shape is None else tuple(own[a] if s is None else int(s) for a, s in enumerate(spec.shape))
+        return (image_type if spec.image else array_type)(spec, dtype, shape)
+
+    def build(self, *tensors: Node) -> Node:
+        type = self._output_type(tensors[0].type)
+        stored = type.stored_shape
+        items = tuple(map(int, self.global_size or ((stored[1], stored[0]) if type.packing else (math.prod(stored),))))
+        if self.local_size is not None:
+            if len(self.local_size) != len(items):
+                raise MismatchError(f"local_size has {len(self.local_size)} entries, but global_size has {len(items)}")
+            items = tuple(size + -size % group for size, group in zip(items, self.local_size))
+        call = UserKernel(self.source, self.function, tuple(map(_scalar, self.scalars)), items, self.local_size)
+        return Node(type, tensors, origin=lost("a user's kernel made it"), stored=True, kernel=call)

@@ -1,0 +1,193 @@
+"""Stages that cut, extend, mirror or turn a tensor."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator
+
+from clflow import limits
+from clflow.errors import MismatchError
+from clflow.fields import Axis, Count, Fill, Integer, Number, Side, Word, listed
+from clflow.ir import index as ix
+from clflow.ir import values
+from clflow.ir.expr import Expr
+from clflow.ir.index import Index, Indices
+from clflow.ir.node import Node, Reader
+from clflow.stages.base import Stage, distinct_axes, moved, per_channel, shifted_origin
+from clflow.tensor import Array
+
+
+def take(x: Node, ranges: dict[int, range]) -> Node:
+    """The elements at `ranges` on some axes."""
+    type = x.type.resized({axis: len(taken) for axis, taken in ranges.items()})
+    channels = x.type.find("C")
+    if channels in ranges and ranges[channels] != range(x.type.shape[channels]):
+        flipped = {"rgb": "bgr", "bgr": "rgb"}.get(x.type.color or "")
+        kept = (x.type.color or "")[:3] if ranges[channels] == range(3) else None
+        type = replace(type, color=flipped if ranges[channels] == range(2, -1, -1) else kept)
+
+    def source_index(index: Indices) -> Indices:
+        return ix.replaced(index, {axis: index[axis] * r.step + r.start for axis, r in ranges.items()})
+
+    maps: dict[int, tuple[float, float]] = {a: (r.step, r.start + (r.step < 0)) for a, r in ranges.items()}
+    return moved(x, type, source_index, shifted_origin(x, maps))
+
+
+def _fill_values(fill: Fill, dtype: np.dtype[Any]) -> Array:
+    numbers = fill if isinstance(fill, tuple) else (fill,)
+    if dtype.kind not in "biufc":
+        if any(numbers):
+            raise MismatchError(f"{dtype} can only be filled with 0")
+        return np.zeros(len(numbers), dtype)
+    for number in numbers:
+        if dtype.kind in "iu" and not (
+            math.isfinite(number) and number == int(number) and np.iinfo(dtype).min <= number <= np.iinfo(dtype).max
+        ):
+            raise MismatchError(f"fill {number} is not a value of {dtype}")
+    with np.errstate(over="ignore"):
+        return np.array([int(n) if dtype.kind in "iu" else float(n) for n in numbers], dtype)
+
+
+def window(x: Node, spans: dict[int, tuple[int, int]], fill: Fill = 0, always_test: bool = False) -> Node:
+    """The (start, size) of `spans` on some axes, with `fill` wherever that reaches outside `x`."""
+    type = x.type.resized({axis: size for axis, (_, size) in spans.items()})
+    border = per_channel(type, "fill", _fill_values(fill, type.dtype))
+
+    def value(index: Indices, read: Reader) -> Expr:
+        inner = ix.replaced(index, {axis: index[axis] + start for axis, (start, _) in spans.items()})
+        inside = values.every(*(values.within(inner[a], x.type.shape[a], always_test) for a in spans))
+        return border(index) if inside is values.FALSE else values.select(inside, read(inner), border(index))
+
+    return Node(type, (x,), value, shifted_origin(x, {axis: (1, start) for axis, (start, _) in spans.items()}))
+
+
+def _step_is_not_zero(bounds: tuple[int | None, ...]) -> tuple[int | None, ...]:
+    if bounds[2:] == (0,):
+        raise ValueError("the step cannot be 0")
+    return bounds
+
+
+def _each_axis_once(axes: Any, handler: Any) -> Any:
+    checked = handler(axes)
+    if len(checked) != len(axes):
+        raise ValueError("an axis is named twice")
+    return checked
+
+
+# Python clips slice bounds, and exporters write the largest int64 for "to the end".
+_Bound = Annotated[int, Field(ge=-(1 << 63), lt=1 << 63), Number]
+_Bounds = Annotated[tuple[_Bound | None, ...], Field(min_length=2, max_length=3), AfterValidator(_step_is_not_zero)]
+
+
+class Slice(Stage):
+    """Keep part of some axes, by Python's rules: null, negative values and bounds past the end all work."""
+
+    op: Literal["slice"] = "slice"
+    axes: dict[Axis, _Bounds] = Field(description="[start, stop] or [start, stop, step] for each axis.")
+
+    _once = field_validator("axes", mode="wrap")(_each_axis_once)
+
+    def build(self, *tensors: Node) -> Node:
+        x = tensors[0]
+        ranges = {}
+        for axis, bounds in zip(distinct_axes(x.type, self.axes), self.axes.values()):
+            taken = range(x.type.shape[axis])[slice(*bounds)]
+            # A step past the whole axis takes one element, and would only inflate the index arithmetic.
+            ranges[axis] = (
+                taken if abs(taken.step) < 1 << 16 or len(taken) > 1 else range(taken.start, taken.start + len(taken))
+            )
+        return take(x, ranges)
+
+
+def _reflect(index: Index, size: int) -> Index:
+    last = size - 1
+    return last - ix.magnitude(ix.divide(index, 2 * last)[1] - last) if last else ix.fixed(0)
+
+
+class Pad(Stage):
+    """Extend some axes, as `numpy.pad` does."""
+
+    op: Literal["pad"] = "pad"
+    axes: dict[Axis, tuple[Count, Count]] = Field(description="[before, after] for each axis.")
+    mode: Annotated[Literal["constant", "edge", "reflect"], Word] = Field(
+        "constant", description="What the new elements hold."
+    )
+    fill: Fill = Field(0, description="The constant: a number, or one per channel.")
+
+    _once = field_validator("axes", mode="wrap")(_each_axis_once)
+
+    def build(self, *tensors: Node) -> Node:
+        x = tensors[0]
+        shape = x.type.shape
+        margins = zip(distinct_axes(x.type, self.axes), self.axes.values())
+        spans = {axis: (-pair[0], shape[axis] + sum(pair)) for axis, pair in margins if any(pair)}
+        if self.mode == "constant":
+            return window(x, spans, self.fill)
+        if any(shape[axis] == 0 for axis in spans):
+            raise MismatchError(f"mode {self.mode} cannot extend an empty axis of {x.type}")
+        inside = ix.clamp if self.mode == "edge" else _reflect
+
+        def source_index(index: Indices) -> Indices:
+            return ix.replaced(index, {a: inside(index[a] + start, shape[a]) for a, (start, _) in spans.items()})
+
+        padded = window(x, spans)
+        return moved(x, padded.type, source_index, padded.origin)
+
+
+def flip(x: Node, axes: list[int]) -> Node:
+    return take(x, {axis: range(x.type.shape[axis] - 1, -1, -1) for axis in axes})
+
+
+class Flip(Stage):
+    """Reverse some axes."""
+
+    op: Literal["flip"] = "flip"
+    axes: Annotated[tuple[Axis, ...], BeforeValidator(listed, json_schema_input_type=int | str | list[int | str])] = (
+        Field(max_length=limits.RANK, description="The axes to reverse.")
+    )
+
+    def build(self, *tensors: Node) -> Node:
+        return flip(tensors[0], distinct_axes(tensors[0].type, self.axes))
+
+
+class Rotate(Stage):
+    """Turn the picture clockwise. The layout stays as it is, so a quarter turn swaps the sizes of H and W."""
+
+    op: Literal["rotate"] = "rotate"
+    degrees: Integer = Field(multiple_of=90, description="A multiple of 90.")
+
+    def build(self, *tensors: Node) -> Node:
+        x = tensors[0]
+        h, w = x.type.axis("H"), x.type.axis("W")
+        turns = self.degrees // 90 % 4
+        x = flip(x, [[], [h], [h, w], [w]][turns])
+        if turns % 2 == 0:
+            return x
+        type = x.type.resized({h: x.type.shape[w], w: x.type.shape[h]})
+        origin = x.origin.then([(0, 1, 0), (1, 0, 0)])
+        return moved(x, type, lambda index: ix.replaced(index, {h: index[w], w: index[h]}), origin)
+
+
+class CenterCrop(Stage):
+    """Keep the middle of the picture. One that is too small is padded with zeros."""
+
+    op: Literal["center_crop"] = "center_crop"
+    height: Side = Field(description="The result's height.")
+    width: Side = Field(description="The result's width.")
+    rounding: Annotated[Literal["even", "floor"], Word] = Field(
+        "even", description="How an odd margin is halved: `even` as torchvision, `floor` as Hugging Face."
+    )
+
+    def build(self, *tensors: Node) -> Node:
+        x = tensors[0]
+        sizes = {x.type.axis("H"): self.height, x.type.axis("W"): self.width}
+        return window(x, {axis: (self._start(x.type.shape[axis] - size), size) for axis, size in sizes.items()})
+
+    def _start(self, margin: int) -> int:
+        if self.rounding == "floor":
+            return margin // 2
+        return round(margin / 2) if margin >= 0 else -(-margin // 2)

@@ -1,0 +1,165 @@
+"""Works out, on the host, which source pixels each resized pixel mixes and with what weights.
+
+The libraries' own sequence of float32 and float64 operations is repeated exactly, since a last-bit
+difference moves a tap or a rounded weight.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from clflow import limits
+from clflow.errors import MismatchError
+from clflow.tensor import Array
+
+
+class Spans(NamedTuple):
+    """The stretch of an axis that each of K pictures covers, as (K, 1) arrays, in an axis of `size`."""
+
+    start: Array
+    stop: Array
+    size: int
+
+    @classmethod
+    def whole(cls, size: int) -> Spans:
+        return cls(np.zeros((1, 1)), np.full((1, 1), float(size)), size)
+
+    @property
+    def first(self) -> Array:
+        return np.floor(self.start).astype(np.int64)
+
+    @property
+    def last(self) -> Array:
+        return np.ceil(self.stop).astype(np.int64) - 1
+
+    def scale(self, count: int) -> Array:
+        scale: Array = 1 / (count / (self.stop - self.start))
+        return scale
+
+
+class Window(NamedTuple):
+    """Output i of picture k is the sum over t of weights[k, t, i] * source[first[k, i] + t]."""
+
+    first: Array
+    weights: Array
+
+
+def check_table(entries: int) -> None:
+    if entries > limits.TABLE_ENTRIES:
+        raise MismatchError(f"its tables would have {entries:,} entries; the limit is {limits.TABLE_ENTRIES:,}")
+
+
+def opencv_nearest(spans: Spans, count: int) -> Array:
+    offsets = np.floor(spans.start - spans.first + np.arange(count) * spans.scale(count))
+    nearest: Array = np.minimum(spans.first + offsets.astype(np.int64), spans.last)
+    return nearest
+
+
+def _opencv_positions(spans: Spans, count: int, area: bool) -> tuple[Array, Array]:
+    """The pixel at or before each sample, and the float32 distance past it."""
+    outputs, scale, shift = np.arange(count), spans.scale(count), spans.start - spans.first
+    if area:
+        pixel = np.floor(outputs * scale + shift)
+        fraction = (outputs + 1 - (pixel + 1 - shift) * (count / (spans.stop - spans.start))).astype(np.float32)
+        fraction = np.where(fraction <= 0, np.float32(0), fraction - np.floor(fraction))
+    else:
+        position = ((outputs + 0.5) * scale - 0.5 + shift).astype(np.float32)
+        pixel = np.floor(position)
+        fraction = position - pixel
+    return spans.first + pixel.astype(np.int64), fraction
+
+
+def opencv_linear(spans: Spans, count: int, *, horizontal: bool, fixed: bool, area: bool = False) -> Array:
+    """(K, 4, count) int32: two pixels, then their weights, out of 2048 if `fixed` and else as float bits.
+
+    Horizontal pixels are always neighbours, so that a kernel can fetch both at once.
+    """
+    pixel, fraction = _opencv_positions(spans, count, area)
+    if horizontal:
+        fraction = np.where((pixel < spans.first) | (pixel >= spans.last), np.float32(0), fraction)
+        pixel = np.clip(pixel, spans.first, spans.last)
+        at_edge = (pixel == spans.size - 1) & (pixel > 0)
+        pixels, fraction = [pixel - at_edge, np.minimum(pixel + 1, spans.size - 1)], fraction + at_edge
+    else:
+        pixels = [np.clip(pixel + tap, spans.first, spans.last) for tap in (0, 1)]
+    weights = np.stack([np.float32(1) - fraction, fraction], axis=1)
+    bits = np.rint(weights * np.float32(2048)).astype(np.int32) if fixed else weights.view(np.int32)
+    return np.concatenate([np.stack(pixels, axis=1).astype(np.int32), bits], axis=1)
+
+
+def _window(pixels: Array, weights: Array, size: int, taps: int) -> Window:
+    """Gather (K, T, count) pixels and weights into runs of `taps` pixels that lie inside the axis."""
+    taps = min(taps, size)
+    first = np.minimum(pixels.min(axis=1), size - taps)
+    dense = np.zeros((len(pixels), taps, pixels.shape[2]), weights.dtype)
+    items, _, outputs = np.indices(pixels.shape, sparse=True)
+    np.add.at(dense, (items, np.minimum(pixels - first[:, None], taps - 1), outputs), weights)
+    return Window(first, dense)
+
+
+def _cubic(distance: Array, a: float) -> Array:
+    x = np.abs(distance)
+    near, far = ((a + 2) * x - (a + 3)) * x * x + 1, (((x - 5) * x + 8) * x - 4) * a
+    return np.where(x < 1, near, np.where(x < 2, far, 0))
+
+
+def opencv_cubic(spans: Spans, count: int) -> Window:
+    pixel, fraction = _opencv_positions(spans, count, area=False)
+    taps = np.arange(-1, 3)[:, None]
+    pixels = np.clip(pixel[:, None] + taps, spans.first[:, None], spans.last[:, None])
+    return _window(pixels, _cubic(fraction[:, None] - taps, -0.75), spans.size, 4)
+
+
+def area_taps(size: int, count: int) -> int:
+    """The most pixels that one output can overlap."""
+    return min(math.ceil(size / count) + 1, size)
+
+
+def opencv_area(spans: Spans, count: int, shrinks: Array) -> Window:
+    """The mean over each output's footprint. Unless both axes shrink, OpenCV mixes two pixels instead."""
+    taps = area_taps(spans.size, count)
+    low = (spans.start + np.arange(count) * spans.scale(count))[:, None]
+    high = np.minimum(low + spans.scale(count)[:, None], spans.stop[:, None])
+    steps = np.arange(max(taps, 2))[:, None]
+    pixels = np.floor(low).astype(np.int64) + steps
+    overlap = np.clip(np.minimum(pixels + 1, high) - np.maximum(pixels, low), 0, None)
+    # OpenCV leaves out slivers, which matters when they hold infinities.
+    mean = np.where(overlap > 1e-3, overlap, 0) / np.maximum(high - low, 1e-9)
+    pixel, fraction = _opencv_positions(spans, count, area=True)
+    pair = np.where(steps == 0, 1 - fraction[:, None], np.where(steps == 1, fraction[:, None], 0))
+    pixels = np.where(shrinks[:, None], pixels, pixel[:, None] + steps)
+    pixels = np.clip(pixels, spans.first[:, None], spans.last[:, None])
+    return _window(pixels, np.where(shrinks[:, None], mean, pair), spans.size, taps)
+
+
+def pillow_nearest(size: int, count: int) -> Array:
+    steps = np.full(count, size / count)
+    steps[0] /= 2
+    nearest: Array = np.minimum(np.cumsum(steps).astype(np.int64), size - 1)[None]
+    return nearest
+
+
+def pillow_window(size: int, count: int, filter: str, fixed: bool) -> Window:
+    """Weights have 22 fractional bits if `fixed`."""
+    scale = size / count
+    stretch = max(scale, 1.0)
+    support = {"area": 0.5, "linear": 1.0, "cubic": 2.0}[filter] * stretch
+    centre = (np.arange(count) + 0.5) * scale
+    first = np.maximum((centre - support + 0.5).astype(np.int64), 0)
+    stop = np.minimum((centre + support + 0.5).astype(np.int64), size)
+    taps = int((stop - first).max())
+    pixels = first + np.arange(taps)[:, None]
+    distance = (pixels - centre + 0.5) * (1.0 / stretch)
+    if filter == "area":
+        weights = ((distance > -0.5) & (distance <= 0.5)).astype(np.float64)
+    else:
+        weights = _cubic(distance, -0.5) if filter == "cubic" else np.maximum(1 - np.abs(distance), 0)
+    weights = np.where(pixels < stop, weights, 0)
+    sums = np.cumsum(weights, axis=0)[-1]
+    weights = weights / np.where(sums == 0, 1, sums)
+    if fixed:
+        weights = np.trunc(weights * (1 << 22) + np.copysign(0.5, weights)).astype(np.int32)
+    return _window(np.minimum(pixels, size - 1)[None], weights[None], size, taps)
