@@ -1,0 +1,181 @@
+"""Writes reads and stores, joining those that lie side by side into wide ones."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, TypeVar
+
+from clflow.compiler.nest import access
+from clflow.ir import index as ix
+from clflow.ir.expr import BITS, Expr, Memory
+from clflow.ir.index import Index
+
+if TYPE_CHECKING:
+    from clflow.compiler.emit import Body
+
+K = TypeVar("K", bound=Hashable)
+
+# What a GPU moves this many bytes as.
+WORDS = {1: "uchar", 2: "ushort", 4: "uint", 8: "uint2", 16: "uint4"}
+# A CPU vector whose elements are at most this far apart is loaded whole and shuffled, not gathered.
+_NEAR = 8
+
+
+def grouped(exprs: Iterable[Expr], key: Callable[[Expr], K]) -> dict[K, list[Expr]]:
+    groups: dict[K, list[Expr]] = {}
+    for expr in exprs:
+        groups.setdefault(key(expr), []).append(expr)
+    return groups
+
+
+def alignment(memory: Memory, index: Index) -> int:
+    """A number of elements that divides every value of `index` less its constant, counted from 16 bytes."""
+    return math.gcd(16 // memory.itemsize, *(factor for _, factor in index.terms)) if memory.aligned else 1
+
+
+class _Run:
+    """Accesses to one buffer whose offsets differ only by constants."""
+
+    def __init__(self, exprs: Sequence[Expr]) -> None:
+        self.by_offset = dict(sorted(((access(e).offset.constant, e) for e in exprs), key=lambda pair: pair[0]))
+        self.memory, self.index, _ = access(exprs[0])
+
+    def at(self, constant: int) -> Index:
+        return ix.linear(self.index.terms, constant)
+
+    def pieces(self, most: int, aligned: bool) -> Iterator[tuple[int, list[Expr]]]:
+        """Cut into consecutive stretches whose lengths are powers of two, up to `most`."""
+        left = dict(self.by_offset)
+        while left:
+            start, count = next(iter(left)), most
+            while (aligned and start % count) or any(start + k not in left for k in range(count)):
+                count //= 2
+            yield start, [left.pop(start + k) for k in range(count)]
+
+
+class Accesses:
+    def __init__(self, body: Body, join: bool, stream: bool) -> None:
+        self._body, self._join, self._stream = body, join, stream
+
+    def _address(self, memory: Memory, index: Index) -> str:
+        return f"({self._body.source.pointer(memory)} + ({self._body.first_lane(index, memory)}))"
+
+    def _aligned_pieces(self, run: _Run) -> Iterator[tuple[int, list[Expr]]]:
+        return run.pieces(alignment(run.memory, run.index) if self._join else 1, aligned=True)
+
+    def load(self, loads: Sequence[Expr]) -> None:
+        body, run = self._body, _Run(loads)
+        _, uneven, step = body.split(run.index)
+        if not body.varies(run.index):
+            for start, piece in self._aligned_pieces(run):
+                self._load_word(run.memory, run.at(start), piece)
+        elif not uneven and abs(step) <= _NEAR:
+            self._load_shuffled(run, step)
+        else:
+            self._gather(run)
+
+    def _load_word(self, memory: Memory, index: Index, loads: list[Expr]) -> None:
+        body, size = self._body, memory.itemsize
+        type = WORDS[size * len(loads)] if len(loads) > 1 else memory.ctype
+        word = body.declare(type, f"*(__global const {type} *){self._address(memory, index)}")
+        for at, load in enumerate(loads):
+            part = f"{word}.s{at * size // 4}" if type[-1].isdigit() else word
+            # Shifts, not a vector of bytes, which some compilers would load byte by byte.
+            text = f"as_ulong({part}{at * 2 + 1})" if size == 8 else f"({memory.ctype})({part} >> {at * size % 4 * 8})"
+            body.bind(load, body.declare(load.type, text) if len(loads) > 1 else word)
+
+    def _load_shuffled(self, run: _Run, step: int) -> None:
+        """Lanes a few elements apart, such as one channel of RGB pixels. Nothing outside them is read."""
+        body, width = self._body, self._body.width
+        vector, left = body.ctype(run.memory.ctype, True), dict(run.by_offset)
+        while left:
+            lowest = next(iter(left))
+            together = {offset: left.pop(offset) for offset in list(left) if offset - lowest < abs(step)}
+            start = lowest + min(step * (width - 1), 0)
+            span = max(together) - lowest + abs(step) * (width - 1) + 1
+            pointer = body.declare(f"__global {run.memory.ctype} *", self._address(run.memory, run.at(start)))
+            starts = [min(at, span - width) for at in range(0, span, width)]
+            chunks = [body.declare(vector, f"*(__global const loose_{vector} *)({pointer} + {at})") for at in starts]
+            for offset, load in together.items():
+                places = [offset - start + step * lane for lane in range(width)]
+                lanes = ", ".join(f"{chunks[at // width]}.s{at - starts[at // width]:x}" for at in places)
+                body.bind(load, chunks[0] if step == 1 else body.declare(vector, f"({vector})({lanes})"))
+
+    def _lane_addresses(self, run: _Run, start: int) -> list[str]:
+        body = self._body
+        even, uneven, step = body.split(run.index)
+        pointer = body.declare(
+            f"__global {run.memory.ctype} *",
+            f"(__global {run.memory.ctype} *){self._address(run.memory, ix.linear(even, start))}",
+            qualifier="",
+        )
+        lanes = [pointer] * body.width
+        if step:
+            stride = body.source.scalar((run.memory, run.index.terms, "lane"), step)
+            lanes = [f"{address} + {stride} * {lane}" for lane, address in enumerate(lanes)]
+        if uneven:
+            offsets = body.sum_of(uneven, run.memory, vector=True)
+            lanes = [f"{address} + {offsets}.s{lane:x}" for lane, address in enumerate(lanes)]
+        return lanes
+
+    def _gather(self, run: _Run) -> None:
+        """Lanes that lie anywhere. Small neighbours, such as U and V, are fetched as one word."""
+        body, size = self._body, run.memory.itemsize
+        for start, piece in run.pieces(max(4 // size, 1), aligned=False):
+            word = BITS[size * len(piece)]
+            lanes = ", ".join(f"*(__global const loose_{word} *)({at})" for at in self._lane_addresses(run, start))
+            words = body.declare(word, f"({body.ctype(word, True)})({lanes})", True)
+            for at, load in enumerate(piece):
+                text = f"convert_{body.ctype(load.type, True)}({words} >> {at * size * 8})"
+                body.bind(load, body.declare(load.type, text, True) if len(piece) > 1 else words)
+
+    def store(self, stores: Sequence[Expr]) -> None:
+        body = self._body
+        if stores[0].op == "write":
+            for write in stores:
+                x, y, *lanes = (body.name(arg) for arg in write.args[1:])
+                body.line(
+                    f"write_imagef({body.source.pointer(write.data)}, (int2)((int){x}, (int){y}), (float4)({', '.join(lanes)}));"
+                )
+            return
+        for group in grouped(stores, lambda store: access(store).offset.terms).values():
+            run = _Run(group)
+            if body.lane is not None:
+                self._store_vectors(run)
+            else:
+                for start, piece in self._aligned_pieces(run):
+                    self._store_word(run.memory, run.at(start), [body.name(store.args[2]) for store in piece])
+
+    def _store_word(self, memory: Memory, index: Index, names: list[str]) -> None:
+        size = memory.itemsize
+        type = WORDS[size * len(names)] if len(names) > 1 else memory.ctype
+        if len(names) > 1 and size == 8:
+            names = [f"as_uint2({name})" for name in names]
+        elif len(names) > 1:
+            per_word = 4 // size
+            names = [
+                " | ".join(f"(uint){name} << {k * size * 8}" for k, name in enumerate(names[at : at + per_word]))
+                for at in range(0, len(names), per_word)
+            ]
+        self._body.line(f"*(__global {type} *){self._address(memory, index)} = ({type})({', '.join(names)});")
+
+    def _store_vectors(self, run: _Run) -> None:
+        body, width = self._body, self._body.width
+        vector, step, left = body.ctype(run.memory.ctype, True), body.split(run.index)[2], dict(run.by_offset)
+        while left:
+            start = next(iter(left))
+            if not 0 < step <= len(left) or any(start + k not in left for k in range(step)):
+                value = body.declare(vector, body.name(left.pop(start).args[2], True))
+                for lane, address in enumerate(self._lane_addresses(run, start)):
+                    body.line(f"*({address}) = {value}.s{lane:x};")
+                continue
+            parts = [body.declare(vector, body.name(left.pop(start + k).args[2], True)) for k in range(step)]
+            lanes = [f"{part}.s{lane:x}" for lane in range(width) for part in parts]
+            address = self._address(run.memory, run.at(start))
+            for at in range(step):
+                value = parts[0] if step == 1 else f"({vector})({', '.join(lanes[at * width : (at + 1) * width])})"
+                if self._stream and start % width == 0:
+                    body.line(f"STREAM({value}, (__global {vector} *){address} + {at});")
+                else:
+                    body.line(f"((__global loose_{vector} *){address})[{at}] = {value};")

@@ -1,0 +1,61 @@
+"""What the compiler knows of a device."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """The sizes that `prepare(tune=True)` tries alternatives to. None of them changes a result."""
+
+    # GPU: the items in a work-group, the bytes in a local tile, and the bytes each item keeps in flight.
+    group: int = 256
+    tile_bytes: int = 16384
+    flight_bytes: int = 32
+    # GPU: the bytes that one item stores at once in a resize.
+    resample_bytes: int = 4
+    # CPU: the bytes of the target that a register block writes in one run.
+    line_bytes: int = 128
+
+
+# The default comes first.
+TUNINGS = {
+    "gpu": (
+        Tuning(),
+        Tuning(group=128, tile_bytes=8192),
+        Tuning(group=64, tile_bytes=4096, flight_bytes=16),
+        Tuning(group=128, tile_bytes=16384, flight_bytes=64, resample_bytes=8),
+        Tuning(tile_bytes=8192, flight_bytes=16, resample_bytes=1),
+        Tuning(group=512, tile_bytes=32768, resample_bytes=16),
+    ),
+    "cpu": (Tuning(), Tuning(line_bytes=64), Tuning(line_bytes=256)),
+}
+
+
+@dataclass(frozen=True)
+class Target:
+    # Which family of skeletons to use.
+    kind: Literal["gpu", "cpu"] = "gpu"
+    # "host": kernels work on host memory. "shared": a GPU that can, once told. "device": copies cross a bus.
+    memory: Literal["host", "shared", "device"] = "device"
+    max_group: int = 256
+    local_bytes: int = 32768
+    argument_bytes: int = 1024
+    max_allocation: int = 1 << 40
+    # Width and height; zeros if the device has no images.
+    max_image: tuple[int, int] = (8192, 8192)
+    doubles: bool = True
+    exact_division: bool = True
+    # Whether the compiler emits machine code, and so can take a prefetch hint.
+    prefetch: bool = False
+    # Smaller tensors share one kernel whatever their sizes, as a build would cost more than it could save.
+    specialise_from: int = 1 << 15
+    # Larger outputs would only push useful data out of a CPU's cache, so they are stored past it.
+    stream_from: int = 8 << 20
+    tuning: Tuning = Tuning()
+
+    @property
+    def group(self) -> int:
+        return min(self.tuning.group, 1 << (self.max_group.bit_length() - 1))

@@ -1,0 +1,33 @@
+// What every skeleton starts with. The compiler defines idx (int, or long for huge tensors) before this.
+
+// Each operation rounds on its own, as numpy's do, so fusing stages cannot change a bit.
+#pragma OPENCL FP_CONTRACT OFF
+
+#define INLINE static inline __attribute__((always_inline))
+
+// n / d for 0 <= n < 2^31, with the multiplier and the shift that the host worked out for d.
+#define QUOTIENT(N, n, multiplier, shift) \
+    as_int##N((mul_hi(as_uint##N(n), (uint##N)(multiplier)) + as_uint##N(n)) >> (uint)(shift))
+
+#ifdef USES_IMAGES
+__constant sampler_t exact = CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_NONE | CLK_FILTER_NEAREST;
+#endif
+
+#ifdef ON_CPU
+// A caller's array may start anywhere, and a plain vector pointer would promise an alignment it lacks.
+#define LOOSE(type) typedef type __attribute__((aligned(1))) loose_##type;
+
+// Stores whole cache lines without reading them first.
+#define STREAM(value, pointer) (*(pointer) = (value))
+#define PREFETCH(pointer)
+#ifdef __has_builtin
+#if __has_builtin(__builtin_nontemporal_store)
+#undef STREAM
+#define STREAM(value, pointer) __builtin_nontemporal_store(value, pointer)
+#endif
+#if __has_builtin(__builtin_prefetch) && defined(HAS_PREFETCH)
+#undef PREFETCH
+#define PREFETCH(pointer) __builtin_prefetch((const void *)(size_t)(pointer))
+#endif
+#endif
+#endif
