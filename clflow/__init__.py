@@ -1,0 +1,37 @@
+"""Camera frames and tensors in the layout that a model or a kernel needs, on any OpenCL device."""
+
+from clflow import stages
+from clflow.default import default_engine, run, run_sync, stream
+from clflow.device import Device, devices
+from clflow.engine import Engine
+from clflow.errors import ClflowError, DeviceError, InputError, PipelineError
+from clflow.frame import Frame
+from clflow.geometry import Geometry
+from clflow.inputs import Input
+from clflow.pipeline import Pipeline
+from clflow.planner.plan import Plan
+from clflow.result import Result, Stats
+from clflow.streaming import Stream
+
+__all__ = [
+    "ClflowError",
+    "Device",
+    "DeviceError",
+    "Engine",
+    "Frame",
+    "Geometry",
+    "Input",
+    "InputError",
+    "Pipeline",
+    "PipelineError",
+    "Plan",
+    "Result",
+    "Stats",
+    "Stream",
+    "default_engine",
+    "devices",
+    "run",
+    "run_sync",
+    "stages",
+    "stream",
+]

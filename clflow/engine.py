@@ -1,0 +1,270 @@
+"""The engine: devices, queues, pools and caches, behind a few calls."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+import operator
+import os
+import threading
+import warnings
+import weakref
+from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+import anyio
+import numpy as np
+from numpy.typing import DTypeLike
+
+from clflow import limits
+from clflow.atomic import replacing
+from clflow.device import Device
+from clflow.errors import DeviceError, InputError
+from clflow.patience import Patience, Signal, in_worker
+from clflow.pipeline import Pipeline, PipelineLike, as_pipeline, at_hand
+from clflow.planner.plan import Plan
+from clflow.result import Result, Stats
+from clflow.runtime import process
+from clflow.runtime.trace import chrome_trace
+from clflow.settings import Settings
+from clflow.streaming import Stream
+from clflow.tensor import Array
+
+if TYPE_CHECKING:
+    import pyopencl as cl
+
+    from clflow.runtime.executor import Executor
+    from clflow.runtime.job import Job
+
+
+def _close_all(executors: Sequence[Executor]) -> None:
+    for executor in executors:
+        executor.close()
+
+
+def _abandoned(executors: Sequence[Executor]) -> None:
+    if not process.forked and any(executor.refusal is None for executor in executors):
+        warnings.warn("a clflow.Engine was never closed", ResourceWarning, stacklevel=1)
+        # The collector may be running on one of the very threads that closing joins.
+        threading.Thread(target=_close_all, args=(executors,), name="clflow-close").start()
+
+
+class Engine:
+    """Runs pipelines on one device or several. Any thread and any event loop may use it.
+
+    `device` is "gpu", "cpu", an index, part of a name, a device, or a list of those. By default it is
+    `CLFLOW_DEVICE`, else `PYOPENCL_CTX`, else the best GPU, else a CPU. `context` is a `pyopencl.Context` to
+    share with your own code.
+
+    Per device: `depth` bounds the runs on it at once, and the rest wait their turn. `memory_limit` bounds the
+    device memory that the engine holds (by default, three quarters of the device's), not counting what it has
+    handed to you. `pinned_limit` bounds its pool of host blocks (by default, a quarter of the machine's memory
+    up to 4 GiB); past that it uses ordinary memory, which is slower.
+
+    The device is opened on first use, or by `with` or `async with`, which also close it.
+    """
+
+    def __init__(
+        self,
+        device: str | int | Device | cl.Device | Sequence[str | int | Device | cl.Device] | None = None,
+        *,
+        context: cl.Context | None = None,
+        compute_queues: int = 2,
+        depth: int = 4,
+        memory_limit: int | None = None,
+        pinned_limit: int | None = None,
+        fuse: bool = True,
+        profile: bool = False,
+    ) -> None:
+        self._settings = Settings(device, context, compute_queues, depth, memory_limit, pinned_limit, fuse, profile)
+        self._executors: list[Executor] = []
+        self._new_job: Callable[..., Job]
+        self._lock = threading.Lock()
+        self._closed = False
+
+    def _open(self) -> list[Executor]:
+        process.claim()
+        if not self._executors:
+            with self._lock:
+                if self._closed:
+                    raise DeviceError("the engine is closed")
+                if not self._executors:
+                    from clflow.runtime.job import Job
+                    from clflow.runtime.opening import open_executors
+
+                    self._new_job, self._executors = Job, open_executors(self._settings)
+                    weakref.finalize(self, _abandoned, self._executors).atexit = False
+        return self._executors
+
+    def _ready(self, pipeline: PipelineLike) -> Pipeline:
+        """The slow preliminaries. The pipeline comes first, so that a wrong one needs no device."""
+        ready = as_pipeline(pipeline)
+        self._open()
+        return ready
+
+    async def _ready_off_loop(self, pipeline: PipelineLike) -> Pipeline:
+        return await in_worker(Patience.COPY, lambda: self._ready(pipeline))
+
+    async def run(
+        self,
+        pipeline: PipelineLike,
+        inputs: Any,
+        *,
+        on_device: bool = False,
+        out: Mapping[str, Any] | None = None,
+        wait_for: Sequence[cl.Event] = (),
+    ) -> Result:
+        """Run a pipeline once. `inputs` is a dict by name, or the one input; a list is a batch.
+
+        With `on_device`, outputs stay there as pyopencl arrays and images. `out` names your own device arrays
+        or images to write outputs into. The run follows its arrays' events, and those in `wait_for`.
+
+        Cancelling returns at once, and frees the inputs for reuse. What is already on the device finishes
+        and is thrown away, which leaves the contents of `out` undefined.
+        """
+        ready = at_hand(pipeline) if self._executors and not process.forked else None
+        ready = ready or await self._ready_off_loop(pipeline)
+        signal = Signal()
+        job = self._new_job(self._executors, ready, inputs, signal.set, on_device, out, wait_for)
+        try:
+            job.start(Patience.NONE)
+            await signal.wait()
+        except BaseException:
+            job.cancel()
+            raise
+        return job.outcome()
+
+    def run_sync(
+        self,
+        pipeline: PipelineLike,
+        inputs: Any,
+        *,
+        on_device: bool = False,
+        out: Mapping[str, Any] | None = None,
+        wait_for: Sequence[cl.Event] = (),
+    ) -> Result:
+        """As `run`, but it blocks. It needs no event loop, and works inside one too."""
+        ready = self._ready(pipeline)
+        return self._new_job(self._executors, ready, inputs, None, on_device, out, wait_for).run_blocking()
+
+    async def prepare(
+        self, pipeline: PipelineLike, inputs: Any = None, *, on_device: bool = False, tune: bool = False
+    ) -> Plan:
+        """Build and warm a pipeline for inputs of these shapes, or like these examples, and give its plan.
+
+        With `tune`, a few tile and group sizes are timed. The winner is remembered on disk for this device,
+        driver, pipeline and shape, and used from then on by every engine. Cancelling lets the work finish.
+        """
+        return await in_worker(
+            Patience.BUILD, lambda: self.prepare_sync(pipeline, inputs, on_device=on_device, tune=tune)
+        )
+
+    def prepare_sync(
+        self, pipeline: PipelineLike, inputs: Any = None, *, on_device: bool = False, tune: bool = False
+    ) -> Plan:
+        """As `prepare`, but it blocks."""
+        ready = self._ready(pipeline)
+        from clflow.runtime.warming import prepare
+
+        return prepare(self._executors, ready, inputs, on_device, tune)
+
+    def stream(
+        self,
+        pipeline: PipelineLike,
+        source: Iterable[Any] | AsyncIterable[Any],
+        *,
+        overflow: Literal["wait", "drop_oldest"] = "wait",
+        copy: bool = True,
+        on_device: bool = False,
+    ) -> Stream:
+        """Run a pipeline on each item of `source`. Use it with `async with`, then `async for`.
+
+        At most `depth` frames per device are between the source and you. When that many are, "wait" stops
+        reading the source, and "drop_oldest" keeps reading and drops the stalest. With `copy=False`, leave
+        each frame alone until its result arrives or it is dropped; it is then not copied before the next is read.
+        """
+
+        async def ready() -> tuple[Pipeline, Sequence[Executor]]:
+            return await self._ready_off_loop(pipeline), self._executors
+
+        return Stream(ready, source, overflow, copy, on_device)
+
+    def empty(self, shape: int | Sequence[int], dtype: DTypeLike = "float32") -> Array:
+        """An array that the device reads with no staging copy. Streams read it in place too, so take a fresh
+        one for each frame; they are pooled."""
+        try:
+            sizes = tuple(map(operator.index, shape if isinstance(shape, tuple | Sequence) else [shape]))
+            element = np.dtype(dtype)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"cannot make an array of shape {shape!r} and dtype {dtype!r}: {error}") from None
+        nbytes = math.prod(sizes) * element.itemsize
+        if element.hasobject or min(sizes, default=0) < 0 or nbytes > limits.TENSOR_BYTES:
+            raise InputError(
+                f"cannot make {element}{list(sizes)}: it must be plain data of at most {limits.TENSOR_BYTES:,} bytes"
+            )
+        return self._open()[0].empty(sizes, element, nbytes)
+
+    @property
+    def device(self) -> Device:
+        """The device, or the first of several."""
+        executor = self._open()[0]
+        from clflow.runtime.devices import describe
+
+        return describe(executor.device)
+
+    @property
+    def context(self) -> cl.Context:
+        """The context of the device, or of the first of several."""
+        return self._open()[0].context
+
+    @property
+    def queue(self) -> cl.CommandQueue:
+        """A queue in `context` for your own commands. Arrays left on the device use it."""
+        return self._open()[0].user_queue
+
+    def stats(self) -> Stats:
+        each = [dataclasses.astuple(executor.stats()) for executor in self._executors]
+        return Stats(*map(sum, zip(*each)))
+
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write the latest 100,000 commands per device as Chrome trace JSON, which Perfetto opens."""
+        if not self._settings.profile:
+            raise InputError("there is no trace, as the engine was not made with profile=True")
+        devices = [(each.device.name, each.compute_queues, list(each.trace)) for each in self._executors]
+        with replacing(path) as file:
+            file.write(json.dumps(chrome_trace(devices)).encode())
+
+    def close(self) -> None:
+        """Wait for the runs on the device, fail those that wait for it, and free the pools. Results stay valid."""
+        with self._lock:
+            self._closed = True
+        _close_all(self._executors)
+
+    async def aclose(self) -> None:
+        """As `close`, off the loop. If cancelled, the closing carries on by itself."""
+        signal = Signal()
+
+        def close() -> None:
+            try:
+                self.close()
+            finally:
+                signal.set()
+
+        threading.Thread(target=close, name="clflow-close").start()
+        with anyio.CancelScope(shield=True):
+            await signal.wait()
+
+    def __enter__(self) -> Self:
+        self._open()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        await in_worker(Patience.COPY, self._open)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()

@@ -1,0 +1,100 @@
+"""Keeps slow work off the event loop.
+
+Each phase of a run is first tried on the thread that is at hand. If it needs more time than that thread may
+give, it raises `TooSlow` before it has changed anything, and is tried again on a worker.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from enum import IntEnum
+from functools import cache
+from typing import Any, TypeVar
+
+import anyio
+
+T = TypeVar("T")
+
+
+class Patience(IntEnum):
+    # An event loop, or a thread that other runs are waiting on.
+    NONE = 0
+    # May allocate and copy.
+    COPY = 1
+    # May plan and build. These have workers of their own, so that a cold run never holds up a warm one.
+    BUILD = 2
+
+
+class TooSlow(Exception):
+    def __init__(self, needed: Patience) -> None:
+        self.needed = needed
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@cache
+def workers(role: str) -> ThreadPoolExecutor:
+    """The process's threads for "copy", "build" or "split", the parts of one large copy."""
+    count = {"copy": min(cores() + 2, 12), "build": 2, "split": min(cores(), 8)}[role]
+    return ThreadPoolExecutor(count, thread_name_prefix=f"clflow-{role}")
+
+
+def workers_for(patience: Patience) -> ThreadPoolExecutor:
+    return workers("build" if patience is Patience.BUILD else "copy")
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=workers.cache_clear)
+
+
+class Signal:
+    """Wakes one coroutine, once, from any thread. It must be made in that coroutine's loop."""
+
+    __slots__ = ("_call_soon", "_event", "_future")
+
+    def __init__(self) -> None:
+        self._call_soon: Callable[[Callable[[], None]], object]
+        self._future: asyncio.Future[None] | None = None
+        try:
+            loop = asyncio.get_running_loop()
+        except RuntimeError:
+            import trio
+
+            self._event, self._call_soon = anyio.Event(), trio.lowlevel.current_trio_token().run_sync_soon
+        else:
+            # A bare future saves two turns of the loop over an event, which shows in a run of 100 microseconds.
+            self._future, self._call_soon = loop.create_future(), loop.call_soon_threadsafe
+
+    def set_here(self) -> None:
+        """As `set`, from the loop's own thread."""
+        if self._future is None:
+            self._event.set()
+        elif not self._future.done():
+            self._future.set_result(None)
+
+    def set(self, _: Any = None) -> None:
+        # The loop may have closed since its coroutine was cancelled.
+        with contextlib.suppress(RuntimeError):
+            self._call_soon(self.set_here)
+
+    def wait(self) -> Any:
+        return self._event.wait() if self._future is None else self._future
+
+
+async def in_worker(patience: Patience, function: Callable[[], T], always: bool = False) -> T:
+    """Cancelling returns at once. A function that has started, or that must `always` run, finishes by itself."""
+    signal = Signal()
+    future: Future[T] = workers_for(patience).submit(function)
+    future.add_done_callback(signal.set)
+    try:
+        await signal.wait()
+    finally:
+        if not always:
+            future.cancel()
+    return future.result()

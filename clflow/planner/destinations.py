@@ -1,0 +1,57 @@
+"""Decides how a result gets into the caller's `out=` target, which may also be one of the inputs."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from clflow.errors import InputError
+from clflow.graph import Graph, copy_of
+from clflow.ir import values
+from clflow.ir.node import Node, Patch
+from clflow.planner.plan import Destination
+from clflow.tensor import PACKINGS, TensorType
+
+
+class Written(NamedTuple):
+    destination: Destination
+    # Whether only the node's patch is written.
+    in_place: bool
+
+
+def check_destination(destination: Destination, type: TensorType) -> None:
+    signature = destination.signature
+    if (signature.place == "image") != (type.packing is not None):
+        raise InputError(
+            f"out {destination.name!r}: the output is {'an image' if type.packing else 'a buffer'}, but the target is not"
+        )
+    if (signature.dtype, signature.shape) != (type.dtype, type.stored_shape):
+        raise InputError(
+            f"out {destination.name!r}: the output is {type.dtype}{list(type.stored_shape)}, "
+            f"but the target is {signature.dtype}{list(signature.shape)}"
+        )
+
+
+def _fills_pixels(node: Node, patch: Patch) -> bool:
+    """An image is written a pixel at a time, and cannot be read by the kernel that writes it."""
+    axis = node.type.image_letters().find(PACKINGS[node.type.packing or ""].lane)
+    start, stop = patch.box[axis]
+    return patch.solid and (axis < 0 or (start % 4 == 0 and (stop % 4 == 0 or stop == node.type.shape[axis])))
+
+
+def route(destination: Destination, graph: Graph, order: list[Node]) -> tuple[Node, Written]:
+    """The node to store in the target: the output itself where that is safe, or else a copy of it."""
+    node, patch = graph.outputs[destination.name], graph.outputs[destination.name].patch
+    if not destination.overlaps:
+        # A user's kernel cannot follow strides, and is never trusted with the caller's memory.
+        direct = node.kernel is None
+        return (node if direct else copy_of(node, node.label)), Written(destination, in_place=False)
+    into = node.sources[0]
+    if patch is None or into.input is None or into.input != destination.same_as:
+        return copy_of(node, node.label), Written(destination, in_place=False)
+    alone = len(destination.overlaps) == 1 and sum(other.sources.count(into) for other in order) == 1
+    if alone and (not node.type.packing or _fills_pixels(node, patch)):
+        return node, Written(destination, in_place=True)
+    copy = copy_of(node, node.label)
+    covers = (lambda index: values.TRUE) if node.type.packing else patch.covers
+    copy.patch = Patch(patch.box, covers, lambda index, read: read(index), patch.solid)
+    return copy, Written(destination, in_place=True)

@@ -1,0 +1,181 @@
+"""Lists OpenCL devices, picks among them, and reads the facts that the compiler needs."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import pyopencl as cl
+
+from clflow.compiler.target import Target
+from clflow.device import Device
+from clflow.errors import DeviceError
+from clflow.runtime import drivers, process
+
+_lock = threading.Lock()
+_platforms: list[cl.Platform] | None = None
+
+
+def platforms() -> list[cl.Platform]:
+    global _platforms
+    process.claim()
+    with _lock:
+        if _platforms is None:
+            with drivers.embedded_runtimes():
+                try:
+                    _platforms = list(cl.get_platforms())
+                except cl.Error:
+                    _platforms = []
+        return _platforms
+
+
+def _devices_of(platform: cl.Platform) -> list[cl.Device]:
+    try:
+        return list(platform.get_devices())
+    except cl.Error:
+        return []
+
+
+def _kind(device: cl.Device) -> str:
+    return "cpu" if device.type & cl.device_type.CPU else "gpu" if device.type & cl.device_type.GPU else "other"
+
+
+def _is_pocl(device: cl.Device) -> bool:
+    return "Portable Computing Language" in device.platform.name
+
+
+def _shares_memory(device: cl.Device) -> bool:
+    try:
+        return bool(device.get_info(cl.device_info.HOST_UNIFIED_MEMORY))
+    except cl.Error:
+        return False
+
+
+def _ranked() -> list[cl.Device]:
+    """Best first: separate GPUs, integrated ones, then CPUs, of whose runtimes PoCL is the slower to build."""
+    # One platform can be listed twice.
+    found = dict.fromkeys(device for platform in platforms() for device in _devices_of(platform))
+    order = {"gpu": 0, "cpu": 1, "other": 2}
+    return sorted(
+        found,
+        key=lambda d: (
+            order[_kind(d)],
+            "Oclgrind" in d.name,
+            _is_pocl(d),
+            _shares_memory(d),
+            -d.max_compute_units,
+        ),
+    )
+
+
+def problem(device: cl.Device) -> str | None:
+    """Why a device cannot be used, or None if it can."""
+    if not (device.available and device.compiler_available):
+        return "it is not available, or has no compiler"
+    if not device.endian_little:
+        return "it is big-endian"
+    return drivers.probe(device.platform.version, device.name) if _is_pocl(device) and _kind(device) == "cpu" else None
+
+
+def describe(device: cl.Device, *, check: bool = False) -> Device:
+    ranked = _ranked()
+    return Device(
+        index=ranked.index(device) if device in ranked else -1,
+        name=device.name.strip(),
+        platform=device.platform.name.strip(),
+        driver=device.driver_version.strip(),
+        kind=_kind(device),
+        memory_bytes=device.global_mem_size,
+        compute_units=device.max_compute_units,
+        problem=problem(device) if check else None,
+        cl_device=device,
+    )
+
+
+def list_devices() -> list[Device]:
+    return [describe(device, check=True) for device in _ranked()]
+
+
+def _label(device: cl.Device) -> str:
+    return f"{device.name.strip()} ({device.platform.name.strip()})"
+
+
+def _matching(choice: Any) -> list[cl.Device]:
+    if isinstance(choice, Device | cl.Device):
+        process.claim()
+        return [choice.cl_device if isinstance(choice, Device) else choice]
+    ranked = _ranked()
+    if choice is None:
+        return ranked
+    if isinstance(choice, bool) or not isinstance(choice, int | str):
+        raise DeviceError(f"a device is 'gpu', 'cpu', an index, part of a name or a pyopencl.Device, not {choice!r}")
+    text = str(choice).strip().lower()
+    if text.isdecimal() and (isinstance(choice, int) or len(text) <= 2):
+        return ranked[int(text) : int(text) + 1]
+    if text in ("gpu", "cpu"):
+        return [device for device in ranked if _kind(device) == text]
+    return [
+        device
+        for device in ranked
+        if isinstance(choice, str) and text in f"{_label(device)} {device.platform.version}".lower()
+    ]
+
+
+def _from_pyopencl_ctx(value: str) -> list[cl.Device]:
+    """pyopencl's own variable: platform:device, each an index or part of a name, in the loader's order."""
+
+    def pick(options: Sequence[Any], text: str) -> list[Any]:
+        if text.isdecimal():
+            return list(options[int(text) : int(text) + 1])
+        return [option for option in options if text.lower() in option.name.lower()]
+
+    platform, _, devices = value.partition(":")
+    return [
+        device for found in pick(platforms(), platform) for device in pick(_devices_of(found), devices.split(",")[0])
+    ]
+
+
+def choose(choice: Any) -> cl.Device:
+    """The best usable device that matches; with no choice, the environment's, or else the best of all."""
+    if choice is None and os.environ.get("CLFLOW_DEVICE"):
+        asked, candidates = (
+            f"CLFLOW_DEVICE={os.environ['CLFLOW_DEVICE']}",
+            _matching(os.environ["CLFLOW_DEVICE"]),
+        )
+    elif choice is None and os.environ.get("PYOPENCL_CTX"):
+        asked, candidates = (
+            f"PYOPENCL_CTX={os.environ['PYOPENCL_CTX']}",
+            _from_pyopencl_ctx(os.environ["PYOPENCL_CTX"]),
+        )
+    else:
+        asked, candidates = repr(choice), _matching(choice)
+    reasons = []
+    for device in candidates:
+        if (reason := problem(device)) is None:
+            return device
+        reasons.append(f"{_label(device)}: {reason}")
+    if not reasons and _ranked():
+        listed = "; ".join(f"{index}: {_label(device)}" for index, device in enumerate(_ranked()))
+        raise DeviceError(f"no OpenCL device matches {asked}. The devices are {listed}")
+    raise DeviceError("\n".join(["no usable OpenCL device was found.", *reasons, drivers.install_advice()]))
+
+
+def target_of(device: cl.Device) -> Target:
+    cpu = _kind(device) == "cpu"
+    images = bool(device.image_support)
+    return Target(
+        kind="cpu" if cpu else "gpu",
+        memory="host" if cpu else "shared" if _shares_memory(device) else "device",
+        max_group=min(device.max_work_group_size, device.max_work_item_sizes[0]),
+        local_bytes=device.local_mem_size,
+        argument_bytes=device.max_parameter_size,
+        max_allocation=device.max_mem_alloc_size,
+        max_image=(device.image2d_max_width, device.image2d_max_height) if images else (0, 0),
+        doubles="cl_khr_fp64" in device.extensions,
+        exact_division=bool(device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
+        prefetch=cpu and "Oclgrind" not in device.name,
+        # The more a GPU does at once, the larger a tensor must be before its kernel outlasts its launch.
+        specialise_from=max(1 << 15, 0 if cpu else device.max_compute_units << 11),
+    )

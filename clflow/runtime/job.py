@@ -1,0 +1,251 @@
+"""One call of `run`, from the caller's arguments to a result. It needs no event loop, and outlives a cancel."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import pyopencl as cl
+
+from clflow.errors import ClflowError, DeviceError, InputError
+from clflow.patience import Patience, TooSlow, workers_for
+from clflow.pipeline import Pipeline, box_inputs
+from clflow.planner.plan import Delivery, Request
+from clflow.result import Result
+from clflow.runtime import batch, binding
+from clflow.runtime.binding import Bound, OnDevice
+from clflow.runtime.run import Run
+from clflow.tensor import Array
+
+if TYPE_CHECKING:
+    from clflow.runtime.executor import Executor
+
+T = TypeVar("T")
+_numbers = itertools.count()
+
+
+def attempt(
+    work: Callable[[T, Patience], None],
+    subject: T,
+    patience: Patience,
+    fail: Callable[[T, BaseException], None],
+) -> None:
+    """Do `work` here, or else on a worker that has the patience for it. Any error goes to `fail`."""
+    try:
+        try:
+            work(subject, patience)
+        except TooSlow as slow:
+            workers_for(slow.needed).submit(attempt, work, subject, slow.needed, fail)
+    except Exception as error:
+        fail(subject, error)
+
+
+def as_clflow_error(error: BaseException) -> BaseException:
+    if isinstance(error, ClflowError) or not isinstance(error, cl.Error | MemoryError | RuntimeError | OSError):
+        return error
+    wrapped = DeviceError(f"the device failed: {error or type(error).__name__}")
+    wrapped.__cause__ = error
+    return wrapped
+
+
+def least_loaded(executors: Sequence[Executor], places: Sequence[OnDevice]) -> Executor:
+    """Among the working devices that can reach the caller's device memory."""
+    for place in places:
+        if place.memory is not None:
+            executors = [executor for executor in executors if executor.context == place.memory.context]
+    if not executors:
+        raise InputError("a device array or image belongs to another context; make the engine with context=")
+    # Ties go to the device that has waited longest, so that one run at a time still uses them all.
+    executor = min(executors, key=lambda each: (each.lost, each.load, each.last_chosen))
+    executor.last_chosen = next(_numbers)
+    return executor
+
+
+class Job:
+    """`notify` is called once, from any thread, when `result` or `error` is set; never after `cancel`."""
+
+    def __init__(
+        self,
+        executors: Sequence[Executor],
+        pipeline: Pipeline,
+        inputs: Any,
+        notify: Callable[[Job], None] | None = None,
+        on_device: bool = False,
+        out: Mapping[str, Any] | None = None,
+        wait_for: Sequence[cl.Event] = (),
+    ) -> None:
+        self._executors, self.pipeline, self._inputs, self._notify = executors, pipeline, inputs, notify
+        self.on_device, self._out, self.wait_for = on_device, out, wait_for
+        self.touches_device = bool(out or wait_for)
+        self.number = next(_numbers)
+        # Whether the engine's counters and trace see it.
+        self.counted = True
+        self.runs: list[Run] = []
+        self.done = False
+        self.result: Result | None = None
+        self.error: BaseException | None = None
+        self._joined: dict[str, Any] | None = None
+        self._lock = threading.Lock()
+        self._left = 0
+
+    @property
+    def started(self) -> bool:
+        return any(run.admitted for run in self.runs)
+
+    def start(self, patience: Patience) -> None:
+        attempt(Job._submit, self, patience, Job.fail)
+
+    def run_blocking(self) -> Result:
+        done = threading.Lock()
+        done.acquire()
+        self._notify = lambda job: done.release()
+        try:
+            self.start(Patience.BUILD)
+            done.acquire()
+        except BaseException:
+            self.cancel()
+            raise
+        return self.outcome()
+
+    def _submit(self, patience: Patience) -> None:
+        if self.done:
+            self.discard()
+            return
+        self.plan(patience)
+        runs = self.runs
+        self._left = len(runs)
+        for run in runs:
+            run.executor.submit(run, patience)
+        if self.done:
+            self._withdraw()
+
+    def snapshot(self, patience: Patience) -> None:
+        """Copy the inputs, so that the caller may reuse them at once. Raises TooSlow, and can then be resumed."""
+        self.plan(patience, snapshot=True)
+        for run in self.runs:
+            run.stage(patience, snapshot=True)
+
+    def discard(self) -> None:
+        """Release the runs of a job that will never be started."""
+        for run in self.runs:
+            run.release()
+        self.runs = []
+
+    def plan(self, patience: Patience, snapshot: bool = False) -> None:
+        """Check the inputs and find their plans. Nothing is enqueued."""
+        if self.runs:
+            return
+        specs, boxes = self.pipeline.inputs, box_inputs(self.pipeline)
+        given = binding.named(self._inputs, specs)
+        lists = [
+            name
+            for name, value in given.items()
+            if isinstance(value, list | tuple) and binding.is_batch(value, name in boxes)
+        ]
+        if not lists:
+            self.runs = [self._plan_run(given, "device" if self.on_device else "host", patience, snapshot)]
+        elif patience is Patience.NONE:
+            raise TooSlow(Patience.COPY)
+        else:
+            runs = []
+            for item, inputs in enumerate(batch.items(given, lists)):
+                try:
+                    runs.append(
+                        self._plan_run(inputs, "joined", patience, snapshot, runs[0].executor if runs else None)
+                    )
+                except InputError as error:
+                    raise type(error)(f"item {item} of the batch: {error}") from None
+            self._joined = batch.join(runs, self.on_device, self._out or {})
+            self.runs = runs
+        self._inputs = None
+
+    def _plan_run(
+        self,
+        given: Mapping[str, Any],
+        delivery: Delivery,
+        patience: Patience,
+        snapshot: bool,
+        executor: Executor | None = None,
+    ) -> Run:
+        inputs: dict[str, Bound] = {}
+        boxes: dict[str, Array] = {}
+        places: list[OnDevice] = []
+        for name, spec in self.pipeline.inputs.items():
+            value = given[name]
+            try:
+                if name in box_inputs(self.pipeline):
+                    value = boxes[name] = binding.boxes_array(value, spec, patience)
+                bound = inputs[name] = binding.bind(value, spec, patience)
+            except InputError as error:
+                raise InputError(f"input {name!r}: {error}") from None
+            if type(bound.data) is OnDevice:
+                self.touches_device = True
+                places.append(bound.data)
+        destinations, targets = binding.bind_targets(self._out, inputs) if self._out else ((), {})
+        if self.touches_device or (executor is None and len(self._executors) > 1):
+            executor = least_loaded([executor] if executor else self._executors, [*places, *targets.values()])
+        executor = executor or self._executors[0]
+        if executor.refusal:
+            raise DeviceError(executor.refusal)
+        if delivery == "joined":
+            destinations, targets = (), {}
+        signatures = tuple([(name, bound.signature) for name, bound in inputs.items()])
+        request = Request(signatures, delivery, destinations, snapshot and executor.target.memory == "host")
+        run = Run(self, executor, executor.plans.get(self.pipeline, request, patience), inputs, boxes)
+        run.targets = targets
+        return run
+
+    def run_ended(self, outputs: dict[str, Any], error: BaseException | None) -> None:
+        if error is not None:
+            self._settle(None, error)
+            self._withdraw()
+        elif self._joined is None:
+            self._settle(outputs, None)
+        else:
+            with self._lock:
+                self._left -= 1
+                complete = not self._left
+            if complete:
+                self._settle(self._joined, None)
+
+    def fail(self, error: BaseException) -> None:
+        """End a job that has not been submitted."""
+        self.discard()
+        self._settle(None, error)
+
+    def _settle(self, outputs: dict[str, Any] | None, error: BaseException | None) -> None:
+        with self._lock:
+            if self.done:
+                return
+            if outputs is not None:
+                self.result = Result(outputs, [(run.loaded.plan.outputs, run.boxes) for run in self.runs])
+                # Runs point back at their job, and a cycle would keep results from their pool until a collection.
+                self.runs = []
+            self.error = error and as_clflow_error(error)
+            self._joined = self._joined and {}
+            self.done = True
+        if self._notify:
+            self._notify(self)
+
+    def cancel(self) -> None:
+        """Detach the caller. What is on the device finishes, and is then thrown away."""
+        with self._lock:
+            self.done, self.result = True, None
+            self._joined = self._joined and {}
+        self._withdraw()
+
+    def _withdraw(self) -> None:
+        for run in reversed(self.runs):
+            run.executor.withdraw(run)
+
+    def outcome(self) -> Result:
+        result, error, self.result, self.error = self.result, self.error, None, None
+        if error is not None:
+            try:
+                raise error
+            finally:
+                del error
+        assert result is not None
+        return result

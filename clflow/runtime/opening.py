@@ -1,0 +1,41 @@
+"""Opens the devices that an engine's settings ask for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import pyopencl as cl
+
+from clflow.errors import DeviceError
+from clflow.runtime import devices, process
+from clflow.runtime.executor import Executor
+from clflow.settings import Settings
+
+
+def _choose(settings: Settings) -> list[cl.Device]:
+    asked, context = settings.device, settings.context
+    if context is not None and not isinstance(context, cl.Context):
+        raise DeviceError(f"context must be a pyopencl.Context, not {type(context).__name__}")
+    if context is not None and asked is None:
+        asked = context.devices[0]
+    choices: Sequence[object] = asked if isinstance(asked, list | tuple) else [asked]
+    if not choices:
+        raise DeviceError("the list of devices is empty")
+    chosen = [devices.choose(choice) for choice in choices]
+    for device in chosen if context is not None else ():
+        if device not in context.devices:
+            raise DeviceError(f"{device.name} is not a device of the given context")
+    return chosen
+
+
+def open_executors(settings: Settings) -> list[Executor]:
+    process.claim()
+    executors: list[Executor] = []
+    try:
+        for device in _choose(settings):
+            executors.append(Executor(settings.context or cl.Context([device]), device, settings))
+    except cl.Error as error:
+        for executor in executors:
+            executor.close()
+        raise DeviceError(f"the device could not be opened: {error}") from error
+    return executors

@@ -1,0 +1,211 @@
+"""One run of one plan on one device: its memory, its commands and its outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import pyopencl as cl
+import pyopencl.array as cla
+
+from clflow.errors import InputError
+from clflow.patience import Patience, TooSlow
+from clflow.planner.plan import Output, Step
+from clflow.runtime.binding import Bound, OnDevice
+from clflow.runtime.hostpool import Block
+from clflow.runtime.plans import Loaded
+from clflow.runtime.staging import Staged, stage
+from clflow.tensor import Array
+
+if TYPE_CHECKING:
+    from clflow.runtime.executor import Executor
+    from clflow.runtime.job import Job
+
+
+class Sink(NamedTuple):
+    """Where one item of a batch goes: host bytes, or a buffer and a byte offset, or an image and a row."""
+
+    memory: Any
+    offset: int = 0
+
+
+def empty_output(output: Output, queue: cl.CommandQueue | None) -> Any:
+    type = output.type
+    if queue and type.packing:
+        raise InputError(f"output {output.name!r} is empty, and OpenCL has no empty images")
+    return cla.Array(queue, type.stored_shape, type.dtype) if queue else np.empty(type.stored_shape, type.dtype)
+
+
+class Run:
+    """It holds everything that the device may touch until the device is done, whatever becomes of the caller.
+
+    Dropping an array that a command still uses would crash, and dropping a transfer's event would block.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        executor: Executor,
+        loaded: Loaded,
+        inputs: Mapping[str, Bound],
+        boxes: Mapping[str, Array],
+    ) -> None:
+        self.job, self.executor, self.loaded, self.inputs, self.boxes = job, executor, loaded, inputs, boxes
+        self.targets: Mapping[str, OnDevice] = {}
+        self.sinks: Mapping[str, Sink] = {}
+        self.staged: dict[int, Staged] = {}
+        self.blocks: dict[int, Block] = {}
+        self.pooled: list[Any] | None = None
+        self.memories: list[Any] = []
+        self.events: list[cl.Event] = []
+        self.failure: BaseException | None = None
+        # The compute queue that the plan's first one stands for.
+        self.lane = 0
+        self.admitted = self.retried = False
+        self.uploaded = self.downloaded = 0
+
+    def stage(self, patience: Patience, snapshot: bool = False) -> None:
+        executor = self.executor
+        for at, feed in enumerate(self.loaded.plan.feeds):
+            if at not in self.staged and feed.way != "on_device":
+                data = [self.boxes[feed.name]] if feed.derive else self.inputs[feed.name].data
+                self.staged[at] = stage(feed, data, executor.host, executor.context, patience, snapshot)
+
+    def acquire(self, patience: Patience) -> None:
+        """Take the memory that the run needs. If that would be too slow, it can be taken up again later."""
+        loaded, executor = self.loaded, self.executor
+        if patience is Patience.NONE and not loaded.launched:
+            raise TooSlow(Patience.COPY)
+        self.stage(patience)
+        for at, nbytes in () if self.sinks else loaded.blocks.items():
+            if at not in self.blocks:
+                self.blocks[at] = executor.host.take(nbytes, patience)
+        # A copy to or from ordinary memory may not return until it is over.
+        for staged in self.staged.values() if patience is Patience.NONE else ():
+            if staged.block and not staged.block.pooled:
+                raise TooSlow(Patience.COPY)
+        self.pooled = executor.pool.take(loaded.keys, loaded.host_bytes, patience)
+
+    def on_device(self) -> list[OnDevice]:
+        return [*(b.data for b in self.inputs.values() if type(b.data) is OnDevice), *self.targets.values()]
+
+    def _bind_slots(self) -> dict[int, int]:
+        """Fill `memories`, and give the element at which each slot starts."""
+        loaded, starts = self.loaded, {}
+        memories = self.memories = [None] * len(loaded.plan.slots)
+        for slot, memory in zip(loaded.pooled, self.pooled or ()):
+            memories[slot] = memory
+        for at, feed in enumerate(loaded.plan.feeds):
+            if feed.way == "on_device":
+                place = self.inputs[feed.name].data
+                memories[feed.slot], starts[feed.slot] = place.memory, place.start // feed.itemsize
+            elif feed.way != "upload":
+                _, memories[feed.slot], starts[feed.slot], _ = self.staged[at]
+        for at, output in enumerate(loaded.plan.outputs):
+            if output.slot is not None and memories[output.slot] is None:
+                if place := self.targets.get(output.name):
+                    memories[output.slot], starts[output.slot] = (
+                        place.memory,
+                        place.start // output.type.dtype.itemsize,
+                    )
+                else:
+                    memories[output.slot] = self.blocks[at].buffer
+        return starts
+
+    def queue_of(self, step: Step) -> int:
+        return step.queue if step.queue < 0 else (step.queue + self.lane) % self.executor.compute_queues
+
+    def enqueue(self, before: Sequence[cl.Event]) -> None:
+        """`before` are the caller's events, which the first command on each queue waits for."""
+        loaded, events, queues = self.loaded, self.events, self.executor.queues
+        starts, started = self._bind_slots(), set()
+        for step, launcher, flush in zip(loaded.plan.steps, loaded.launchers, loaded.flushes):
+            queue = queues[self.queue_of(step)]
+            waits = [events[at] for at in step.waits] if step.waits else None
+            if before and step.queue not in started and step.kind != "upload":
+                waits = [*(waits or ()), *before]
+                started.add(step.queue)
+            if launcher:
+                events.append(launcher.launch(queue, step.arguments, self.memories, starts, waits))
+            elif step.kind == "upload":
+                events.append(self._upload(queue, step, waits))
+            else:
+                events.append(self._download(queue, step, waits))
+            if flush:
+                queue.flush()
+        loaded.launched = True
+
+    def _upload(self, queue: cl.CommandQueue, step: Step, waits: list[cl.Event] | None) -> cl.Event:
+        """Where the buffer lies over the array itself, this only tells the driver that the bytes have changed."""
+        slot, staged = step.writes[0], self.staged[step.subject]
+        memory, image = self.memories[slot], self.loaded.plan.slots[slot].image
+        self.uploaded += 0 if memory is staged.buffer else staged.array.size
+        if image:
+            region = (image.width, image.height)
+            return cl.enqueue_copy(
+                queue, memory, staged.array, origin=(0, 0), region=region, is_blocking=False, wait_for=waits
+            )
+        return cl.enqueue_copy(queue, memory, staged.array, is_blocking=False, wait_for=waits)
+
+    def _download(self, queue: cl.CommandQueue, step: Step, waits: list[cl.Event] | None) -> cl.Event:
+        plan, nbytes = self.loaded.plan, self.loaded.layouts[step.subject][1]
+        memory, slot = self.memories[step.reads[0]], plan.slots[step.reads[0]]
+        region = slot.image and (slot.image.width, slot.image.height)
+        to, offset = self.sinks[step.label] if self.sinks else (self.blocks[step.subject].array[:nbytes], 0)
+        if type(to) is not np.ndarray:
+            if region:
+                return cl.enqueue_copy(
+                    queue,
+                    to,
+                    memory,
+                    src_origin=(0, 0),
+                    dest_origin=(0, offset),
+                    region=region,
+                    wait_for=waits,
+                )
+            return cl.enqueue_copy(queue, to, memory, byte_count=nbytes, dst_offset=offset, wait_for=waits)
+        self.downloaded += 0 if slot.kind == "host" else nbytes
+        if region:
+            return cl.enqueue_copy(queue, to, memory, origin=(0, 0), region=region, is_blocking=False, wait_for=waits)
+        return cl.enqueue_copy(queue, to, memory, is_blocking=False, wait_for=waits)
+
+    def outputs(self, on_device: bool) -> dict[str, Any]:
+        """Hand the results over. What they lie in stops being the run's."""
+        loaded, executor, values = self.loaded, self.executor, {}
+        for at, output in enumerate(() if self.sinks else loaded.plan.outputs):
+            shape = loaded.layouts[at][0]
+            if at in self.blocks:
+                values[output.name] = executor.host.lend(self.blocks.pop(at), shape, output.type.dtype)
+            elif output.name in self.targets:
+                values[output.name] = self.targets[output.name].owner
+            elif output.slot is None:
+                values[output.name] = empty_output(output, executor.user_queue if on_device else None)
+            else:
+                assert self.pooled is not None
+                memory, self.pooled[loaded.pooled.index(output.slot)] = self.memories[output.slot], None
+                values[output.name] = (
+                    memory
+                    if output.type.packing
+                    else cla.Array(executor.user_queue, shape, output.type.dtype, data=memory)
+                )
+        return values
+
+    def release(self, *, keep_inputs: bool = False, trusted: bool = True) -> None:
+        """Return the run's memory. Device memory that a failure may have touched is not `trusted`, and is freed."""
+        executor = self.executor
+        self.events, self.memories = [], []
+        if self.pooled is not None:
+            executor.pool.give(
+                self.loaded.keys,
+                self.pooled if trusted else [None] * len(self.pooled),
+                self.loaded.host_bytes,
+            )
+            self.pooled = None
+        while self.blocks:
+            executor.host.give(self.blocks.popitem()[1])
+        while self.staged and not keep_inputs:
+            if block := self.staged.popitem()[1].block:
+                executor.host.give(block)
+        if not keep_inputs:
+            self.inputs = self.targets = self.sinks = {}

@@ -1,0 +1,47 @@
+"""Helpers that several test files share."""
+
+import dataclasses
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+import clflow
+from clflow.runtime import devices
+
+ROOT = Path(__file__).resolve().parent.parent
+PHOTO = ROOT / "examples" / "cat.jpg"
+
+
+def engine_with(facts, **options):
+    """An open engine that takes some of its device's facts to be otherwise.
+
+    `kind="gpu"` forces the GPU skeletons on a CPU, `memory="device"` forces real uploads and downloads, and
+    `specialise_from=0` gives small tensors the kernels of large ones.
+    """
+    real = devices.target_of
+    with mock.patch.object(devices, "target_of", lambda device: dataclasses.replace(real(device), **facts)):
+        return clflow.Engine(**options).__enter__()
+
+
+def pipeline(stages, outputs=None, **inputs):
+    """A pipeline from stage dicts. With no inputs described, it takes any tensor as `x`."""
+    return clflow.Pipeline.load({"inputs": inputs or {"x": {}}, "stages": stages, "outputs": outputs})
+
+
+def noise(shape, dtype="float32", seed=0):
+    """Any bits for integers; for floats, finite values with fractions."""
+    rng, dtype = np.random.default_rng(seed), np.dtype(dtype)
+    if dtype.kind == "f":
+        return (rng.standard_normal(shape) * 100).astype(dtype)
+    if dtype.kind == "b":
+        return rng.integers(0, 2, shape).astype(dtype)
+    return rng.integers(0, 256, int(np.prod(shape)) * dtype.itemsize, np.uint8).view(dtype).reshape(shape)
+
+
+def assert_same(actual, expected, note=""):
+    """Equal in dtype, shape and every bit."""
+    expected = np.asarray(expected)
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), note
+    bits = f"u{actual.itemsize}"
+    np.testing.assert_array_equal(actual.view(bits), expected.copy().view(bits), err_msg=str(note))
