@@ -105,7 +105,10 @@ def simplify(nest: Nest) -> Nest:
             at += 1
         else:
             merged = ix.variable(extent(inner) * extent(outer))
-            nest = nest.swap(outer, [], [ix.fixed(0)]).swap(inner, [merged], [ix.of(merged)])
+            # Both change at once: with only one changed, the bounds would be too narrow for a moment.
+            stores = substitute(nest.stores, {inner: ix.of(merged), outer: ix.fixed(0)})
+            loops = (merged if loop is inner else loop for loop in nest.loops if loop is not outer)
+            nest = replace(nest, loops=tuple(loops), stores=tuple(stores))
     return nest
 
 
