@@ -1,0 +1,105 @@
+"""Reads arrays from .npy, .npz and .json files, which may be damaged or hostile."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, Any
+
+import numpy as np
+
+from clflow import limits
+from clflow.errors import ClflowError, InputError
+from clflow.tensor import Array
+
+NPY_MAGIC, ZIP_MAGIC = b"\x93NUMPY", b"PK"
+# Deflate cannot shrink anything further than this, so an archive that claims more is lying.
+_BEST_RATIO = 1032
+_CHUNK = 1 << 24
+
+
+def read_npy(file: IO[bytes], size: int) -> Array:
+    """The array in a .npy file of `size` bytes. Its header is checked against that before anything is allocated."""
+    start = file.tell()
+    try:
+        version = np.lib.format.read_magic(file)
+        read_header = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
+        shape, fortran, dtype = read_header(file)
+    except (ValueError, TypeError, SyntaxError, EOFError, RecursionError, tokenize.TokenError) as error:
+        raise InputError(f"its .npy header is damaged or cut short: {str(error).splitlines()[0][:200]}") from None
+    if dtype.hasobject:
+        raise InputError("it holds pickled Python objects, which are never loaded; save a plain numeric array")
+    if len(shape) > limits.RANK or min(shape, default=0) < 0 or dtype.itemsize not in (1, 2, 4, 8) or dtype.shape:
+        raise InputError(
+            f"it holds {dtype}{list(shape)}, but an input has at most {limits.RANK} axes "
+            "and elements of 1, 2, 4 or 8 bytes"
+        )
+    if math.prod(max(side, 1) for side in shape) * dtype.itemsize > limits.TENSOR_BYTES:
+        raise InputError(f"its header claims {dtype}{list(shape)}, past the limit of {limits.TENSOR_BYTES:,} bytes")
+    needed, left = math.prod(shape) * dtype.itemsize, size - (file.tell() - start)
+    if needed <= left:
+        data = np.empty(needed, np.uint8)
+        left = fill(file, data)
+        if left == needed:
+            return data.view(dtype).reshape(shape, order="F" if fortran else "C")
+    raise InputError(f"it is cut short: {dtype}{list(shape)} takes {needed:,} bytes, but only {left:,} are there")
+
+
+def fill(file: Any, data: Array) -> int:
+    """Read until `data` is full or the file ends, and give the count. Pipes hand over a little at a time."""
+    view, done = data.data, 0
+    while done < len(view) and (count := file.readinto(view[done : done + _CHUNK])):
+        done += count
+    return done
+
+
+class Archive:
+    """The arrays of a .npz file, read on request."""
+
+    def __init__(self, archive: zipfile.ZipFile, size: int) -> None:
+        self._archive, self._size = archive, size
+        self.names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
+
+    def read(self, name: str) -> Array:
+        member = self._archive.getinfo(f"{name}.npy")
+        most = self._size * (1 if member.compress_type == zipfile.ZIP_STORED else _BEST_RATIO)
+        with self._archive.open(member) as file:
+            try:
+                return read_npy(file, min(member.file_size, most))
+            except InputError as error:
+                raise InputError(f"array {name!r}: {error}") from None
+
+
+@contextmanager
+def open_npz(file: IO[bytes]) -> Iterator[Archive]:
+    size = file.seek(0, os.SEEK_END)
+    try:
+        with zipfile.ZipFile(file) as archive:
+            yield Archive(archive, size)
+    except ClflowError:
+        raise
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OSError) as error:
+        raise InputError(f"the archive is damaged or cut short: {error}") from None
+
+
+def read_json(text: bytes, dtype: np.dtype[Any]) -> Array:
+    """Nested lists of numbers, such as boxes."""
+    try:
+        found = np.array(json.loads(text))
+    except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
+        raise InputError(f"it is not valid JSON: {error}") from None
+    except ValueError:
+        raise InputError("its lists differ in length, or nest too deeply") from None
+    if found.dtype.kind not in "biuf":
+        raise InputError("it must hold only lists of numbers, such as [[10, 20, 110, 220]]")
+    with np.errstate(all="ignore"):
+        array = found.astype(dtype)
+    if dtype.kind != "f" and not np.array_equal(array, found):
+        raise InputError(f"not all of its numbers fit the input's dtype, {dtype}")
+    return array
