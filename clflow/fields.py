@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import re
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, NoReturn, Self
 
 import numpy as np
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
@@ -13,7 +15,37 @@ from clflow.tensor import split_layout
 
 
 class Model(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="strings", defer_build=True)
+    """A frozen model. Two are equal if their JSON is, since NaN must equal NaN, and -0.0 must not equal 0."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", ser_json_inf_nan="strings", serialize_by_alias=True, defer_build=True
+    )
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Model):
+            return NotImplemented
+        return self is other or (type(self) is type(other) and self.model_dump_json() == other.model_dump_json())
+
+    def __hash__(self) -> int:
+        return hash(self.model_dump_json())
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """A copy with some fields changed. Unlike Pydantic's own, it checks the new values."""
+        fields = type(self).model_fields
+        given = {name: getattr(self, name) for name in self.model_fields_set} | dict(update or {})
+        return self.model_validate({(name in fields and fields[name].alias) or name: given[name] for name in given})
+
+
+class FrozenDict(dict[Any, Any]):
+    """Plans are cached by a pipeline's contents, so its dicts must not change either."""
+
+    def _refuse(self, *args: object, **keywords: object) -> NoReturn:
+        raise TypeError("a pipeline cannot be changed once made; use model_copy(update=...)")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FrozenDict, (dict(self),)
 
 
 _SPELLINGS = {
@@ -40,12 +72,30 @@ _SPELLINGS = {
     "bt.2020": "bt2020",
     "tv": "limited",
     "pc": "full",
+    "mpeg": "limited",
+    "jpeg": "full",
+    "bt_601": "bt601",
+    "bt_709": "bt709",
+    "bt_2020": "bt2020",
+    "rec601": "bt601",
+    "rec709": "bt709",
+    "rec2020": "bt2020",
+    "rgb8": "rgb",
+    "bgr8": "bgr",
+    "gray8": "gray",
+    "mono8": "gray",
+    "inter_nearest": "nearest",
+    "inter_linear": "linear",
+    "inter_cubic": "cubic",
+    "inter_area": "area",
+    "topleft": "top_left",
     "centre": "center",
     "replicate": "edge",
     "centre_crop": "center_crop",
     "normalise": "normalize",
     "quantise": "quantize",
     "convert_colour": "convert_color",
+    "concatenate": "concat",
 }
 _DTYPES = {
     "fp16": "float16",
@@ -58,9 +108,11 @@ _DTYPES = {
     "f64": "float64",
     "double": "float64",
     "uchar": "uint8",
+    "bool_": "bool",
 }
 _PLAIN_DTYPE = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)|complex64")
-_OTHER_DTYPE = re.compile(r"(datetime|timedelta)64(\[\w{1,6}\])?|[SV][1248]|U[12]")
+_OTHER_DTYPE = re.compile(r"(datetime|timedelta)64(\[([1-9][0-9]{0,3})?[A-Za-z]{1,2}\])?|[SV][1248]|U[12]")
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 def word(value: Any) -> Any:
@@ -72,8 +124,9 @@ def word(value: Any) -> Any:
 
 
 def _dtype(value: Any) -> Any:
-    if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
-        value = str(np.dtype(value).newbyteorder("=")).lstrip("<>|")
+    if isinstance(value, np.dtype) or (isinstance(value, type) and value in np.sctypeDict.values()):
+        dtype = np.dtype(value)
+        value = str(dtype if dtype.isnative else dtype.newbyteorder("=")).lstrip("<>|")
     if not isinstance(value, str):
         return value
     if _OTHER_DTYPE.fullmatch(value):
@@ -105,7 +158,7 @@ def _axis(value: Any) -> Any:
         text = value.strip()
         if re.fullmatch("[A-Za-z]", text):
             return text.upper()
-        value = int(text) if re.fullmatch(r"[+-]?[0-9]{1,3}", text) else value
+        value = float(text) if re.fullmatch(r"[+-]?[0-9]{1,3}(\.0*)?", text) else value
     value = _plain_number(value)
     if not isinstance(value, int | float) or value not in range(-limits.RANK, limits.RANK):
         raise ValueError(f"an axis is one letter, or an index from {-limits.RANK} to {limits.RANK - 1}")
@@ -115,6 +168,8 @@ def _axis(value: Any) -> Any:
 def _plain_number(value: Any) -> Any:
     if isinstance(value, bool | np.bool_):
         raise ValueError("expected a number, not true or false")
+    if isinstance(value, str) and re.fullmatch(r"\s*[+-]?[0-9]+\.?[0-9]*[eE][+-]?[0-9]+\s*", value[:64]):
+        return float(value)
     return value.item() if isinstance(value, np.generic) else value
 
 
@@ -145,23 +200,40 @@ def _fill(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, list | tuple):
-        if not value or any(isinstance(item, list | tuple) for item in value):
-            raise ValueError("expected a number, or a list with one per channel")
-        return tuple(_fill(item) for item in value)
+        if not 0 < len(value) <= limits.CHANNEL_VALUES:
+            raise ValueError(f"a list has one number per channel, from 1 to {limits.CHANNEL_VALUES:,}")
+        return tuple(map(_fill_number, value))
+    return _fill_number(value)
+
+
+def _fill_number(value: Any) -> int | float:
+    if isinstance(value, np.generic):
+        value = value.item()
     if isinstance(value, str):
-        value = int(value) if re.fullmatch(r"\s*[+-]?[0-9]{1,20}\s*", value) else float(value)
-    if not isinstance(value, int | float) or (isinstance(value, int) and abs(value) >= 1 << 64):
-        raise ValueError("expected a number of at most 64 bits")
-    return int(value) if isinstance(value, bool) else value
+        whole = re.fullmatch(r"\s*([+]?[0-9]{1,20}|-[1-9][0-9]{0,19})(\.0*)?\s*", value)
+        try:
+            value = int(whole[1]) if whole else float(value)
+        except ValueError:
+            raise ValueError(f"expected a number, not {value[:40]!r}") from None
+    if not isinstance(value, int | float):
+        raise ValueError("expected a number, or a list with one per channel")
+    if isinstance(value, int) and abs(value) >= 1 << 64:
+        raise ValueError("a whole number may have at most 64 bits")
+    if value != value:
+        # JSON has one NaN, so keeping a sign or a payload would make a saved pipeline differ.
+        return math.nan
+    negative_zero = value == 0 and math.copysign(1, value) < 0
+    return int(value) if abs(value) < 1 << 64 and value == int(value) and not negative_zero else value
 
 
 def _finite(value: float) -> float:
-    if not abs(value) <= float(np.finfo(np.float32).max):
+    if not abs(value) <= _FLOAT32_MAX:
         raise ValueError("expected a finite number that fits float32")
     return value
 
 
 Word = BeforeValidator(word)
+Frozen = AfterValidator(lambda entries: FrozenDict(entries))
 Number = BeforeValidator(_plain_number)
 Integer = Annotated[int, Field(ge=-limits.EXTENT, le=limits.EXTENT), Number]
 Count = Annotated[int, Field(ge=0, le=limits.EXTENT), Number]
@@ -169,7 +241,9 @@ Positive = Annotated[int, Field(ge=1, le=limits.EXTENT), Number]
 Side = Annotated[int, Field(ge=1, le=limits.IMAGE_SIDE), Number]
 Real = Annotated[float, AfterValidator(_finite), Number]
 Reals = Annotated[
-    tuple[Real, ...], Field(min_length=1), BeforeValidator(listed, json_schema_input_type=float | list[float])
+    tuple[Real, ...],
+    Field(min_length=1, max_length=limits.CHANNEL_VALUES, fail_fast=True),
+    BeforeValidator(listed, json_schema_input_type=float | list[float]),
 ]
 Fill = Annotated[
     int | float | tuple[int | float, ...],
@@ -179,7 +253,9 @@ Pair = Annotated[tuple[Positive, Positive], BeforeValidator(_pair, json_schema_i
 Margins = tuple[tuple[Count, Count], tuple[Count, Count]]
 Name = Annotated[str, Field(min_length=1, max_length=limits.NAME_LENGTH)]
 Names = Annotated[
-    tuple[Name, ...], Field(min_length=1), BeforeValidator(listed, json_schema_input_type=str | list[str])
+    tuple[Name, ...],
+    Field(min_length=1, max_length=limits.STAGES, fail_fast=True),
+    BeforeValidator(listed, json_schema_input_type=str | list[str]),
 ]
 Size = Annotated[int | str, BeforeValidator(_size)]
 DType = Annotated[str, BeforeValidator(_dtype)]

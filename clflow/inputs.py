@@ -48,6 +48,9 @@ class Input(Model):
                 raise ValueError(f"format {self.format} has its own layout; leave out `layout` and `image`")
             if self.dtype not in (None, self.default_dtype().name):
                 raise ValueError(f"format {self.format} is {self.default_dtype()}, not {self.dtype}")
+            form, rank = yuv_form(self.format)
+            if self.shape is not None and len(self.shape) not in (rank, rank + 1):
+                raise ValueError(f"format {self.format} has shape {form}, with an optional batch axis")
         elif self.layout and self.shape is not None and len(self.shape) != len(letters) + bool(block):
             raise ValueError(
                 f"layout {self.layout} has {len(letters) + bool(block)} axes, but shape has {len(self.shape)}"
@@ -113,6 +116,8 @@ def _match(spec: Input, shape: Shape, sizes: dict[str, int]) -> None:
 def array_type(spec: Input, dtype: np.dtype[Any], shape: Shape) -> TensorType:
     """The type of an array of `shape` that `spec` describes."""
     layout, block = split_layout(spec.layout) if spec.layout else (None, 0)
+    if spec.image and not (layout or spec.format):
+        layout = PACKINGS[spec.image].layout
     if spec.format == "gray" and layout in (None, "HWC", "NHWC") and not block:
         lacks_channel = (
             len(shape) == len(layout) - 1 if layout else len(shape) == 2 or (len(shape) == 3 and shape[2] != 1)
@@ -139,8 +144,7 @@ def array_type(spec: Input, dtype: np.dtype[Any], shape: Shape) -> TensorType:
 def image_type(spec: Input, dtype: np.dtype[Any], shape: Shape) -> TensorType:
     """The type of an image of the logical `shape` that `spec` describes."""
     assert spec.image is not None
-    layout = spec.layout or (None if spec.format else PACKINGS[spec.image].layout)
-    return array_type(spec.model_copy(update={"layout": layout}), dtype, shape).packed(spec.image)
+    return array_type(spec, dtype, shape).packed(spec.image)
 
 
 def _image_type(spec: Input, signature: Signature, sizes: dict[str, int]) -> TensorType:
@@ -171,10 +175,15 @@ def _image_type(spec: Input, signature: Signature, sizes: dict[str, int]) -> Ten
     return type
 
 
+def yuv_form(format: str) -> tuple[str, int]:
+    """The shape, in words, and the rank of one YUV frame as a plain array."""
+    return ("(H, W, 2)", 3) if format in ("yuyv", "uyvy") else ("(H*3/2, W)", 2)
+
+
 def _array_facts(format: str, shape: Shape) -> tuple[Shape, FrameFacts]:
     """The batch axis, if any, and the planes of a YUV frame that came as a plain array."""
     packed = format in ("yuyv", "uyvy")
-    form, rank = ("(H, W, 2)", 3) if packed else ("(H*3/2, W)", 2)
+    form, rank = yuv_form(format)
     if len(shape) not in (rank, rank + 1) or (packed and shape[-1] != 2):
         raise InputError(f"format {format} has shape {form}, with an optional batch axis, but got {list(shape)}")
     rows, width = shape[-rank:][:2]

@@ -4,12 +4,18 @@ FILE_BYTES = 4 << 20
 NESTING = 32
 STAGES = 4096
 INPUTS = 256
+# How often, in all, a pipeline's stages may read an input or another stage.
+OPERANDS = 16384
+# The numbers in one per-channel list.
+CHANNEL_VALUES = 1 << 16
+PATTERN_LENGTH = 500
 NAME_LENGTH = 200
+TEXT_LENGTH = 1 << 16
 RANK = 8
 TENSOR_BYTES = 1 << 36
 # The largest size, offset or step that a pipeline may name.
 EXTENT = 1 << 36
 # The longest side that a camera frame, or either end of a resize, may have.
 IMAGE_SIDE = 1 << 16
-# The entries in one stage's resize tables, which are built on the host.
+# The entries in a pipeline's resize tables, which are built on the host.
 TABLE_ENTRIES = 1 << 25

@@ -21,6 +21,20 @@ IMAGE_DTYPES = ("float32", "float16", "uint8")
 COLORS = {"rgb": "RGB", "bgr": "BGR", "rgba": "RGBA", "bgra": "BGRA", "gray": "Y"}
 
 
+class Misfit(MismatchError):
+    """A mismatch that follows from rank and layout, whatever the sizes, and so can be found with no data.
+
+    `rests_on` names what else it follows from: axis letters for their sizes, SIZES for all of those, and DTYPE.
+    """
+
+    def __init__(self, message: str, rests_on: str = "") -> None:
+        super().__init__(message)
+        self.rests_on = rests_on
+
+
+DTYPE, SIZES = "#", "*"
+
+
 class Packing(NamedTuple):
     """How a tensor lies in an RGBA image: `lane` is cut in fours, and the axes run slowest first."""
 
@@ -111,12 +125,12 @@ class TensorType:
         """The position of an axis given by its letter or its index."""
         if isinstance(axis, int):
             if not -self.rank <= axis < self.rank:
-                raise MismatchError(f"axis {axis} is out of range for {self}")
+                raise Misfit(f"axis {axis} is out of range for {self}")
             return axis % self.rank
         position = self.find(axis)
         if position is None:
             has = f"has layout {self.layout}" if self.layout else "has no layout; declare one on the input"
-            raise MismatchError(f"needs axis {axis}, but {self} {has}")
+            raise Misfit(f"needs axis {axis}, but {self} {has}")
         return position
 
     def size(self, letter: str) -> int:
@@ -132,20 +146,20 @@ class TensorType:
     def packed(self, packing: str) -> TensorType:
         """The same tensor, stored as an image."""
         if self.dtype.name not in IMAGE_DTYPES:
-            raise MismatchError(f"an image holds float32, float16 or uint8, not {self.dtype}; cast first")
+            raise Misfit(f"an image holds float32, float16 or uint8, not {self.dtype}; cast first", DTYPE)
         letters = set(PACKINGS[packing].layout)
         required = letters - set("NC") if packing == "activation" else letters
         if packing == "argument":
             if self.rank != 1:
-                raise MismatchError(f"the argument packing takes one axis, but {self} has {self.rank}")
+                raise Misfit(f"the argument packing takes one axis, but {self} has {self.rank}")
         elif not required <= set(self.layout or "") <= letters:
             has = f"layout {self.layout}" if self.layout else "no layout; declare one on the input"
-            raise MismatchError(f"the {packing} packing takes axes {PACKINGS[packing].layout}, but {self} has {has}")
+            raise Misfit(f"the {packing} packing takes axes {PACKINGS[packing].layout}, but {self} has {has}")
         return replace(self, block=0, packing=packing)
 
     def check_limits(self) -> None:
         if self.rank > limits.RANK:
-            raise MismatchError(f"{self} has {self.rank} axes; the limit is {limits.RANK}")
+            raise Misfit(f"{self} has {self.rank} axes; the limit is {limits.RANK}")
         # Empty axes count as 1, since numpy cannot even describe an empty array that is too large otherwise.
         nbytes = math.prod(max(size, 1) for size in self.stored_shape) * self.dtype.itemsize
         if nbytes > limits.TENSOR_BYTES:

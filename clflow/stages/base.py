@@ -9,14 +9,13 @@ from typing import Any, Self
 import numpy as np
 from pydantic import Field
 
-from clflow.errors import MismatchError
 from clflow.fields import Model, Name
 from clflow.geometry import Origin
 from clflow.ir import values
 from clflow.ir.expr import Expr
 from clflow.ir.index import Indices
 from clflow.ir.node import Node, Reader
-from clflow.tensor import TensorType
+from clflow.tensor import Misfit, TensorType
 
 
 class Stage(Model):
@@ -71,7 +70,7 @@ def distinct_axes(type: TensorType, axes: Iterable[str | int]) -> list[int]:
     positions = [type.axis(axis) for axis in axes]
     for position in positions:
         if positions.count(position) > 1:
-            raise MismatchError(f"axis {position} of {type} is named twice")
+            raise Misfit(f"axis {position} of {type} is named twice")
     return positions
 
 
@@ -84,7 +83,7 @@ def per_channel(
         return lambda index: values.parameter(array[0])
     axis = type.axis("C")
     if len(array) != type.shape[axis]:
-        raise MismatchError(f"{field} has {len(array)} values, but axis C of {type} has {type.shape[axis]}")
+        raise Misfit(f"{field} has {len(array)} values, but axis C of {type} has {type.shape[axis]}", "C")
     if len(array) <= 4:
         return lambda index: values.choose(index[axis], [values.parameter(number) for number in array])
     bits = array.view(f"u{array.itemsize}").astype(np.uint64)

@@ -8,7 +8,6 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from clflow import limits
-from clflow.errors import MismatchError
 from clflow.fields import Axis, Count, Name, Names, Positive
 from clflow.ir import index as ix
 from clflow.ir import values
@@ -17,7 +16,7 @@ from clflow.ir.index import Indices
 from clflow.ir.node import Node, Patch, Reader
 from clflow.stages.base import Stage, lost
 from clflow.stages.layout import to_layout
-from clflow.tensor import TensorType
+from clflow.tensor import DTYPE, SIZES, Misfit, TensorType
 
 # Longer lists are joined in rounds, which keeps every kernel within a device's limit on arguments.
 _FAN_IN = 8
@@ -49,7 +48,7 @@ class Concat(Stage):
     """Join tensors along an axis. Those with the first one's letters in another order are reordered to match."""
 
     op: Literal["concat"] = "concat"
-    inputs: Names = Field(max_length=limits.STAGES, description="The inputs or stages to join, in order.")
+    inputs: Names = Field(description="The inputs or stages to join, in order.")
     axis: Axis = Field(description="The axis to join along.")
 
     @model_validator(mode="after")
@@ -68,12 +67,12 @@ class Concat(Stage):
         for name, x in zip(self.inputs, tensors):
             if first.layout and x.type.layout and first.layout != x.type.layout:
                 if set(first.layout) != set(x.type.layout):
-                    raise MismatchError(f"{name!r} has layout {x.type.layout}, but the first has {first.layout}")
+                    raise Misfit(f"{name!r} has layout {x.type.layout}, but the first has {first.layout}")
                 x = to_layout(x, first.layout)
             if x.type.dtype != first.dtype:
-                raise MismatchError(f"{name!r} is {x.type.dtype}, but the first is {first.dtype}; cast one")
+                raise Misfit(f"{name!r} is {x.type.dtype}, but the first is {first.dtype}; cast one", DTYPE)
             if x.type.rank != first.rank or x.type.resized({axis: 0}).shape != first.resized({axis: 0}).shape:
-                raise MismatchError(f"{name!r} is {x.type} and the first {first}: only axis {self.axis} may differ")
+                raise Misfit(f"{name!r} is {x.type} and the first {first}: only axis {self.axis} may differ", SIZES)
             parts.append(x)
         return _concat(parts, axis)
 
@@ -87,7 +86,7 @@ def _matching_axes(source: TensorType, target: TensorType) -> list[int | None]:
     if source.layout and target.layout:
         return [source.find(letter) for letter in target.layout]
     if source.rank != target.rank:
-        raise MismatchError(f"{source} and {target} differ in rank, so both need a layout")
+        raise Misfit(f"{source} and {target} differ in rank, so both need a layout")
     return list(range(source.rank))
 
 
@@ -112,7 +111,7 @@ class Blit(Stage):
     def _per_axis(self, field: str, type: TensorType, default: int) -> tuple[int, ...]:
         given: tuple[int, ...] | None = getattr(self, field)
         if given is not None and len(given) != type.rank:
-            raise MismatchError(f"{field} has {len(given)} entries, but {type} has {type.rank} axes")
+            raise Misfit(f"{field} has {len(given)} entries, but {type} has {type.rank} axes")
         return (default,) * type.rank if given is None else given
 
     def _ranges(self, side: str, type: TensorType, counts: list[int] | None) -> list[range]:
@@ -121,9 +120,10 @@ class Blit(Stage):
         for axis, (start, step, size) in enumerate(zip(starts, steps, type.shape)):
             taken = range(start, size, step) if counts is None else range(start, start + counts[axis] * step, step)
             if taken and taken[-1] >= size:
-                raise MismatchError(
+                raise Misfit(
                     f"the region reaches index {taken[-1]} on axis {type.layout[axis] if type.layout else axis} "
-                    f"of the {side}, {type}, which has only {size}"
+                    f"of the {side}, {type}, which has only {size}",
+                    SIZES,
                 )
             ranges.append(taken if len(taken) > 1 else range(start, start + len(taken)))
         return ranges
@@ -131,13 +131,13 @@ class Blit(Stage):
     def build(self, *tensors: Node) -> Node:
         x, into = tensors
         if x.type.dtype != into.type.dtype:
-            raise MismatchError(f"the input is {x.type.dtype}, but {self.into!r} is {into.type.dtype}; cast one")
+            raise Misfit(f"the input is {x.type.dtype}, but {self.into!r} is {into.type.dtype}; cast one", DTYPE)
         counts = None if self.size is None else list(self._per_axis("size", x.type, 0))
         source = self._ranges("source", x.type, counts)
         axes = _matching_axes(x.type, into.type)
         for axis, taken in enumerate(source):
             if axis not in axes and len(taken) != 1:
-                raise MismatchError(f"{self.into!r} has no axis {(x.type.layout or '')[axis]}, so its size must be 1")
+                raise Misfit(f"{self.into!r} has no axis {(x.type.layout or '')[axis]}, so its size must be 1", SIZES)
         target = self._ranges("target", into.type, [1 if axis is None else len(source[axis]) for axis in axes])
 
         def covers(index: Indices) -> Expr:

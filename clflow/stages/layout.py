@@ -9,29 +9,28 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from clflow import limits
-from clflow.errors import MismatchError
-from clflow.fields import Axis, Integer, Layout, PackingName
+from clflow.fields import Axis, Layout, Number, PackingName
 from clflow.ir import index as ix
 from clflow.ir import values
 from clflow.ir.expr import Expr
 from clflow.ir.index import Indices
 from clflow.ir.node import Node, Reader
 from clflow.stages.base import Stage, buffer_type, distinct_axes, lost, moved, retyped
-from clflow.tensor import Shape, TensorType, split_layout
+from clflow.tensor import SIZES, Misfit, Shape, TensorType, split_layout
 
 
 def to_layout(x: Node, layout: str) -> Node:
     letters, block = split_layout(layout)
     old = x.type.layout
     if old is None:
-        raise MismatchError(f"{x.type} has no layout to convert from; declare one on the input")
+        raise Misfit(f"{x.type} has no layout to convert from; declare one on the input")
     sizes = dict(zip(old, x.type.shape))
     for letter in old:
         if letter not in letters and sizes[letter] != 1:
-            raise MismatchError(f"{layout} has no axis {letter}, but {old} {x.type} has {sizes[letter]} along it")
+            raise Misfit(f"{layout} has no axis {letter}, but {old} {x.type} has {sizes[letter]} along it", letter)
     for letter in letters:
         if letter not in old and letter not in "NC":
-            raise MismatchError(f"{layout} needs axis {letter}, but {x.type} has layout {old}")
+            raise Misfit(f"{layout} needs axis {letter}, but {x.type} has layout {old}")
     type = buffer_type(x, shape=tuple(sizes.get(letter, 1) for letter in letters), layout=letters, block=block)
 
     def source_index(index: Indices) -> Indices:
@@ -75,10 +74,10 @@ def labelled(y: Node, layout: str | None) -> Node:
     shape = y.type.shape
     if not block:
         if len(letters) != len(shape):
-            raise MismatchError(f"layout {layout} has {len(letters)} axes, but the result is {y.type}")
+            raise Misfit(f"layout {layout} has {len(letters)} axes, but the result is {y.type}")
         return retyped(y, replace(y.type, layout=letters))
     if len(shape) != 5 or shape[4] != block:
-        raise MismatchError(f"layout {layout} has shape (N, C/{block}, H, W, {block}), but the result is {y.type}")
+        raise Misfit(f"layout {layout} has shape (N, C/{block}, H, W, {block}), but the result is {y.type}", SIZES)
 
     def source_index(index: Indices) -> Indices:
         outer, lane = ix.divide(index[1], block, baked=True)
@@ -111,7 +110,7 @@ class Permute(Stage):
     def build(self, *tensors: Node) -> Node:
         x = as_stored(tensors[0]) if len(self.axes) == 5 else tensors[0]
         if len(self.axes) != x.type.rank:
-            raise MismatchError(f"axes has {len(self.axes)} entries, but {x.type} has {x.type.rank} axes")
+            raise Misfit(f"axes has {len(self.axes)} entries, but {x.type} has {x.type.rank} axes")
         return permute(x, distinct_axes(x.type, self.axes))
 
 
@@ -124,7 +123,7 @@ class Transpose(Stage):
         x = as_stored(tensors[0])
         rank = x.type.rank
         if rank < 2:
-            raise MismatchError(f"needs two axes to swap, but {x.type} has {rank}")
+            raise Misfit(f"needs two axes to swap, but {x.type} has {rank}")
         return permute(x, [*range(rank - 2), rank - 1, rank - 2])
 
 
@@ -132,7 +131,7 @@ class Reshape(Stage):
     """Give the elements, in C order, a new shape, as `numpy.reshape` does."""
 
     op: Literal["reshape"] = "reshape"
-    shape: tuple[Annotated[Integer, Field(ge=-1)], ...] = Field(
+    shape: tuple[Annotated[int, Field(ge=-1, le=limits.EXTENT), Number], ...] = Field(
         max_length=limits.RANK, description="The new sizes; one may be -1."
     )
     layout: Layout | None = Field(None, description="The letters of the new axes.")
@@ -141,10 +140,10 @@ class Reshape(Stage):
         x = as_stored(tensors[0])
         count, known = math.prod(x.type.shape), math.prod(size for size in self.shape if size != -1)
         if self.shape.count(-1) > 1:
-            raise MismatchError(f"shape {list(self.shape)} has more than one -1")
+            raise Misfit(f"shape {list(self.shape)} has more than one -1")
         shape = tuple(count // max(known, 1) if size == -1 else size for size in self.shape)
         if math.prod(shape) != count or (-1 in self.shape and not known):
-            raise MismatchError(f"the {count} elements of {x.type} do not fill shape {list(self.shape)}")
+            raise Misfit(f"the {count} elements of {x.type} do not fill shape {list(self.shape)}", SIZES)
         return labelled(reshape(x, shape), self.layout)
 
 
@@ -167,7 +166,7 @@ class FromImage(Stage):
     def build(self, *tensors: Node) -> Node:
         x = tensors[0]
         if not x.type.packing:
-            raise MismatchError(f"{x.type} is a buffer, not an image; an image input declares its `image` packing")
+            raise Misfit(f"{x.type} is a buffer, not an image; an image input declares its `image` packing")
         if self.layout is None:
             return retyped(x, buffer_type(x))
         return to_layout(retyped(x, buffer_type(x, layout=x.type.layout or "L")), self.layout)

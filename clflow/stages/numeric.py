@@ -8,6 +8,7 @@ from typing import Annotated, Literal, Self
 import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field, field_serializer, model_validator
 
+from clflow import limits
 from clflow.fields import DType, Integer, Reals, listed
 from clflow.ir import numbers, values
 from clflow.ir.expr import Expr
@@ -104,7 +105,7 @@ class Quantize(Stage):
     scale: _Divisors = Field(description="A number, or one per channel.")
     zero_point: Annotated[
         tuple[Integer, ...],
-        Field(min_length=1),
+        Field(min_length=1, max_length=limits.CHANNEL_VALUES, fail_fast=True),
         BeforeValidator(listed, json_schema_input_type=int | list[int]),
     ] = Field((0,), description="A number, or one per channel. NaN becomes this.")
     dtype: DType = Field("uint8", description="uint8, int8, uint16 or int16.")

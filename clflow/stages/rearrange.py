@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import math
 import re
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from clflow.errors import MismatchError
-from clflow.fields import Layout, Name, Positive
+from clflow import limits
+from clflow.fields import Frozen, FrozenDict, Layout, Name, Positive
 from clflow.ir import index as ix
 from clflow.ir.index import Indices
 from clflow.ir.node import Node
 from clflow.stages.base import Stage, lost, moved
 from clflow.stages.layout import as_stored, labelled
-from clflow.tensor import Shape, TensorType
+from clflow.tensor import SIZES, Misfit, Shape, TensorType
 
 # The names in each axis; a bare ellipsis is None, as it stands for any number of axes.
 Side = list[list[str] | None]
@@ -74,15 +74,17 @@ class Rearrange(Stage):
     """Split, reorder and merge axes by a pattern, as `einops.rearrange` does."""
 
     op: Literal["rearrange"] = "rearrange"
-    pattern: str = Field(max_length=500, description="Such as `n c (h p) (w q) -> n (h w) (p q c)`.")
-    sizes: dict[Name, Positive] = Field({}, description="The sizes that the input's shape does not settle.")
+    pattern: str = Field(max_length=limits.PATTERN_LENGTH, description="Such as `n c (h p) (w q) -> n (h w) (p q c)`.")
+    sizes: Annotated[dict[Name, Positive], Frozen] = Field(
+        default_factory=FrozenDict, description="The sizes that the input's shape does not settle."
+    )
     layout: Layout | None = Field(None, description="The letters of the new axes.")
 
     @model_validator(mode="after")
     def _check_pattern(self) -> Self:
         unknown = set(self.sizes) - set(_names(_parse(self.pattern)[0])) | (set(self.sizes) & {"..."})
         if unknown:
-            raise ValueError(f"sizes names {', '.join(sorted(unknown))}, which the pattern does not use")
+            raise ValueError(f"sizes names {min(unknown)!r}, which the pattern does not use")
         return self
 
     def build(self, *tensors: Node) -> Node:
@@ -90,7 +92,7 @@ class Rearrange(Stage):
         left, right = _parse(self.pattern)
         spare = x.type.rank - sum(group is not None for group in left)
         if spare < 0 or (spare and None not in left):
-            raise MismatchError(f"the pattern takes {x.type.rank - spare} axes, but {x.type} has {x.type.rank}")
+            raise Misfit(f"the pattern takes {x.type.rank - spare} axes, but {x.type} has {x.type.rank}")
         rest = [f".{axis}" for axis in range(spare)]
         before, after = _expand(left, rest), _expand(right, rest)
         sizes = self._solve(before, x.type.shape)
@@ -112,8 +114,8 @@ class Rearrange(Stage):
             unknown = [name for name in group if name not in sizes]
             known = math.prod(sizes.get(name, 1) for name in group)
             if len(unknown) > 1:
-                raise MismatchError(f"cannot work out both {unknown[0]} and {unknown[1]}; give one in `sizes`")
+                raise Misfit(f"cannot work out both {unknown[0]} and {unknown[1]}; give one in `sizes`")
             if size % known or (not unknown and size != known):
-                raise MismatchError(f"an axis of {size} does not split as ({' '.join(group)}), given {known}")
+                raise Misfit(f"an axis of {size} does not split as ({' '.join(group)}), given {known}", SIZES)
             sizes.update(dict.fromkeys(unknown, size // known))
         return sizes

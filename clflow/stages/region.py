@@ -10,15 +10,14 @@ import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator
 
 from clflow import limits
-from clflow.errors import MismatchError
-from clflow.fields import Axis, Count, Fill, Integer, Number, Side, Word, listed
+from clflow.fields import Axis, Count, Fill, FrozenDict, Number, Side, Word, listed
 from clflow.ir import index as ix
 from clflow.ir import values
 from clflow.ir.expr import Expr
 from clflow.ir.index import Index, Indices
 from clflow.ir.node import Node, Reader
 from clflow.stages.base import Stage, distinct_axes, moved, per_channel, shifted_origin
-from clflow.tensor import Array
+from clflow.tensor import DTYPE, SIZES, Array, Misfit
 
 
 def take(x: Node, ranges: dict[int, range]) -> Node:
@@ -41,13 +40,13 @@ def _fill_values(fill: Fill, dtype: np.dtype[Any]) -> Array:
     numbers = fill if isinstance(fill, tuple) else (fill,)
     if dtype.kind not in "biufc":
         if any(numbers):
-            raise MismatchError(f"{dtype} can only be filled with 0")
+            raise Misfit(f"{dtype} can only be filled with 0", DTYPE)
         return np.zeros(len(numbers), dtype)
     for number in numbers:
         if dtype.kind in "iu" and not (
             math.isfinite(number) and number == int(number) and np.iinfo(dtype).min <= number <= np.iinfo(dtype).max
         ):
-            raise MismatchError(f"fill {number} is not a value of {dtype}")
+            raise Misfit(f"fill {number} is not a value of {dtype}", DTYPE)
     with np.errstate(over="ignore"):
         return np.array([int(n) if dtype.kind in "iu" else float(n) for n in numbers], dtype)
 
@@ -75,7 +74,7 @@ def _each_axis_once(axes: Any, handler: Any) -> Any:
     checked = handler(axes)
     if len(checked) != len(axes):
         raise ValueError("an axis is named twice")
-    return checked
+    return FrozenDict(checked)
 
 
 # Python clips slice bounds, and exporters write the largest int64 for "to the end".
@@ -87,7 +86,9 @@ class Slice(Stage):
     """Keep part of some axes, by Python's rules: null, negative values and bounds past the end all work."""
 
     op: Literal["slice"] = "slice"
-    axes: dict[Axis, _Bounds] = Field(description="[start, stop] or [start, stop, step] for each axis.")
+    axes: dict[Axis, _Bounds] = Field(
+        max_length=limits.RANK, description="[start, stop] or [start, stop, step] for each axis."
+    )
 
     _once = field_validator("axes", mode="wrap")(_each_axis_once)
 
@@ -112,7 +113,7 @@ class Pad(Stage):
     """Extend some axes, as `numpy.pad` does."""
 
     op: Literal["pad"] = "pad"
-    axes: dict[Axis, tuple[Count, Count]] = Field(description="[before, after] for each axis.")
+    axes: dict[Axis, tuple[Count, Count]] = Field(max_length=limits.RANK, description="[before, after] for each axis.")
     mode: Annotated[Literal["constant", "edge", "reflect"], Word] = Field(
         "constant", description="What the new elements hold."
     )
@@ -128,7 +129,7 @@ class Pad(Stage):
         if self.mode == "constant":
             return window(x, spans, self.fill)
         if any(shape[axis] == 0 for axis in spans):
-            raise MismatchError(f"mode {self.mode} cannot extend an empty axis of {x.type}")
+            raise Misfit(f"mode {self.mode} cannot extend an empty axis of {x.type}", SIZES)
         inside = ix.clamp if self.mode == "edge" else _reflect
 
         def source_index(index: Indices) -> Indices:
@@ -158,7 +159,9 @@ class Rotate(Stage):
     """Turn the picture clockwise. The layout stays as it is, so a quarter turn swaps the sizes of H and W."""
 
     op: Literal["rotate"] = "rotate"
-    degrees: Integer = Field(multiple_of=90, description="A multiple of 90.")
+    degrees: Annotated[int, Field(ge=-limits.EXTENT, le=limits.EXTENT, multiple_of=90), Number] = Field(
+        description="A multiple of 90."
+    )
 
     def build(self, *tensors: Node) -> Node:
         x = tensors[0]

@@ -6,7 +6,6 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from clflow.errors import MismatchError
 from clflow.fields import Margins, Pair, Word
 from clflow.ir import index as ix
 from clflow.ir.index import Indices
@@ -14,6 +13,7 @@ from clflow.ir.node import Node
 from clflow.stages.base import Stage, lost, moved
 from clflow.stages.layout import to_layout
 from clflow.stages.region import take, window
+from clflow.tensor import Misfit
 
 _Order = Annotated[Literal["dcr", "crd"], Word]
 _BLOCK = "[height, width], or one number for both."
@@ -24,7 +24,7 @@ def _fold(x: Node, block: tuple[int, int], letter: str, block_first: bool) -> No
     h, w, axis = x.type.axis("H"), x.type.axis("W"), x.type.axis(letter)
     (rows, columns), shape = block, x.type.shape
     if shape[h] % rows or shape[w] % columns:
-        raise MismatchError(f"{shape[h]}x{shape[w]} does not divide into blocks of {rows}x{columns}")
+        raise Misfit(f"{shape[h]}x{shape[w]} does not divide into blocks of {rows}x{columns}", "HW")
 
     def source_index(index: Indices) -> Indices:
         if block_first:
@@ -43,7 +43,7 @@ def _unfold(x: Node, block: tuple[int, int], letter: str, block_first: bool) -> 
     (rows, columns), shape = block, x.type.shape
     items, spare = divmod(shape[axis], rows * columns)
     if spare:
-        raise MismatchError(f"axis {letter} of {x.type} has {shape[axis]}, which {rows}x{columns} does not divide")
+        raise Misfit(f"axis {letter} of {x.type} has {shape[axis]}, which {rows}x{columns} does not divide", letter)
 
     def source_index(index: Indices) -> Indices:
         y, dy = ix.divide(index[h], rows, baked=True)
@@ -92,7 +92,7 @@ class BatchToSpace(Stage):
         for letter, (before, after) in zip("HW", self.crop):
             size = x.type.size(letter)
             if before + after > size:
-                raise MismatchError(f"crop takes {before + after} from axis {letter}, which has only {size}")
+                raise Misfit(f"crop takes {before + after} from axis {letter}, which has only {size}", letter)
             ranges[x.type.axis(letter)] = range(before, size - after)
         return take(x, ranges)
 
