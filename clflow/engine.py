@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import math
@@ -38,16 +39,19 @@ if TYPE_CHECKING:
     from clflow.runtime.job import Job
 
 
-def _close_all(executors: Sequence[Executor]) -> None:
+def _close_all(executors: Sequence[Executor], timeout: float | None = None) -> None:
     for executor in executors:
-        executor.close()
+        executor.close(timeout)
 
 
 def _abandoned(executors: Sequence[Executor]) -> None:
-    if not process.forked and any(executor.refusal is None for executor in executors):
+    if process.forked or process.open_devices.isdisjoint(executors):
+        return
+    # The collector may be running on one of the very threads that closing joins.
+    with contextlib.suppress(RuntimeError):
+        threading.Thread(target=_close_all, args=(executors, process.DRAIN_SECONDS), name="clflow-close").start()
+    if any(executor.refusal is None for executor in executors):
         warnings.warn("a clflow.Engine was never closed", ResourceWarning, stacklevel=1)
-        # The collector may be running on one of the very threads that closing joins.
-        threading.Thread(target=_close_all, args=(executors,), name="clflow-close").start()
 
 
 class Engine:
@@ -237,6 +241,8 @@ class Engine:
 
     def close(self) -> None:
         """Wait for the runs on the device, fail those that wait for it, and free the pools. Results stay valid."""
+        if process.forked:
+            return
         with self._lock:
             self._closed = True
         _close_all(self._executors)

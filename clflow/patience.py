@@ -7,7 +7,6 @@ give, it raises `TooSlow` before it has changed anything, and is tried again on 
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -45,8 +44,23 @@ def workers(role: str) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(count, thread_name_prefix=f"clflow-{role}")
 
 
-def workers_for(patience: Patience) -> ThreadPoolExecutor:
-    return workers("build" if patience is Patience.BUILD else "copy")
+def hand_over(role: str, function: Callable[..., T], *arguments: Any) -> Future[T]:
+    try:
+        return workers(role).submit(function, *arguments)
+    except RuntimeError as error:
+        if "shutdown" not in str(error):
+            raise
+    # Python closes every pool when the main thread ends, though other threads and exit handlers still run.
+    future: Future[T] = Future()
+    try:
+        future.set_result(function(*arguments))
+    except Exception as error:
+        future.set_exception(error)
+    return future
+
+
+def role_for(patience: Patience) -> str:
+    return "build" if patience is Patience.BUILD else "copy"
 
 
 if hasattr(os, "register_at_fork"):
@@ -80,8 +94,10 @@ class Signal:
 
     def set(self, _: Any = None) -> None:
         # The loop may have closed since its coroutine was cancelled.
-        with contextlib.suppress(RuntimeError):
+        try:  # noqa: SIM105 (suppress costs a microsecond a frame)
             self._call_soon(self.set_here)
+        except RuntimeError:
+            pass
 
     def wait(self) -> Any:
         return self._event.wait() if self._future is None else self._future
@@ -90,11 +106,13 @@ class Signal:
 async def in_worker(patience: Patience, function: Callable[[], T], always: bool = False) -> T:
     """Cancelling returns at once. A function that has started, or that must `always` run, finishes by itself."""
     signal = Signal()
-    future: Future[T] = workers_for(patience).submit(function)
+    future = hand_over(role_for(patience), function)
     future.add_done_callback(signal.set)
     try:
         await signal.wait()
+        return future.result()
     finally:
         if not always:
             future.cancel()
-    return future.result()
+        # An error's traceback holds this frame, so it must not hold the error.
+        del future

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import time
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from types import AsyncGeneratorType, GeneratorType
@@ -47,23 +48,21 @@ class Stream:
         iterable = isinstance(source, Iterable | AsyncIterable) or hasattr(source, "__getitem__")
         if not iterable or isinstance(source, str | bytes | Mapping):
             raise InputError(f"the source must be an iterable of inputs, not {type(source).__name__}")
-        self._ready, self._source, self._drops, self._copy, self._on_device = (
-            ready,
-            source,
-            overflow != "wait",
-            copy,
-            on_device,
-        )
+        self._ready, self._source, self._drops = ready, source, overflow != "wait"
+        self._copy, self._on_device = copy, on_device
         self.dropped = 0
         # The frames that were read and are not yet delivered, each with its place in the source.
         self._window: deque[tuple[int, Job]] = deque()
         self._lock = threading.Lock()
         self._room = threading.Condition(self._lock)
-        self._consumer: Signal | None = None
+        self._consumers: list[Signal] = []
         self._feeder: Signal | None = None
-        self._read = 0
-        self._entered = self._ended = self._closed = self._consuming = False
-        self._error: BaseException | None = None
+        # A frame in the caller's device memory is read where it lies, so the source waits until that is over.
+        self._borrower: Job | None = None
+        self._read = self._consuming = 0
+        self._entered = self._ended = self._closed = False
+        # The source's own error, until it is raised.
+        self._errors: list[BaseException] = []
         self._tasks: TaskGroup | None = None
         self._stopped: Signal | None = None
         self._warmed: set[Executor] = set()
@@ -109,8 +108,9 @@ class Stream:
 
     async def __anext__(self) -> Result:
         """Cancelling loses no frame."""
-        self.__aiter__()
-        self._consuming = True
+        if not self._entered:
+            self.__aiter__()
+        self._consuming += 1
         try:
             while True:
                 with self._lock:
@@ -119,12 +119,16 @@ class Stream:
                         self._room.notify()
                         break
                     if self._closed or (self._ended and not self._window):
-                        error, self._error = self._error, None
-                        raise error or StopAsyncIteration
-                    signal = self._consumer = Signal()
-                await signal.wait()
+                        raise self._errors.pop() if self._errors else StopAsyncIteration
+                    self._consumers.append(signal := Signal())
+                try:
+                    await signal.wait()
+                except BaseException:
+                    with self._lock, contextlib.suppress(ValueError):
+                        self._consumers.remove(signal)
+                    raise
         finally:
-            self._consuming = False
+            self._consuming -= 1
         if self._feeder:
             self._feeder.set_here()
         result = job.outcome()
@@ -132,17 +136,23 @@ class Stream:
         return result
 
     def _wake_consumer(self) -> None:
-        if self._consumer:
-            self._consumer.set()
-            self._consumer = None
+        while self._consumers:
+            self._consumers.pop().set()
 
     def _job_done(self, job: Job) -> None:
         with self._lock:
             if self._window and self._window[0][1] is job:
                 self._wake_consumer()
+            if job is self._borrower:
+                self._borrower = None
+                self._room.notify()
+                if self._feeder:
+                    self._feeder.set()
 
-    def _full(self) -> bool:
-        return not self._drops and len(self._window) >= self._capacity and not self._closed
+    def _must_wait(self) -> bool:
+        """Errors are never dropped, so even with drop_oldest a consumer that is away can hold the source back."""
+        most = 2 * self._capacity + 2 if self._drops else self._capacity
+        return (len(self._window) >= most or self._borrower is not None) and not self._closed
 
     def _take_in(self, job: Job, patience: Patience) -> None:
         """Whatever must be done with a frame before the source is asked for the next. Raises TooSlow."""
@@ -173,6 +183,8 @@ class Stream:
             victim = job if self._closed else self._stalest() if len(self._window) >= self._capacity else None
             if victim is not job:
                 self._window.append((self._read, job))
+            if job.touches_device and self._copy and not job.done:
+                self._borrower = job
             self._read += 1
             if self._window and self._window[0][1].done:
                 self._wake_consumer()
@@ -192,13 +204,9 @@ class Stream:
                 return job
         return None
 
-    def _overfull(self) -> bool:
-        """Errors are never dropped, so a consumer that is away must hold the source back after all."""
-        return len(self._window) > 2 * self._capacity + 1 and not self._closed
-
     def _end(self, error: BaseException | None) -> None:
         with self._lock:
-            self._ended, self._error = True, error
+            self._ended, self._errors = True, [] if error is None or self._closed else [error]
             self._wake_consumer()
 
     def _job(self, item: Any) -> Job:
@@ -206,25 +214,29 @@ class Stream:
 
     def _feed_on_thread(self) -> None:
         """A plain iterator may block, so it gets a thread, which also copies and submits its frames."""
-        assert isinstance(self._source, Iterable) or hasattr(self._source, "__getitem__")
-        items, error = None, None
+        source: Any = self._source
+        items = None
         try:
-            items = iter(self._source)
+            items = iter(source)
             for item in items:
                 if self._closed:
                     break
                 job = self._job(item)
                 del item
                 self._take_in(job, Patience.BUILD)
+                dropped = self.dropped
                 self._push(job)
+                if self.dropped != dropped:
+                    # A source that never blocks would keep the interpreter from the threads that deliver results.
+                    time.sleep(0)
                 with self._lock:
-                    while self._full() or self._overfull():
+                    while self._must_wait():
                         self._room.wait()
                 if self._closed:
                     break
-        except BaseException as raised:
-            error = raised
-        self._end(error)
+            self._end(None)
+        except BaseException as error:
+            self._end(error)
         with contextlib.suppress(Exception):
             if isinstance(items, GeneratorType):
                 items.close()
@@ -232,8 +244,9 @@ class Stream:
             self._stopped.set()
 
     async def _feed_on_loop(self) -> None:
-        items = aiter(self._source) if isinstance(self._source, AsyncIterable) else _as_async(self._source)
+        items = None
         try:
+            items = aiter(self._source) if isinstance(self._source, AsyncIterable) else _as_async(self._source)
             async for item in items:
                 job = self._job(item)
                 del item
@@ -242,9 +255,11 @@ class Stream:
                     self._push(job)
                 except TooSlow as slow:
                     await self._take_in_off_loop(job, slow.needed)
-                while self._full() or self._overfull():
+                while self._must_wait():
                     self._feeder = Signal()
-                    await self._feeder.wait()
+                    # A waiter thread may have ended the wait before it could see the signal.
+                    if self._must_wait():
+                        await self._feeder.wait()
                 if self._drops:
                     await anyio.lowlevel.checkpoint()
             self._end(None)

@@ -63,10 +63,8 @@ def is_batch(value: Any, holds_boxes: bool) -> bool:
     if not isinstance(value, list | tuple) or not value or isinstance(value[0], int | float | np.generic):
         return False
     if holds_boxes:
-        return (
-            any(hasattr(item, "shape") and len(item.shape) == 2 for item in value)
-            or (isinstance(value[0], list | tuple)
-            and any(not item or isinstance(item[0], list | tuple) for item in value))
+        return any(hasattr(item, "shape") and len(item.shape) == 2 for item in value) or (
+            isinstance(value[0], list | tuple) and any(not item or isinstance(item[0], list | tuple) for item in value)
         )
     return not isinstance(value[0], list | tuple)
 
@@ -164,11 +162,12 @@ def _bind_device(value: Any) -> Bound:
 def _overlap(a: OnDevice, b: OnDevice) -> bool:
     if a.memory is None or b.memory is None:
         return False
-    (root_a, shift_a), (root_b, shift_b) = _root(a.memory), _root(b.memory)
+    (root_a, shift_a), (root_b, shift_b) = root_of(a.memory), root_of(b.memory)
     return root_a == root_b and a.start + shift_a < b.stop + shift_b and b.start + shift_b < a.stop + shift_a
 
 
-def _root(memory: Any) -> tuple[int, int]:
+def root_of(memory: Any) -> tuple[int, int]:
+    """The handle of the allocation that `memory` lies in, and the byte at which it starts there."""
     parent = None if isinstance(memory, cl.Image) else memory.associated_memobject
     return (memory.int_ptr, 0) if parent is None else (parent.int_ptr, memory.offset)
 
@@ -185,7 +184,10 @@ def _repeats_elements(signature: Signature) -> bool:
 def bind_targets(
     out: Mapping[str, Any], inputs: Mapping[str, Bound]
 ) -> tuple[tuple[Destination, ...], dict[str, OnDevice]]:
-    destinations, targets = [], {}
+    if not isinstance(out, Mapping):
+        raise InputError(f"out is a dict from output names to device arrays or images, not {type(out).__name__}")
+    destinations = []
+    targets: dict[str, OnDevice] = {}
     for name, value in out.items():
         try:
             if not isinstance(value, cla.Array | cl.Image):
@@ -195,6 +197,9 @@ def bind_targets(
                 raise InputError("its strides make several elements share one place")
             if place.memory is not None and place.memory.flags & cl.mem_flags.READ_ONLY:
                 raise InputError("it was made read-only")
+            for other, taken in targets.items():
+                if _overlap(taken, place) and (signature.strides is None or taken[:2] == place[:2]):
+                    raise InputError(f"it shares memory with out {other!r}")
         except InputError as error:
             raise InputError(f"out {name!r}: {error}") from None
         shared = [

@@ -137,22 +137,21 @@ def _from_pyopencl_ctx(value: str) -> list[cl.Device]:
     ]
 
 
-def choose(choice: Any) -> cl.Device:
-    """The best usable device that matches; with no choice, the environment's, or else the best of all."""
-    if choice is None and os.environ.get("CLFLOW_DEVICE"):
-        asked, candidates = (
-            f"CLFLOW_DEVICE={os.environ['CLFLOW_DEVICE']}",
-            _matching(os.environ["CLFLOW_DEVICE"]),
-        )
-    elif choice is None and os.environ.get("PYOPENCL_CTX"):
-        asked, candidates = (
-            f"PYOPENCL_CTX={os.environ['PYOPENCL_CTX']}",
-            _from_pyopencl_ctx(os.environ["PYOPENCL_CTX"]),
-        )
+def choose(choice: Any, within: Sequence[cl.Device] | None = None, taken: Sequence[cl.Device] = ()) -> cl.Device:
+    """The best usable device that matches; with no choice, the environment's, or else the best of all.
+
+    `within` are the devices of the caller's context. One that is `taken` comes last, so ["gpu", "gpu"] is two.
+    """
+    if choice is None and (value := os.environ.get("CLFLOW_DEVICE")):
+        asked, candidates = f"CLFLOW_DEVICE={value}", _matching(value)
+    elif choice is None and (value := os.environ.get("PYOPENCL_CTX")):
+        asked, candidates = f"PYOPENCL_CTX={value}", _from_pyopencl_ctx(value)
     else:
         asked, candidates = repr(choice), _matching(choice)
+    if within is not None and candidates and not (candidates := [each for each in candidates if each in within]):
+        raise DeviceError(f"{asked} is not a device of the given context")
     reasons = []
-    for device in candidates:
+    for device in sorted(candidates, key=taken.count):
         if (reason := problem(device)) is None:
             return device
         reasons.append(f"{_label(device)}: {reason}")

@@ -13,12 +13,12 @@ import pyopencl as cl
 
 from clflow.compiler.target import Target
 from clflow.errors import DeviceError
-from clflow.patience import Patience
+from clflow.patience import Patience, TooSlow, hand_over
 from clflow.planner.plan import DOWNLOAD, UPLOAD
 from clflow.result import Stats
 from clflow.runtime import devices, process
 from clflow.runtime.hostpool import HostPool
-from clflow.runtime.job import attempt
+from clflow.runtime.ordering import Writers
 from clflow.runtime.plans import Loaded, Plans
 from clflow.runtime.pools import DevicePool
 from clflow.runtime.programs import Programs
@@ -28,6 +28,8 @@ from clflow.runtime.winners import Winners
 from clflow.settings import Settings
 from clflow.tensor import Array, Shape
 
+# The inbox of runs that failed or have nothing to wait for, which must not queue behind the others.
+_ASIDE = -3
 _OUT_OF_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
 
 
@@ -83,10 +85,8 @@ class Executor:
         self._running = self._reserved = 0
         self._lane_loads = [0] * self.compute_queues
         self._counts = [0, 0, 0, 0]
-        # The last events of the runs in flight that write to a caller's memory, by that memory.
-        self._writers: dict[int, tuple[Run, list[cl.Event]]] = {}
-        self._writers_lock = threading.Lock()
-        self._inboxes: dict[int, SimpleQueue[Run | None]] = {number: SimpleQueue() for number in numbers}
+        self._writers = Writers()
+        self._inboxes: dict[int, SimpleQueue[Run | None]] = {number: SimpleQueue() for number in (*numbers, _ASIDE)}
         self._waiters = [
             threading.Thread(target=self._watch, args=(inbox,), name="clflow-waiter", daemon=True)
             for inbox in self._inboxes.values()
@@ -109,18 +109,28 @@ class Executor:
         try:
             return self.host.lend(self.host.take(nbytes, Patience.COPY), shape, dtype, for_input=True)
         except (cl.Error, MemoryError) as error:
+            self.check_after(error)
             raise DeviceError(f"could not allocate {nbytes:,} bytes of host memory: {error}") from error
 
     def submit(self, run: Run, patience: Patience) -> None:
-        with self._lock:
-            refusal = self.refusal
-            if refusal is None and (self._waiting or not self._admit(run)):
-                self._waiting[run] = None
-                return
-        if refusal is None:
-            self._start(run, patience)
-        else:
-            self._end(run, DeviceError(refusal))
+        admitted = False
+        try:
+            with self._lock:
+                refusal = self.refusal
+                admitted = refusal is None and not self._waiting and self._admit(run)
+                if refusal is None and not admitted:
+                    self._waiting[run] = None
+                    return
+            if admitted:
+                self._launch(run, patience)
+            else:
+                self._end(run, DeviceError(refusal))
+        except BaseException:
+            # Ctrl-C can strike anywhere, and a run that was admitted but never ends would hang `close`.
+            if admitted and not run.watched:
+                run.failure = DeviceError("the run was interrupted")
+                self._inboxes[_ASIDE].put(run)
+            raise
 
     def withdraw(self, run: Run) -> None:
         """Drop a run if it is still waiting. One that was admitted ends by itself."""
@@ -133,49 +143,35 @@ class Executor:
     def _admit(self, run: Run) -> bool:
         if self._running >= self.depth or self._reserved + run.loaded.nbytes > self.pool.limit:
             return False
+        run.lane = self._lane_loads.index(min(self._lane_loads))
+        run.admitted = True
         self._running += 1
         self._reserved += run.loaded.nbytes
-        run.admitted, run.lane = True, self._lane_loads.index(min(self._lane_loads))
         self._lane_loads[run.lane] += 1
         return True
 
-    def _start(self, run: Run, patience: Patience) -> None:
-        attempt(self._launch, run, patience, self._end)
-
     def _launch(self, run: Run, patience: Patience) -> None:
-        if not (run.job.done or self.lost):
-            run.acquire(patience)
-        if run.job.done or self.lost:
-            self._end(run, DeviceError(self.refusal) if self.lost else None)
-            return
+        """An admitted run always ends on a waiter, whatever happens here, so one end never nests in another."""
+        inbox, job = self._inboxes[_ASIDE], run.job
         try:
-            if run.job.touches_device:
-                self._enqueue_in_turn(run)
+            if not (job.done or self.lost):
+                try:
+                    run.acquire(patience)
+                except TooSlow:
+                    hand_over("copy", self._launch, run, Patience.COPY)
+                    return
+            if job.done or self.lost:
+                raise DeviceError(self.refusal or "the run was cancelled")
+            if job.touches_device:
+                self._writers.enqueue(run)
             else:
                 run.enqueue(())
-        except BaseException as error:
-            # Some commands may be on their way, so the run ends through a waiter like any other.
+            if tails := run.loaded.tails:
+                inbox = self._inboxes[run.queue_of(run.loaded.plan.steps[tails[-1]])]
+        except Exception as error:
             run.failure = error
-            if not isinstance(error, Exception):
-                raise
-        finally:
-            steps, tails = run.loaded.plan.steps, run.loaded.tails
-            self._inboxes[run.queue_of(steps[tails[-1]]) if tails else 0].put(run)
-
-    def _enqueue_in_turn(self, run: Run) -> None:
-        """After the caller's own commands on its device memory, and after earlier runs that write to it."""
-        before, places = list(run.job.wait_for), run.on_device()
-        for place in places:
-            before += getattr(place.owner, "events", ())
-        for queue in {event.command_queue for event in before if event.command_type != cl.command_type.USER}:
-            queue.flush()
-        with self._writers_lock:
-            for place in places:
-                before += self._writers.get(getattr(place.memory, "int_ptr", 0), (run, []))[1]
-            run.enqueue(before)
-            for place in run.targets.values():
-                if place.memory is not None:
-                    self._writers[place.memory.int_ptr] = run, [run.events[at] for at in run.loaded.tails]
+        run.watched = True
+        inbox.put(run)
 
     def _watch(self, inbox: SimpleQueue[Run | None]) -> None:
         while (run := inbox.get()) is not None:
@@ -200,26 +196,30 @@ class Executor:
 
     def _recover(self, run: Run) -> None:
         """Let a failed run's commands drain before its memory goes, and see whether the device still answers."""
-        failure, run.failure = run.failure, None
-        for step, event in zip(run.loaded.plan.steps, run.events):
-            try:
-                self.queues[run.queue_of(step)].flush()
-                event.wait()
-            except Exception:
+        failure, run.failure, enqueued = run.failure, None, bool(run.memories)
+        # Whole queues are drained, as the event of an interrupted command never reached the run.
+        for number in {run.queue_of(step) for step in run.loaded.plan.steps} if enqueued else ():
+            for _ in range(2):
                 with contextlib.suppress(Exception):
-                    self.queues[run.queue_of(step)].finish()
-        if not (self._answers() or self._answers()):
-            self._refuse(f"the device was lost ({failure}); make a new engine", lost=True)
+                    self.queues[number].finish()
+                    break
+        self.check_after(failure)
         # Drivers allocate lazily, so running out of memory shows only now.
-        short = isinstance(failure, cl.Error) and failure.code in _OUT_OF_MEMORY
+        short = enqueued and isinstance(failure, cl.Error) and failure.code in _OUT_OF_MEMORY
         if short and not (run.retried or run.targets or self.lost):
             run.retried = True
             run.release(keep_inputs=True, trusted=False)
             with contextlib.suppress(Exception):
                 self.trim()
-            self._start(run, Patience.NONE)
+            self._launch(run, Patience.NONE)
         else:
-            self._end(run, failure if isinstance(failure, Exception) else DeviceError("the run was interrupted"))
+            self._end(run, failure)
+
+    def check_after(self, failure: BaseException | None) -> None:
+        """If OpenCL caused `failure`, find out whether the device is lost."""
+        from_driver = isinstance(failure, cl.Error) or isinstance(getattr(failure, "__cause__", None), cl.Error)
+        if from_driver and not (self.lost or self._answers() or self._answers()):
+            self._refuse(f"the device was lost ({failure}); make a new engine", lost=True)
 
     def _answers(self) -> bool:
         try:
@@ -233,15 +233,16 @@ class Executor:
     def _end(self, run: Run, error: BaseException | None, finished: bool = False) -> None:
         """Free what the run holds before telling its caller, who may look at the counters at once."""
         job, loaded, outputs = run.job, run.loaded, {}
+        # The job holds its runs, and a cycle would keep the caller's memory until a collection.
+        del run.job
         if finished and not job.done:
             try:
                 outputs = run.outputs(job.on_device)
             except Exception as failure:
                 error = failure
         if run.targets:
-            with self._writers_lock:
-                self._writers = {key: entry for key, entry in self._writers.items() if entry[0] is not run}
-        run.release(trusted=error is None)
+            self._writers.forget(run)
+        run.release(trusted=error is None or not run.memories)
         with self._lock:
             if finished and job.counted:
                 counts = self._counts
@@ -267,7 +268,7 @@ class Executor:
                 del self._waiting[first]
                 admitted.append(first)
         for run in admitted:
-            self._start(run, Patience.NONE)
+            self._launch(run, Patience.NONE)
 
     def fill_pools(self, loaded: Loaded, runs: int, host_sizes: list[int]) -> None:
         """Allocate now, as far as the limits allow, what `runs` runs at once need, and some host blocks."""

@@ -5,12 +5,12 @@ from __future__ import annotations
 import itertools
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import pyopencl as cl
 
 from clflow.errors import ClflowError, DeviceError, InputError
-from clflow.patience import Patience, TooSlow, workers_for
+from clflow.patience import Patience, TooSlow, hand_over, role_for
 from clflow.pipeline import Pipeline, box_inputs
 from clflow.planner.plan import Delivery, Request
 from clflow.result import Result
@@ -22,24 +22,7 @@ from clflow.tensor import Array
 if TYPE_CHECKING:
     from clflow.runtime.executor import Executor
 
-T = TypeVar("T")
 _numbers = itertools.count()
-
-
-def attempt(
-    work: Callable[[T, Patience], None],
-    subject: T,
-    patience: Patience,
-    fail: Callable[[T, BaseException], None],
-) -> None:
-    """Do `work` here, or else on a worker that has the patience for it. Any error goes to `fail`."""
-    try:
-        try:
-            work(subject, patience)
-        except TooSlow as slow:
-            workers_for(slow.needed).submit(attempt, work, subject, slow.needed, fail)
-    except Exception as error:
-        fail(subject, error)
 
 
 def as_clflow_error(error: BaseException) -> BaseException:
@@ -78,7 +61,7 @@ class Job:
     ) -> None:
         self._executors, self.pipeline, self._inputs, self._notify = executors, pipeline, inputs, notify
         self.on_device, self._out, self.wait_for = on_device, out, wait_for
-        self.touches_device = bool(out or wait_for)
+        self.touches_device = out is not None or wait_for != ()
         self.number = next(_numbers)
         # Whether the engine's counters and trace see it.
         self.counted = True
@@ -95,7 +78,27 @@ class Job:
         return any(run.admitted for run in self.runs)
 
     def start(self, patience: Patience) -> None:
-        attempt(Job._submit, self, patience, Job.fail)
+        """Plan and submit here, or else on a worker that has the patience for it."""
+        if self.done:
+            self.discard()
+            return
+        try:
+            self.plan(patience)
+        except TooSlow as slow:
+            try:
+                hand_over(role_for(slow.needed), self.start, slow.needed)
+            except RuntimeError as error:
+                self.fail(error)
+            return
+        except Exception as error:
+            self.fail(error)
+            return
+        runs = self.runs
+        self._left = len(runs)
+        for run in runs:
+            run.executor.submit(run, patience)
+        if self.done:
+            self._withdraw()
 
     def run_blocking(self) -> Result:
         done = threading.Lock()
@@ -108,18 +111,6 @@ class Job:
             self.cancel()
             raise
         return self.outcome()
-
-    def _submit(self, patience: Patience) -> None:
-        if self.done:
-            self.discard()
-            return
-        self.plan(patience)
-        runs = self.runs
-        self._left = len(runs)
-        for run in runs:
-            run.executor.submit(run, patience)
-        if self.done:
-            self._withdraw()
 
     def snapshot(self, patience: Patience) -> None:
         """Copy the inputs, so that the caller may reuse them at once. Raises TooSlow, and can then be resumed."""
@@ -157,7 +148,7 @@ class Job:
                     )
                 except InputError as error:
                     raise type(error)(f"item {item} of the batch: {error}") from None
-            self._joined = batch.join(runs, self.on_device, self._out or {})
+            self._joined = batch.join(runs, self.on_device, {} if self._out is None else self._out)
             self.runs = runs
         self._inputs = None
 
@@ -183,7 +174,9 @@ class Job:
             if type(bound.data) is OnDevice:
                 self.touches_device = True
                 places.append(bound.data)
-        destinations, targets = binding.bind_targets(self._out, inputs) if self._out else ((), {})
+        destinations, targets = binding.bind_targets(self._out, inputs) if self._out is not None else ((), {})
+        if self.touches_device and not isinstance(self.wait_for, list | tuple):
+            raise InputError(f"wait_for is a list of pyopencl events, not {type(self.wait_for).__name__}")
         if self.touches_device or (executor is None and len(self._executors) > 1):
             executor = least_loaded([executor] if executor else self._executors, [*places, *targets.values()])
         executor = executor or self._executors[0]
@@ -198,6 +191,8 @@ class Job:
         return run
 
     def run_ended(self, outputs: dict[str, Any], error: BaseException | None) -> None:
+        if self.done:
+            return
         if error is not None:
             self._settle(None, error)
             self._withdraw()
@@ -213,6 +208,8 @@ class Job:
     def fail(self, error: BaseException) -> None:
         """End a job that has not been submitted."""
         self.discard()
+        for executor in self._executors:
+            executor.check_after(error)
         self._settle(None, error)
 
     def _settle(self, outputs: dict[str, Any] | None, error: BaseException | None) -> None:
@@ -221,8 +218,6 @@ class Job:
                 return
             if outputs is not None:
                 self.result = Result(outputs, [(run.loaded.plan.outputs, run.boxes) for run in self.runs])
-                # Runs point back at their job, and a cycle would keep results from their pool until a collection.
-                self.runs = []
             self.error = error and as_clflow_error(error)
             self._joined = self._joined and {}
             self.done = True
@@ -232,7 +227,7 @@ class Job:
     def cancel(self) -> None:
         """Detach the caller. What is on the device finishes, and is then thrown away."""
         with self._lock:
-            self.done, self.result = True, None
+            self.done, self.result, self.error = True, None, None
             self._joined = self._joined and {}
         self._withdraw()
 

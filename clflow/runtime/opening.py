@@ -21,10 +21,9 @@ def _choose(settings: Settings) -> list[cl.Device]:
     choices: Sequence[object] = asked if isinstance(asked, list | tuple) else [asked]
     if not choices:
         raise DeviceError("the list of devices is empty")
-    chosen = [devices.choose(choice) for choice in choices]
-    for device in chosen if context is not None else ():
-        if device not in context.devices:
-            raise DeviceError(f"{device.name} is not a device of the given context")
+    chosen: list[cl.Device] = []
+    for choice in choices:
+        chosen.append(devices.choose(choice, within=context.devices if context is not None else None, taken=chosen))
     return chosen
 
 

@@ -13,6 +13,8 @@ class Closable(Protocol):
     def close(self, timeout: float | None = None) -> None: ...
 
 
+# How long a device that nobody closed may take to finish its work, so that a hung one cannot hold up the exit.
+DRAIN_SECONDS = 30
 # The devices that have threads. A forked child keeps them too: freeing their objects there could hang it.
 open_devices: set[Closable] = set()
 forked = False
@@ -39,7 +41,7 @@ def _after_fork() -> None:
 def _drain() -> None:
     """A thread that is still inside the driver when the interpreter ends would abort the process."""
     for device in [] if forked else list(open_devices):
-        device.close(timeout=30)
+        device.close(DRAIN_SECONDS)
 
 
 if hasattr(os, "register_at_fork"):

@@ -62,7 +62,7 @@ class Run:
         self.failure: BaseException | None = None
         # The compute queue that the plan's first one stands for.
         self.lane = 0
-        self.admitted = self.retried = False
+        self.admitted = self.watched = self.retried = False
         self.uploaded = self.downloaded = 0
 
     def stage(self, patience: Patience, snapshot: bool = False) -> None:

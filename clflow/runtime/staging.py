@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyopencl as cl
 
-from clflow.patience import Patience, TooSlow, cores, workers
+from clflow.patience import Patience, TooSlow, cores, hand_over
 from clflow.planner.plan import Feed
 from clflow.runtime.hostpool import Block, HostPool, address_of, lease_of
 from clflow.tensor import Array
@@ -39,10 +39,13 @@ def copy(target: Array, source: Array) -> None:
         return
     edges = [source.shape[axis] * part // parts for part in range(parts + 1)]
     cuts = [(*[slice(None)] * axis, slice(*pair)) for pair in itertools.pairwise(edges)]
-    others = [workers("split").submit(np.copyto, target[cut], source[cut]) for cut in cuts[1:]]
-    np.copyto(target[cuts[0]], source[cuts[0]])
-    for other in others:
-        other.result()
+    others = [hand_over("split", np.copyto, target[cut], source[cut]) for cut in cuts[1:]]
+    try:
+        np.copyto(target[cuts[0]], source[cuts[0]])
+    finally:
+        # Even after Ctrl-C, the block must not go back to its pool while a part is being written.
+        for other in others:
+            other.result()
 
 
 def _wrap(context: cl.Context, span: Array, itemsize: int) -> Staged | None:

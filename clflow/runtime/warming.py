@@ -49,11 +49,11 @@ def examples(pipeline: Pipeline, inputs: Any) -> dict[str, Any]:
 
 
 def fill_pools(run: Run, runs: int, staging: bool) -> None:
-    """Host blocks get two spares: the result that the consumer holds, and the frame that waits its turn."""
+    """Host blocks get spares, for the frame that waits its turn and the results that are changing hands."""
     loaded = run.loaded
     staged = [feed.nbytes for feed in loaded.plan.feeds if feed.way != "on_device" and (staging or feed.derive)]
     sizes = [*staged, *([] if run.sinks else loaded.blocks.values())]
-    run.executor.fill_pools(loaded, runs, sizes * (runs + 2 if runs > 1 else 1))
+    run.executor.fill_pools(loaded, runs, sizes * (runs + 3))
 
 
 def _kernel_time(executor: Executor, pipeline: Pipeline, inputs: Any, tuning: Tuning) -> float:
@@ -110,7 +110,11 @@ def prepare(executors: Sequence[Executor], pipeline: Pipeline, inputs: Any, on_d
             if not all(run.loaded.launched for run in runs):
                 _rehearse(executor, pipeline, data, on_device)
     except Exception as error:
-        raise as_clflow_error(error) from error.__cause__
+        for executor in executors:
+            executor.check_after(error)
+        if (wrapped := as_clflow_error(error)) is error:
+            raise
+        raise wrapped from error
     return plans[0]
 
 

@@ -1,0 +1,88 @@
+"""Times a device's own limits, and a pipeline's kernels, for `clflow bench` and the benchmarks."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyopencl as cl
+import pyopencl.array as cla
+
+from clflow.patience import cores, workers
+from clflow.pipeline import Pipeline
+from clflow.tensor import Array
+
+if TYPE_CHECKING:
+    from clflow.engine import Engine
+
+
+def median_seconds(work: Callable[[], object], repeats: int = 9, warm: int = 2) -> float:
+    times = []
+    for _ in range(warm + repeats):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[warm:])
+
+
+def random_bytes(nbytes: int) -> Array:
+    """Zeros would flatter a device that compresses memory, or pages that were never touched."""
+    return np.resize(np.random.default_rng(0).integers(0, 256, min(nbytes, 16_000_057), np.uint8), nbytes)
+
+
+def threaded_copy_seconds(nbytes: int, repeats: int = 9) -> float:
+    """A copy in host memory, split among the cores, which is the limit for a CPU device."""
+    source, target, parts = random_bytes(nbytes), np.ones(nbytes, np.uint8), min(cores(), 8)
+    halves = np.array_split(target, parts), np.array_split(source, parts)
+    return median_seconds(lambda: list(workers("split").map(np.copyto, *halves)), repeats)
+
+
+def device_copy_seconds(engine: Engine, nbytes: int, repeats: int = 9) -> float:
+    """The driver's own copy from one buffer to another, by the device's clock."""
+    queue = cl.CommandQueue(engine.context, engine.device.cl_device, cl.command_queue_properties.PROFILING_ENABLE)
+    source = cla.to_device(queue, random_bytes(nbytes))
+    target = cla.empty_like(source)
+    events = [cl.enqueue_copy(queue, target.base_data, source.base_data) for _ in range(repeats + 2)]
+    queue.finish()
+    return statistics.median((event.profile.end - event.profile.start) * 1e-9 for event in events[2:])
+
+
+def transfer_seconds(engine: Engine, up: int, down: int, frames: int = 200) -> float:
+    """The time per frame of pinned uploads and downloads alone, each direction on a queue of its own."""
+    lanes = []
+    for nbytes, upward in ((up, True), (down, False)):
+        if nbytes:
+            queue = cl.CommandQueue(engine.context, engine.device.cl_device)
+            hosts = [engine.empty(nbytes, "uint8") for _ in range(4)]
+            for host in hosts:
+                host[:] = random_bytes(nbytes)
+            buffer = cl.Buffer(engine.context, cl.mem_flags.READ_WRITE, nbytes)
+            lanes.append((queue, [(buffer, host) if upward else (host, buffer) for host in hosts]))
+
+    def move() -> None:
+        events = []
+        for frame in range(frames):
+            for queue, pairs in lanes:
+                events.append(cl.enqueue_copy(queue, *pairs[frame % 4], is_blocking=False))  # type: ignore[call-overload]
+                queue.flush()
+        for queue, _ in lanes:
+            queue.finish()
+
+    return median_seconds(move, repeats=3, warm=1) / frames
+
+
+def kernel_seconds(
+    engine: Engine, pipeline: Pipeline, inputs: Any, out: Mapping[str, Any] | None = None, repeats: int = 9
+) -> float:
+    """The median over some runs of the time in their kernels, by the device's clock. The engine must profile."""
+    times = []
+    for _ in range(repeats + 2):
+        for executor in engine._open():
+            executor.trace.clear()
+        engine.run_sync(pipeline, inputs, out=out)
+        spans = [span for executor in engine._open() for span in executor.trace if span.kind == "kernel"]
+        times.append(sum(span.end - span.start for span in spans) * 1e-9)
+    return statistics.median(times[2:])
