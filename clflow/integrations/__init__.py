@@ -1,0 +1,1 @@
+"""clflow inside other frameworks. Each module needs the extra of the same name."""
