@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import os
 import tokenize
@@ -14,7 +13,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from clflow import limits
+from clflow import jsontext, limits
 from clflow.errors import ClflowError, InputError
 from clflow.tensor import Array
 
@@ -88,14 +87,13 @@ def open_npz(file: IO[bytes]) -> Iterator[Archive]:
         raise InputError(f"the archive is damaged or cut short: {error}") from None
 
 
-def read_json(text: bytes, dtype: np.dtype[Any]) -> Array:
+def read_json(path: str, file: IO[bytes], dtype: np.dtype[Any]) -> Array:
     """Nested lists of numbers, such as boxes."""
+    numbers = jsontext.from_bytes(path, file.read(limits.FILE_BYTES + 1)).parse()
     try:
-        found = np.array(json.loads(text))
-    except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
-        raise InputError(f"it is not valid JSON: {error}") from None
+        found = np.array(numbers)
     except ValueError:
-        raise InputError("its lists differ in length, or nest too deeply") from None
+        raise InputError("its lists differ in length") from None
     if found.dtype.kind not in "biuf":
         raise InputError("it must hold only lists of numbers, such as [[10, 20, 110, 220]]")
     with np.errstate(all="ignore"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import io
 import os
 import re
@@ -15,8 +16,12 @@ import numpy as np
 
 from clflow.cli import arrays, pictures
 from clflow.cli.options import read_shapes, split_name
-from clflow.errors import InputError
+from clflow.errors import InputError, PipelineError
 from clflow.pipeline import Pipeline, box_inputs
+from clflow.tensor import COLORS
+
+# The shape of a 1080p frame, for the formats where it is not that of NV12.
+_EXAMPLES = {format: f"1080x1920x{len(letters)}" for format, letters in {**COLORS, "yuyv": "YC", "uyvy": "CY"}.items()}
 
 
 def files_in(folder: Path) -> list[Path]:
@@ -54,6 +59,9 @@ def _reading(path: str) -> Iterator[tuple[IO[bytes], bytes]]:
         raise InputError(f"{path}: {error.strerror or error}") from None
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+    except PipelineError as error:
+        # From the JSON reader, which names the file and the line itself.
+        raise InputError(str(error)) from None
 
 
 def _split_member(path: str) -> tuple[str, str | None]:
@@ -77,9 +85,9 @@ def read_file(path: str, pipeline: Pipeline, name: str) -> Any:
                     advice = f"it has {held}; pick one as {path}:NAME" if held else "it holds no .npy arrays"
                     raise InputError(f"it has no array {member!r}: {advice}")
                 return archive.read(member)
-        if path.lower().endswith(".json") or start.lstrip().startswith(b"["):
+        if path.lower().endswith(".json") or start.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"["):
             spec, boxes = pipeline.inputs[name], name in box_inputs(pipeline)
-            array = arrays.read_json(file.read(), np.dtype(spec.dtype or spec.default_dtype()))
+            array = arrays.read_json(path, file, np.dtype(spec.dtype or spec.default_dtype()))
             # One box, or none, is often written without the outer list.
             return array.reshape(-1, 4) if boxes and array.shape in ((0,), (4,)) else array
         if re.match(rb"\x80[\x02-\x05]", start):
@@ -139,3 +147,19 @@ def require(pipeline: Pipeline, given: Collection[str]) -> None:
     for name in pipeline.inputs:
         if name not in given:
             raise InputError(f"input {name!r} is missing; give it as {name}=FILE")
+
+
+def unsized(pipeline: Pipeline, given: Collection[str]) -> list[str]:
+    """The inputs whose shape is neither given nor declared in full."""
+    return [
+        name
+        for name, spec in pipeline.inputs.items()
+        if name not in given and (spec.shape is None or not all(isinstance(size, int) for size in spec.shape))
+    ]
+
+
+def require_sizes(pipeline: Pipeline, given: Collection[str]) -> None:
+    for name in unsized(pipeline, given):
+        format = pipeline.inputs[name].format
+        example = _EXAMPLES.get(format or "", "1620x1920" if format else "AxBxC")
+        raise InputError(f"the size of input {name!r} is open; give a file, or --shape {name}={example}")

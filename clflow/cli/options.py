@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from clflow import resources
-from clflow.engine import Engine
 from clflow.errors import InputError
-from clflow.graph import suggestion
-from clflow.pipeline import Pipeline, as_pipeline
-from clflow.tensor import Shape
+
+if TYPE_CHECKING:
+    from clflow.engine import Engine
+    from clflow.pipeline import Pipeline
+    from clflow.tensor import Shape
 
 PipelineArgument = Annotated[
     str, typer.Argument(metavar="PIPELINE", help="A pipeline's JSON file, or a preset's name.", show_default=False)
@@ -22,7 +24,7 @@ PipelineArgument = Annotated[
 InputsArgument = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="INPUT...",
+        metavar="INPUT",
         help="FILE or NAME=FILE: .npy, .npz, .json, a picture or a folder. Several for one input are a batch.",
         show_default=False,
     ),
@@ -53,20 +55,26 @@ ShapeOption = Annotated[
 
 def load_pipeline(given: str, allow_kernels: bool = False) -> Pipeline:
     """As in Python, but a bare word that is no preset may be a file too, as the shell would complete it."""
-    is_file = given not in resources.preset_names() and Path(given).is_file()
+    from clflow.pipeline import as_pipeline
+
+    is_file = given not in resources.preset_names() and os.path.isfile(given)
     return as_pipeline(Path(given) if is_file else given, allow_kernels=allow_kernels)
 
 
 def make_engine(devices: Sequence[str] | None, **options: Any) -> Engine:
+    from clflow.engine import Engine
+
     return Engine(device=devices[0] if devices and len(devices) == 1 else devices or None, **options)
 
 
 def split_name(given: str, names: Collection[str], kind: str) -> tuple[str | None, str]:
     """The two parts of NAME=FILE. A path may hold an equals sign too."""
+    from clflow.graph import suggestion
+
     name, equals, rest = given.partition("=")
     if equals and name in names:
         return name, rest
-    if equals and re.fullmatch(r"\w+", name) and not Path(given).exists():
+    if equals and re.fullmatch(r"\w+", name) and not os.path.exists(given):
         hint = suggestion(name, names) or f"; it has {', '.join(names)}"
         raise InputError(f"the pipeline has no {kind} {name!r}{hint}")
     return None, given

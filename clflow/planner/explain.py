@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from clflow.planner.plan import Plan, Slot, Step, queue_name
+from clflow.planner.plan import Feed, Plan, Slot, Step, queue_name
 
 _WAYS = {
     "on_device": "already on the device",
@@ -28,8 +28,13 @@ def _slot(slot: Slot) -> str:
     return f"{shape}, {slot.nbytes:,} bytes, {_KINDS[slot.kind]}"
 
 
+def _feed(feed: Feed) -> str:
+    what = " of tables" if feed.derive else " (a region)" if feed.pieces else ""
+    return f"{feed.nbytes:,} bytes{what} {_WAYS[feed.way]}, slot {feed.slot}"
+
+
 def _numbers(word: str, numbers: tuple[int, ...]) -> list[str]:
-    return [f"{word} {', '.join(map(str, numbers))}"] if numbers else []
+    return [f"{word}{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"] if numbers else []
 
 
 def text(plan: Plan) -> str:
@@ -39,11 +44,7 @@ def text(plan: Plan) -> str:
         "inputs",
     ]
     for name, type in plan.inputs.items():
-        ways = [
-            f"{feed.nbytes:,} bytes {'of tables ' * bool(feed.derive)}{_WAYS[feed.way]}{' (a region)' * bool(feed.pieces)}, slot {feed.slot}"
-            for feed in plan.feeds
-            if feed.name == name
-        ]
+        ways = [_feed(feed) for feed in plan.feeds if feed.name == name]
         lines.append(f"  {name}: {type.describe()}; {'; '.join(ways) or 'not read'}")
     lines.append("steps")
     for at, step in enumerate(plan.steps):
