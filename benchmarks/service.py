@@ -124,6 +124,7 @@ def is_right(answer, expected):
 @dataclass
 class Report:
     seconds: float = 0
+    cpu_seconds: float = 0
     latencies: list = field(default_factory=list)
     memory: list = field(default_factory=list)
     wrong: int = 0
@@ -187,14 +188,14 @@ async def _client(port, cases, rng, deadline, report):
 
 
 async def _load(process, port, cases, clients, seconds):
-    report, began = Report(), time.monotonic()
+    report, began, cpu_before = Report(), time.monotonic(), sum(process.cpu_times()[:2])
     async with asyncio.timeout(seconds + 120), asyncio.TaskGroup() as tasks:
         for seed in range(clients):
             tasks.create_task(_client(port, cases, random.Random(seed), began + seconds, report))
         while time.monotonic() < began + seconds or len(report.memory) < 3:
             report.memory.append(process.memory_info().rss)
             await asyncio.sleep(0.1)
-    report.seconds = time.monotonic() - began
+    report.seconds, report.cpu_seconds = time.monotonic() - began, sum(process.cpu_times()[:2]) - cpu_before
     return report
 
 
@@ -230,12 +231,22 @@ def main():
 
     print(f"\n{args.clients} clients for {args.seconds:g} s, on {cores} cores, with OpenCV {cv2.__version__}")
     print("OpenCV's answers/s by (workers, threads):", {each: round(trial.rate) for each, trial in trials.items()})
-    print("\n| Service | Answers/s | Median, ms | 99th percentile, ms | Wrong | Hang-ups | Memory, MiB |")
-    print("|---|---|---|---|---|---|---|")
+    print("\n| Service | Answers/s | Median, ms | 99th percentile, ms | CPU ms each | Wrong | Hang-ups | Memory, MiB |")
+    print("|---" * 8 + "|")
     for name, report in {"clflow": ours, f"OpenCV, {best[0]} workers of {best[1]} threads": theirs}.items():
         median, slowest = np.percentile(report.latencies, [50, 99]) * 1000
         memory = " then ".join(f"{size / 2**20:.0f}" for size in report.thirds)
-        cells = [name, f"{report.rate:.0f}", f"{median:.0f}", f"{slowest:.0f}", report.wrong, report.hung_up, memory]
+        cpu = 1000 * report.cpu_seconds / len(report.latencies)
+        cells = [
+            name,
+            round(report.rate),
+            round(median),
+            round(slowest),
+            f"{cpu:.1f}",
+            report.wrong,
+            report.hung_up,
+            memory,
+        ]
         print("|", " | ".join(map(str, cells)), "|")
     if ours.wrong or theirs.wrong:
         return "some answers were wrong"
