@@ -7,6 +7,7 @@ import os
 import re
 import stat
 import sys
+import time
 from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass
 from types import ModuleType
@@ -42,6 +43,8 @@ PIXEL_FORMATS = {
 # By the matrix codes of H.273, which FFmpeg uses. Codes 0, 2 and 3 say nothing about a YUV frame.
 _MATRICES = {0: None, 1: "bt709", 2: None, 3: None, 5: "bt601", 6: "bt601", 9: "bt2020"}
 _RANGES = {1: "limited", 2: "full"}
+# The scaler's flags for bilinear chroma, rounded properly. By default it truncates, which darkens by about 2.
+_EXACT_SCALING = 0x2 | 0x2000 | 0x40000
 _LIVE_SCHEMES = ("rtsp", "rtsps", "rtmp", "rtmps", "rtp", "srt", "udp")
 
 
@@ -57,7 +60,7 @@ class DecodedFrame(Frame):
     rotation: int = 0
 
 
-def _rows(plane: av.video.plane.VideoPlane) -> Array:
+def _rows(plane: Any) -> Array:
     pitch = abs(plane.line_size)
     if plane.line_size > 0:
         return np.frombuffer(plane, np.uint8).reshape(-1, pitch)
@@ -122,6 +125,7 @@ def _converted(frame: av.VideoFrame, format: str, matrix: str | None, range: str
         range = "full"
     converted = frame.reformat(
         format=format,
+        interpolation=_EXACT_SCALING,
         src_colorspace=space,
         dst_colorspace=space,
         src_color_range=2 if full else 1,
@@ -213,7 +217,7 @@ class Video:
             self.close()
 
     def _read(self) -> Generator[DecodedFrame, None, None]:
-        count = 0
+        count, asked = 0, time.monotonic()
         try:
             with self._open() as container:
                 for frame in self._decode(container):
@@ -221,9 +225,10 @@ class Video:
                         yield as_frame(frame, matrix=self._matrix, range=self._range)
                     else:
                         yield _converted(frame, self._convert or "", self._matrix, self._range)
-                    count += 1
+                    count, asked = count + 1, time.monotonic()
         except self._av.FFmpegError as error:
-            timed_out = isinstance(error, self._av.ExitError)
+            # Each demuxer has its own error for having been cut off, so the clock tells.
+            timed_out = self._timeout is not None and time.monotonic() - asked >= self._timeout
             cause = f"nothing came for {self._timeout:g} seconds" if timed_out else error.strerror
             kind = ClflowError if self._remote or self.live else InputError
             doing = f"read past frame {count:,}" if count else "read it as video"

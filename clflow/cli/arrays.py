@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import math
 import os
 import tokenize
@@ -20,16 +21,18 @@ from clflow.tensor import Array
 NPY_MAGIC, ZIP_MAGIC = b"\x93NUMPY", b"PK"
 # Deflate cannot shrink anything further than this, so an archive that claims more is lying.
 _BEST_RATIO = 1032
+_LONGEST_HEADER = 1 << 14
 _CHUNK = 1 << 24
 
 
 def read_npy(file: IO[bytes], size: int) -> Array:
     """The array in a .npy file of `size` bytes. Its header is checked against that before anything is allocated."""
-    start = file.tell()
+    # numpy would make room for whatever length the header claims for itself.
+    head = io.BytesIO(file.read(_LONGEST_HEADER))
     try:
-        version = np.lib.format.read_magic(file)
+        version = np.lib.format.read_magic(head)
         read_header = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
-        shape, fortran, dtype = read_header(file)
+        shape, fortran, dtype = read_header(head)
     except (ValueError, TypeError, SyntaxError, EOFError, RecursionError, tokenize.TokenError) as error:
         raise InputError(f"its .npy header is damaged or cut short: {str(error).splitlines()[0][:200]}") from None
     if dtype.hasobject:
@@ -41,7 +44,7 @@ def read_npy(file: IO[bytes], size: int) -> Array:
         )
     if math.prod(max(side, 1) for side in shape) * dtype.itemsize > limits.TENSOR_BYTES:
         raise InputError(f"its header claims {dtype}{list(shape)}, past the limit of {limits.TENSOR_BYTES:,} bytes")
-    needed, left = math.prod(shape) * dtype.itemsize, size - (file.tell() - start)
+    needed, left = math.prod(shape) * dtype.itemsize, size - file.seek(head.tell())
     if needed <= left:
         data = np.empty(needed, np.uint8)
         left = fill(file, data)

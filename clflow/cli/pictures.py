@@ -65,7 +65,7 @@ def _pixels(file: IO[bytes]) -> Array:
     if image.mode == "F":
         return np.asarray(image)
     if image.mode in ("RGB", "RGBA") and (low := _low_bytes(file)) is not None:
-        return np.asarray(image).astype(np.uint16) << 8 | low
+        return np.asarray(np.asarray(image, np.uint16) << 8 | low)
     gray = image.mode in ("1", "L")
     return np.asarray(image.convert("RGBA" if image.has_transparency_data else "L" if gray else "RGB"))
 
@@ -129,7 +129,7 @@ def _as_yuv(rgb: Array, format: str, matrix: str, range: str) -> Frame:
     step, top = (4, 1023) if deep else (1, 255)
     black, luma_span, chroma_span = (0, top, top) if range == "full" else (16 * step, 219 * step, 224 * step)
     y, uv = (
-        np.rint(values).clip(0, top).astype(np.uint16 if deep else np.uint8) << (6 if deep else 0)
+        (np.rint(values).clip(0, top) * (64 if deep else 1)).astype("uint16" if deep else "uint8")
         for values in (unit @ weights * luma_span + black, chroma * chroma_span + 128 * step)
     )
     planes: tuple[Array, ...] = (y, uv)
@@ -178,4 +178,4 @@ def fit(pixels: Array, pipeline: Pipeline, name: str, own: str | None = None) ->
         return np.pad(array, [(0, 0)] * 3 + [(0, block - array.shape[3])])[:, None]
     order = ["NHWC".index(letter) for letter in letters]
     spare = [axis for axis in range(4) if axis not in order]
-    return array.transpose(spare + order)[(0,) * len(spare)]
+    return array.transpose(spare + order).squeeze(tuple(range(len(spare))))

@@ -48,7 +48,8 @@ def _as_items(array: Array, letters: str) -> Array:
 
 def _history(pipeline: Pipeline, name: str) -> tuple[list[Stage], str]:
     """The stages that an output's first operands lead back through, and the input where they start."""
-    wires, stages = wiring(pipeline), []
+    wires = wiring(pipeline)
+    stages: list[Stage] = []
     at = wires.outputs[name]
     while isinstance(at, int):
         stages.append(pipeline.stages[at])
@@ -60,7 +61,7 @@ def _history(pipeline: Pipeline, name: str) -> tuple[list[Stage], str]:
 
 def _unscaled(items: Array, stages: list[Stage]) -> Array | None:
     """The values before `normalize` and `quantize`, or None if later stages have moved the channels about."""
-    values = items.astype(np.float32)
+    values: Array = items.astype(np.float32)
     for stage in stages:
         if isinstance(stage, Normalize):
             parts = [stage.std, stage.mean, stage.scale]
@@ -96,7 +97,8 @@ def _as_bytes(items: Array, pipeline: Pipeline, name: str) -> Array:
         known = spec.dtype or (spec.default_dtype().name if is_yuv else "")
         whites = {"uint8": [255], "uint16": [65535]}.get(known, [*whites, 65535])
     # Rounding to float16 or to integers overshoots a little.
-    white = next((white for white in whites if -0.02 * white <= low and high <= 1.02 * white), None)
+    slack = 0.02 if scaled and spec.format else 0
+    white = next((white for white in whites if -slack * white <= low and high <= (1 + slack) * white), None)
     low, high = (low, high) if white is None else (0, white)
     shares = np.nan_to_num((values - np.float64(low)) / ((high - low) or 1))
     return np.asarray(np.rint(shares.clip(0, 1) * 255), np.uint8)
