@@ -7,8 +7,9 @@ give, it raises `TooSlow` before it has changed anything, and is tried again on 
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
 from enum import IntEnum
 from functools import cache
@@ -101,6 +102,29 @@ class Signal:
 
     def wait(self) -> Any:
         return self._event.wait() if self._future is None else self._future
+
+
+@contextlib.asynccontextmanager
+async def alongside(function: Callable[[], Coroutine[Any, Any, None]]) -> AsyncIterator[None]:
+    """Run a task for as long as the block lasts, then cancel it and wait for it."""
+    try:
+        loop = asyncio.get_running_loop()
+    except RuntimeError:
+        loop = None
+    if loop is None:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(function)
+            yield
+            tasks.cancel_scope.cancel()
+        return
+    # A task group would cancel again at every await, which cuts short the clean-up of code written for asyncio.
+    task = loop.create_task(function())
+    try:
+        yield
+    finally:
+        task.cancel()
+        with anyio.CancelScope(shield=True):
+            await asyncio.wait([task])
 
 
 async def in_worker(patience: Patience, function: Callable[[], T], always: bool = False) -> T:

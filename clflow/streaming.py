@@ -12,10 +12,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 import anyio
 import numpy as np
-from anyio.abc import TaskGroup
 
 from clflow.errors import InputError
-from clflow.patience import Patience, Signal, TooSlow, in_worker
+from clflow.patience import Patience, Signal, TooSlow, alongside, in_worker
 from clflow.pipeline import Pipeline
 from clflow.result import Result
 
@@ -63,7 +62,7 @@ class Stream:
         self._entered = self._ended = self._closed = False
         # The source's own error, until it is raised.
         self._errors: list[BaseException] = []
-        self._tasks: TaskGroup | None = None
+        self._task: contextlib.AbstractAsyncContextManager[None] | None = None
         self._stopped: Signal | None = None
         self._warmed: set[Executor] = set()
 
@@ -77,8 +76,8 @@ class Stream:
         self._new_job = Job
         self._capacity = sum(executor.depth for executor in self._executors)
         if isinstance(self._source, AsyncIterable) or type(self._source) in (list, tuple, np.ndarray):
-            self._tasks = await anyio.create_task_group().__aenter__()
-            self._tasks.start_soon(self._feed_on_loop)
+            self._task = alongside(self._feed_on_loop)
+            await self._task.__aenter__()
         else:
             self._stopped = Signal()
             threading.Thread(target=self._feed_on_thread, name="clflow-reader", daemon=True).start()
@@ -93,10 +92,9 @@ class Stream:
             self._wake_consumer()
         for _index, job in reversed(abandoned):
             job.cancel()
-        if self._tasks:
-            self._tasks.cancel_scope.cancel()
-            # The block's own exception is not passed on, as the group would wrap it.
-            await self._tasks.__aexit__(None, None, None)
+        if self._task:
+            # The block's own exception is not passed on, as a task group would wrap it.
+            await self._task.__aexit__(None, None, None)
         elif self._stopped:
             with anyio.move_on_after(_GRACE_SECONDS, shield=True):
                 await self._stopped.wait()
@@ -262,9 +260,13 @@ class Stream:
                         await self._feeder.wait()
                 if self._drops:
                     await anyio.lowlevel.checkpoint()
+                if self._closed:
+                    break
             self._end(None)
-        except Exception as error:
+        except BaseException as error:
             self._end(error)
+            if not isinstance(error, Exception):
+                raise
         finally:
             if isinstance(items, AsyncGeneratorType):
                 with anyio.CancelScope(shield=True), contextlib.suppress(Exception):

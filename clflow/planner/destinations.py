@@ -21,9 +21,8 @@ class Written(NamedTuple):
 def check_destination(destination: Destination, type: TensorType) -> None:
     signature = destination.signature
     if (signature.place == "image") != (type.packing is not None):
-        raise InputError(
-            f"out {destination.name!r}: the output is {'an image' if type.packing else 'a buffer'}, but the target is not"
-        )
+        kind = "an image" if type.packing else "a buffer"
+        raise InputError(f"out {destination.name!r}: the output is {kind}, but the target is not")
     if (signature.dtype, signature.shape) != (type.dtype, type.stored_shape):
         raise InputError(
             f"out {destination.name!r}: the output is {type.dtype}{list(type.stored_shape)}, "

@@ -19,7 +19,7 @@ from clflow.planner.plan import Destination
 from clflow.signature import YUV_FORMATS, Signature, reach
 from clflow.tensor import Array, dense_strides
 
-_IMAGE_DTYPES = {
+_IMAGE_DTYPES: dict[int, str] = {
     cl.channel_type.FLOAT: "float32",
     cl.channel_type.HALF_FLOAT: "float16",
     cl.channel_type.UNORM_INT8: "uint8",
@@ -51,9 +51,8 @@ def named(inputs: Any, specs: Mapping[str, Input]) -> Mapping[str, Any]:
     if inputs.keys() != specs.keys():
         for name in inputs:
             if name not in specs:
-                raise InputError(
-                    f"the pipeline has no input {name!r}{suggestion(str(name), specs) or '; it takes ' + ', '.join(specs)}"
-                )
+                hint = suggestion(str(name), specs) or f"; it takes {', '.join(specs)}"
+                raise InputError(f"the pipeline has no input {name!r}{hint}")
         raise InputError(f"input {next(name for name in specs if name not in inputs)!r} is missing")
     return inputs
 

@@ -17,7 +17,8 @@ from pathlib import Path
 
 _PROBE = """
 import sys, numpy, pyopencl as cl
-device = next(d for p in cl.get_platforms() if p.version == sys.argv[1] for d in p.get_devices() if d.name == sys.argv[2])
+platforms = [p for p in cl.get_platforms() if p.version == sys.argv[1]]
+device = next(d for p in platforms for d in p.get_devices() if d.name == sys.argv[2])
 context = cl.Context([device])
 queue, buffer = cl.CommandQueue(context), cl.Buffer(context, cl.mem_flags.READ_WRITE, 4)
 cl.Program(context, "kernel void probe(global int *x) { *x = 7; }").build().probe(queue, (1,), (1,), buffer)
@@ -110,7 +111,7 @@ def probe(platform_version: str, device_name: str) -> str | None:
         platform_version,
         device_name,
         sys.prefix,
-        [(tool, os.stat(tool).st_mtime) for tool in tools if tool],
+        [(tool, os.stat(tool).st_mtime) for tool in tools if tool and os.path.exists(tool)],
     ]
     mark = cache_folder() / f"works-{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}"
     if mark.exists():

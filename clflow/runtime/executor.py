@@ -53,7 +53,7 @@ class Executor:
         self.context, self.device, self.settings = context, device, settings
         self.compute_queues, self.depth = settings.compute_queues, settings.depth
         self.target: Target = devices.target_of(device)
-        properties = cl.command_queue_properties.PROFILING_ENABLE if settings.profile else 0
+        properties: Any = cl.command_queue_properties.PROFILING_ENABLE if settings.profile else 0
         numbers = (UPLOAD, DOWNLOAD, *range(self.compute_queues))
         self.queues = {number: cl.CommandQueue(context, device, properties) for number in numbers}
         self.user_queue, self._service_queue = (

@@ -145,7 +145,6 @@ class HostPool:
         if not pooled:
             return Block(_page_aligned(size), None, pooled)
         buffer = cl.Buffer(context, flags.READ_WRITE | flags.ALLOC_HOST_PTR, size)
-        array, _ = cl.enqueue_map_buffer(
-            self._queue, buffer, cl.map_flags.READ | cl.map_flags.WRITE, 0, (size,), np.uint8
-        )
+        access: Any = cl.map_flags.READ | cl.map_flags.WRITE
+        array = cl.enqueue_map_buffer(self._queue, buffer, access, 0, (size,), np.dtype(np.uint8))[0]
         return Block(array, buffer, pooled)

@@ -140,7 +140,7 @@ class Job:
         elif patience is Patience.NONE:
             raise TooSlow(Patience.COPY)
         else:
-            runs = []
+            runs: list[Run] = []
             for item, inputs in enumerate(batch.items(given, lists)):
                 try:
                     runs.append(

@@ -16,7 +16,7 @@ def _callers_events(run: Run) -> list[cl.Event]:
     events = [*run.job.wait_for, *(event for place in run.on_device() for event in getattr(place.owner, "events", ()))]
     pending = []
     for event in events:
-        if not isinstance(event, cl.Event) or event.context != run.executor.context:
+        if not isinstance(event, cl.Event) or event.get_info(cl.event_info.CONTEXT) != run.executor.context:
             raise InputError("wait_for takes pyopencl events of the engine's context")
         status = event.command_execution_status
         if status < 0:

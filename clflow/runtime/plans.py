@@ -39,7 +39,7 @@ class Loaded:
             if self.nbytes <= limit:
                 break
         self.table_bytes = sum(slot.nbytes for slot in plan.slots if slot.kind == "table")
-        self.launchers = [step.kernel and programs.load(step.kernel, step.label) for step in plan.steps]
+        self.launchers = [programs.load(step.kernel, step.label) if step.kernel else None for step in plan.steps]
         self.kernels = sum(launcher is not None for launcher in self.launchers)
         awaited = {at for step in plan.steps for at in step.waits}
         last = {step.queue: at for at, step in enumerate(plan.steps)}

@@ -69,7 +69,7 @@ class Shelf(Generic[K, T]):
         return item
 
     def put(self, key: K, item: T) -> None:
-        items = self._items[key] = self._items.pop(key, None) or []
+        items = self._items[key] = self._items.pop(key, [])
         items.append(item)
         self.count += 1
 

@@ -20,6 +20,7 @@ from clflow.compiler.source import Kernel
 from clflow.errors import DeviceError, PipelineError
 
 _MOST_PROGRAMS = 256
+_SCALAR_BYTES = {"char": 1, "short": 2, "int": 4, "long": 8, "half": 2, "float": 4, "double": 8}
 _private: Any = cl
 
 
@@ -74,10 +75,10 @@ class Programs:
             program = self._built[key] = self._built.pop(key, None) or self._build(kernel, label)
             if len(self._built) > _MOST_PROGRAMS:
                 self._built.popitem(last=False)
-        if kernel.custom and kernel.function not in program.kernel_names.split(";"):
-            raise PipelineError(
-                f"{label}: the source has no kernel {kernel.function}, only: {program.kernel_names or 'none'}"
-            )
+        if kernel.custom and kernel.function not in (names := program.get_info(cl.program_info.KERNEL_NAMES)).split(
+            ";"
+        ):
+            raise PipelineError(f"{label}: the source has no kernel {kernel.function}, only: {names or 'none'}")
         made = _make_kernel(program, kernel.function)
         largest = made.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self._device)
         group = int(np.prod(kernel.local_size or 1))
@@ -91,9 +92,6 @@ class Programs:
             if kernel.custom:
                 raise PipelineError(f"{label}: a scalar does not have the size of its parameter: {error}") from None
             raise
-
-    def clear(self) -> None:
-        self._built.clear()
 
 
 def _make_kernel(program: Any, name: str) -> cl.Kernel:
@@ -123,14 +121,16 @@ def _check_call(made: cl.Kernel, kernel: Kernel, label: str, group: int, largest
         local = made.get_arg_info(at, cl.kernel_arg_info.ADDRESS_QUALIFIER) == cl.kernel_arg_address_qualifier.LOCAL
         if local or "*" in type or "image" in type:
             fits = not local and kind == ("buffer" if "*" in type else "image")
-        elif re.fullmatch(r"half|float|double|u?(char|short|int|long)", type):
+        elif size := _SCALAR_BYTES.get(type.removeprefix("u")):
             fits = kind == ("float" if type in ("half", "float", "double") else "integer")
+            # Not every driver checks this, and the kernel would then read stray bytes.
+            if fits and (own := kernel.scalars[at - len(kernel.memories)].itemsize) != size:
+                fits, kind = False, f"{own}-byte {kind}; give the scalar a dtype"
         else:
-            fits = kind in ("float", "integer")
+            fits = kind in ("float", "integer") and type != "sampler_t"
         if not fits:
-            raise PipelineError(
-                f"{label}: argument {at} of {kernel.function} is {'__local ' * local}{type}, but gets {'an' if kind[0] == 'i' else 'a'} {kind}"
-            )
+            declared, given = f"{'__local ' * local}{type}", f"{'an' if kind[0] in 'i8' else 'a'} {kind}"
+            raise PipelineError(f"{label}: argument {at} of {kernel.function} is {declared}, but gets {given}")
 
 
 class Launcher:

@@ -152,6 +152,7 @@ class Run:
         plan, nbytes = self.loaded.plan, self.loaded.layouts[step.subject][1]
         memory, slot = self.memories[step.reads[0]], plan.slots[step.reads[0]]
         region = slot.image and (slot.image.width, slot.image.height)
+        to: Any
         to, offset = self.sinks[step.label] if self.sinks else (self.blocks[step.subject].array[:nbytes], 0)
         if type(to) is not np.ndarray:
             if region:
@@ -172,7 +173,8 @@ class Run:
 
     def outputs(self, on_device: bool) -> dict[str, Any]:
         """Hand the results over. What they lie in stops being the run's."""
-        loaded, executor, values = self.loaded, self.executor, {}
+        loaded, executor = self.loaded, self.executor
+        values: dict[str, Any] = {}
         for at, output in enumerate(() if self.sinks else loaded.plan.outputs):
             shape = loaded.layouts[at][0]
             if at in self.blocks:
@@ -208,4 +210,4 @@ class Run:
             if block := self.staged.popitem()[1].block:
                 executor.host.give(block)
         if not keep_inputs:
-            self.inputs = self.targets = self.sinks = {}
+            self.inputs, self.targets, self.sinks = {}, {}, {}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from pydantic import Field, StrictFloat, StrictInt, model_validator
@@ -78,7 +78,7 @@ class Kernel(Stage):
         return self.inputs or (self.input,)
 
     def sized(self, sizes: Mapping[str, int]) -> Self:
-        def number(size: object) -> object:
+        def number(size: Any) -> Any:
             if isinstance(size, Scalar):
                 return size.model_copy(update={"value": number(size.value)})
             if isinstance(size, str) and size not in sizes:
