@@ -71,36 +71,53 @@ def _format(frame: Frame, declared: str | None) -> str:
 
 def _array(data: Any) -> Array:
     try:
-        array = data if isinstance(data, np.ndarray) else np.asarray(memoryview(data))
-    except (TypeError, ValueError, BufferError):
+        has_array = hasattr(data, "__array__") or hasattr(data, "__array_interface__")
+        array = np.asarray(data if has_array else memoryview(data))
+    except (TypeError, ValueError, RuntimeError, BufferError):
         raise InputError(f"a frame's data must be an array or a buffer, not {type(data).__name__}") from None
     if array.dtype.kind not in "uiSV" or array.dtype.hasobject:
         raise InputError(f"a frame's data must be raw bytes or integers, not {array.dtype}")
+    # Capture libraries hand out a whole buffer as one long row.
+    while array.ndim > 1 and len(array) == 1:
+        array = array[0]
     return array
 
 
-def _bytes(array: Array) -> tuple[Array, int]:
-    """The bytes that an array spans, and the pitch of its rows, or 0 if it has none."""
+def _bytes(array: Array, pitch: int | None, least_row: float) -> tuple[Array, int]:
+    """The bytes that an array spans, and the pitch of its rows, or 0 if it has none.
+
+    A view means what a copy of it would. The gaps between its rows are kept, which saves that copy, where
+    they are the `pitch` that was given, or where none was and its rows hold the `least_row` bytes of a plane's.
+    """
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
     if array.ndim < 2 or not array.size:
         return np.ascontiguousarray(array).reshape(-1).view(np.uint8), 0
     row = array[0]
-    if not row.flags.c_contiguous or array.strides[0] < row.nbytes:
+    as_it_lies = row.nbytes >= least_row if pitch is None else pitch == array.strides[0]
+    if not (as_it_lies and row.flags.c_contiguous and array.strides[0] >= row.nbytes):
         array = np.ascontiguousarray(array)
     span = (len(array) - 1) * array.strides[0] + row.nbytes
     return np.lib.stride_tricks.as_strided(array[0].reshape(-1).view(np.uint8), (span,), (1,)), array.strides[0]
 
 
-def _pitches(frame: Frame, rows: list[int], own: list[int]) -> list[int]:
-    """Each plane's pitch. `rows` are the bytes that their rows need, and `own` their arrays' pitches."""
-    if frame.pitches is None and len(own) == len(rows):
-        return [pitch if pitch >= row else row for pitch, row in zip(own, rows)]
-    pitches = [max(own[0], rows[0])] if frame.pitches is None else _numbers("pitches", frame.pitches, 1, limits.EXTENT)
-    if len(pitches) == 1:
-        chroma = ceil_div(pitches[0], 2) if len(rows) == 3 else pitches[0]
-        pitches += [max(chroma, row) for row in rows[1:]]
-    return pitches
+def _implied(pitches: list[int], rows: list[int]) -> list[int]:
+    """Every plane's pitch, if only the first is known. `rows` are the bytes that the planes' rows need."""
+    if len(pitches) != 1:
+        return pitches
+    chroma = ceil_div(pitches[0], 2) if len(rows) == 3 else pitches[0]
+    return pitches + [max(chroma, row) for row in rows[1:]]
+
+
+def _buffers(frame: Frame, arrays: list[Array], rows: list[int]) -> tuple[list[Array], list[int]]:
+    """The bytes of each array, and the pitch of each plane."""
+    if frame.pitches is not None:
+        pitches = _implied(_numbers("pitches", frame.pitches, 1, limits.EXTENT), rows)
+        return [_bytes(array, pitch, 0)[0] for array, pitch in zip(arrays, pitches)], pitches
+    # In one array, planar chroma has two rows to each of the array's, so no pitch could step over a gap.
+    least = [math.inf if len(rows) == 3 else max(rows)] if len(arrays) < len(rows) else rows
+    found = [_bytes(array, None, row) for array, row in zip(arrays, least)]
+    return [buffer for buffer, _ in found], _implied([max(own, row) for (_, own), row in zip(found, rows)], rows)
 
 
 def unpack(frame: Frame, declared: str | None) -> tuple[Signature | None, list[Array]]:
@@ -113,15 +130,12 @@ def unpack(frame: Frame, declared: str | None) -> tuple[Signature | None, list[A
     if separate and len(arrays) != len(shapes):
         raise InputError(f"{format} has {len(shapes)} planes, but the frame has {len(arrays)}")
     dtype = np.dtype("uint16" if format == "p010" else "uint8")
-    if any(array.itemsize > dtype.itemsize and array.dtype.kind in "ui" and array.ndim > 1 for array in arrays):
-        raise InputError(f"a {format} frame holds {dtype}, not {arrays[0].dtype}")
-    buffers, own = zip(*map(_bytes, arrays))
+    for array in arrays:
+        if array.itemsize > dtype.itemsize and array.dtype.kind in "ui":
+            raise InputError(f"a {format} frame holds {dtype}, not {array.dtype}")
     rows = [math.prod(shape[1:]) * dtype.itemsize for shape in shapes]
-    pitches = _pitches(frame, rows, list(own))
-    if frame.offsets is not None:
-        offsets = _numbers("offsets", frame.offsets, 0, limits.EXTENT)
-    else:
-        offsets = [0] * len(arrays)
+    buffers, pitches = _buffers(frame, arrays, rows)
+    offsets = _numbers("offsets", 0 if frame.offsets is None else frame.offsets, 0, limits.EXTENT)
     if len(offsets) == 1:
         for shape, pitch in zip(shapes[:-1], pitches):
             offsets.append(offsets[0] if separate else offsets[-1] + shape[0] * pitch)
@@ -134,11 +148,13 @@ def unpack(frame: Frame, declared: str | None) -> tuple[Signature | None, list[A
     if format in COLORS:
         return None, [planes[0].reshape(shapes[0])]
 
+    # A lone row has no use for its pitch, which may be any size, and would otherwise reach the kernel's indices.
+    pitches = [pitch if shape[0] > 1 else row for pitch, shape, row in zip(pitches, shapes, rows)]
     colours = (
         _choice("matrix", frame.matrix, ("bt601", "bt709", "bt2020")),
         _choice("range", frame.range, ("limited", "full")),
     )
-    repack = separate or any(number % dtype.itemsize for number in (*pitches, *offsets))
+    repack = separate or any(number % dtype.itemsize for number in (*pitches, *offsets, buffers[0].ctypes.data))
     if repack:
         pitches, offsets = rows, [sum(plane.size for plane in planes[:k]) for k in range(len(planes))]
     end = max(

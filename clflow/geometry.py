@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -55,6 +56,7 @@ class Geometry:
     """The way back from one output to its source image.
 
     Coordinates are continuous: (0, 0) is the top left corner of the first pixel. Results are not clipped.
+    A crop whose box had no area maps everything to NaN.
     """
 
     def __init__(self, matrices: Array) -> None:
@@ -78,6 +80,10 @@ class Geometry:
             if count == 0 or (count > 1 and not (self._matrices == self._matrices[0]).all()):
                 raise InputError(f"the {count} images of this batch do not share a mapping; pass item=")
             item = 0
+        try:
+            item = operator.index(item)
+        except TypeError:
+            raise InputError(f"item must be a whole number, not {item!r}") from None
         if not -count <= item < count:
             raise InputError(f"item {item} is out of range for a batch of {count}")
         matrix: Array = self._matrices[item]

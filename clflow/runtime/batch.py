@@ -35,8 +35,9 @@ def _joined_type(name: str, types: Sequence[TensorType]) -> TensorType:
         raise InputError(
             f"output {name!r}: a list cannot be joined as {first.describe()}, where N is not the first axis"
         )
-    if first.find("N") is None:
-        types = [replace(t, shape=(1, *t.shape), layout=t.layout and f"N{t.layout}") for t in types]
+    types = [
+        t if t.find("N") == 0 else replace(t, shape=(1, *t.shape), layout=t.layout and f"N{t.layout}") for t in types
+    ]
     for item, type in enumerate(types):
         if (type.dtype, type.shape[1:]) != (first.dtype, types[0].shape[1:]):
             raise InputError(

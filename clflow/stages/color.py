@@ -9,7 +9,6 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field
 
-from clflow.errors import MismatchError
 from clflow.fields import Word
 from clflow.ir import index as ix
 from clflow.ir import numbers, values
@@ -18,7 +17,7 @@ from clflow.ir.index import Indices
 from clflow.ir.node import Node, Reader, Yuv
 from clflow.stages.base import Stage
 from clflow.stages.layout import to_layout
-from clflow.tensor import COLORS, TensorType
+from clflow.tensor import COLORS, DTYPE, Misfit, TensorType
 
 # The share of red and of blue in luma.
 _LUMA = {"bt601": (0.299, 0.114), "bt709": (0.2126, 0.0722), "bt2020": (0.2627, 0.0593)}
@@ -115,9 +114,9 @@ class ConvertColor(Stage):
         if x.yuv:
             return self._from_yuv(x, x.yuv)
         if x.type.color is None:
-            raise MismatchError(f"the colours of {x.type} are unknown; declare a `format` on the input")
+            raise Misfit(f"the colours of {x.type} are unknown; declare a `format` on the input")
         if x.type.dtype.name not in ("uint8", "uint16", "float16", "float32"):
-            raise MismatchError(f"works on uint8, uint16, float16 and float32, not {x.type.dtype}")
+            raise Misfit(f"works on uint8, uint16, float16 and float32, not {x.type.dtype}", DTYPE)
         letters = COLORS[x.type.color]
         x = to_layout(x, "HWC" if x.type.find("N") is None else "NHWC")
 

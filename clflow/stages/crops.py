@@ -21,7 +21,7 @@ from clflow.stages import sampling, taps
 from clflow.stages.base import Stage
 from clflow.stages.layout import to_layout
 from clflow.stages.resize import Filter, picture_size
-from clflow.tensor import Array, TensorType
+from clflow.tensor import Array, Misfit, TensorType
 
 
 def _clip(boxes: Array, height: int, width: int) -> tuple[Array, Array]:
@@ -54,7 +54,7 @@ class CropResize(Stage):
             raise MismatchError(f"boxes must be numbers of shape (K, 4), but {self.boxes!r} is {boxes.type}")
         size = picture_size(x.type, self.filter)
         if x.type.find("N") is not None and x.type.size("N") != 1:
-            raise MismatchError(f"takes one picture, but {x.type} holds {x.type.size('N')}; pass them as a list")
+            raise Misfit(f"takes one picture, but {x.type} holds {x.type.size('N')}; pass them as a list", "N")
         x = to_layout(x, "HWC")
         count, dtype = boxes.type.shape[0], x.type.dtype
         most = [self._most_taps(*pair) for pair in zip(size, (self.height, self.width))]
@@ -128,9 +128,10 @@ class CropResize(Stage):
         return np.concatenate(parts, axis=1)
 
     def _matrices(self, inputs: Mapping[str, Array], size: tuple[int, int]) -> Array:
-        cut, _ = _clip(inputs[self.boxes], *size)
+        cut, usable = _clip(inputs[self.boxes], *size)
         matrices = np.tile(np.eye(3), (len(cut), 1, 1))
         matrices[:, 0, 0] = (cut[:, 2] - cut[:, 0]) / self.width
         matrices[:, 1, 1] = (cut[:, 3] - cut[:, 1]) / self.height
         matrices[:, :2, 2] = cut[:, :2]
+        matrices[~usable] = np.nan
         return matrices

@@ -22,19 +22,21 @@ from clflow.stages import sampling, taps
 from clflow.stages.base import Stage, shifted_origin
 from clflow.stages.region import window
 from clflow.stages.sampling import Taps
-from clflow.tensor import Array, TensorType
+from clflow.tensor import DTYPE, Array, Misfit, TensorType
 
 Filter = Annotated[Literal["nearest", "linear", "cubic", "area"], Word]
 Convention = Annotated[Literal["opencv", "pillow"], Word]
 _FILTER = "How source pixels are mixed. Pillow's `area` is its box filter."
 _CONVENTION = "Whose arithmetic to match. Pillow's antialiases when it shrinks; OpenCV's does not."
+# `shorter_side` stretches a thin picture far past any side that can be named, and a crop then keeps little of it.
+_LONGEST_SIDE = 16 * limits.IMAGE_SIDE
 
 
 def picture_size(type: TensorType, filter: str) -> tuple[int, int]:
     """The height and width of a tensor, once it is known to be one that can be resized."""
     height, width = type.size("H"), type.size("W")
     if filter != "nearest" and type.dtype.name not in ("uint8", "uint16", "float16", "float32"):
-        raise MismatchError(f"filter {filter} works on uint8, uint16, float16 and float32, not {type.dtype}")
+        raise Misfit(f"filter {filter} works on uint8, uint16, float16 and float32, not {type.dtype}", DTYPE)
     if not (0 < height <= limits.IMAGE_SIDE and 0 < width <= limits.IMAGE_SIDE):
         raise MismatchError(f"cannot resize {height}x{width}: sides must be from 1 to {limits.IMAGE_SIDE:,}")
     return height, width
@@ -94,7 +96,20 @@ def _opencv(x: Node, height: int, width: int, filter: str) -> Node:
     return _one_pass(x, rows, columns, partial(sampling.windows, dtype=dtype), 1)
 
 
-def _pillow_pass(x: Node, letter: str, size: int, filter: str, dtype: np.dtype[np.generic]) -> Node:
+def _in_eights(plain: Taps, size: int) -> Taps:
+    """Taps that claim to reach a multiple of 8 pixels, where the axis has room.
+
+    Only the pixels in reach of a crop are computed by the pass before. Rounding their number keeps that
+    pass on one kernel, with whole words to store, whatever the frame's size.
+    """
+    first, count = plain.pixel(0), plain.count.constant
+    spare = -(first.high + count - first.low) % 8
+    high = min(first.high + spare, size - count)
+    low = max(first.low - (spare - (high - first.high)), 0)
+    return replace(plain, pixel=lambda row: values.position(plain.bits(ix.fixed(row)), low, high))
+
+
+def _pillow_pass(x: Node, letter: str, size: int, filter: str, dtype: np.dtype[np.generic], second: bool) -> Node:
     axis = x.type.axis(letter)
     weights = taps.pillow_window(x.type.shape[axis], size, filter, fixed=x.type.dtype == np.uint8)
     taps_at = _constant_taps(sampling.window_rows(weights))
@@ -103,28 +118,36 @@ def _pillow_pass(x: Node, letter: str, size: int, filter: str, dtype: np.dtype[n
         def bits_at(at: Index) -> Expr:
             return read(ix.replaced(index, {axis: at}))
 
-        return sampling.pillow_pass(bits_at, taps_at(index[axis]), x.type.dtype, dtype)
+        own = taps_at(index[axis])
+        return sampling.pillow_pass(
+            bits_at, _in_eights(own, x.type.shape[axis]) if second else own, x.type.dtype, dtype
+        )
 
-    return Node(replace(x.type.resized({axis: size}), dtype=dtype), (x,), value, resamples=True, filters=True)
+    # Counted as a resample, a sliver would get a kernel of its own for each thickness, to save next to nothing.
+    sliver = not second and min(x.type.size("H"), x.type.size("W")) < 8
+    type = replace(x.type.resized({axis: size}), dtype=dtype)
+    return Node(type, (x,), value, resamples=not sliver, filters=True)
 
 
 def _pillow(x: Node, height: int, width: int, filter: str) -> Node:
     dtype, old_height, old_width = x.type.dtype, x.type.size("H"), x.type.size("W")
     if filter == "nearest":
-        rows, columns = taps.pillow_nearest(old_height, height), taps.pillow_nearest(old_width, width)
+        pick = partial(taps.pillow_nearest, sixteen_bit=dtype == np.uint16)
+        rows, columns = pick(old_height, height), pick(old_width, width)
         return _one_pass(x, rows[:, None], columns[:, None], sampling.nearest, 1)
     passes = [("W", width), ("H", height)]
     # The order shows in the result, because the first pass is rounded. This is Pillow 13's rule.
     if old_height - height > max(2 * (old_width - width), 0):
         passes.reverse()
     between = np.dtype("float32") if dtype == np.float16 else dtype
-    return _pillow_pass(_pillow_pass(x, *passes[0], filter, between), *passes[1], filter, dtype)
+    halfway = _pillow_pass(x, *passes[0], filter, between, second=False)
+    return _pillow_pass(halfway, *passes[1], filter, dtype, second=True)
 
 
 def resize(x: Node, height: int, width: int, filter: str, convention: str) -> Node:
     old_height, old_width = picture_size(x.type, filter)
-    if max(height, width) > limits.IMAGE_SIDE:
-        raise MismatchError(f"cannot resize to {height}x{width}: the limit on a side is {limits.IMAGE_SIDE:,}")
+    if max(height, width) > _LONGEST_SIDE:
+        raise MismatchError(f"cannot resize to {height}x{width}: the limit on a side is {_LONGEST_SIDE:,}")
     y = (_pillow if convention == "pillow" else _opencv)(x, height, width, filter)
     y.origin = shifted_origin(x, {x.type.axis("H"): (old_height / height, 0), x.type.axis("W"): (old_width / width, 0)})
     return y
@@ -139,6 +162,9 @@ class Resize(Stage):
     op: Literal["resize"] = "resize"
     height: Side | None = Field(None, description="The result's height.")
     width: Side | None = Field(None, description="The result's width.")
+    fit: bool = Field(
+        False, description="Keep the aspect ratio, and fit within `height` and `width`; sizes are truncated."
+    )
     shorter_side: Side | None = Field(None, description="Keep the aspect ratio, and give the shorter side this.")
     max_side: Side | None = Field(None, description="With `shorter_side`, a cap on the longer side.")
     size_rule: Annotated[Literal["torchvision", "detr"], Word] = Field(
@@ -154,6 +180,8 @@ class Resize(Stage):
             raise ValueError("give either height and width, or shorter_side")
         if self.max_side is not None and self.shorter_side is None:
             raise ValueError("max_side goes with shorter_side")
+        if self.fit and self.shorter_side is not None:
+            raise ValueError("fit goes with height and width")
         return self
 
     def build(self, *tensors: Node) -> Node:
@@ -161,8 +189,11 @@ class Resize(Stage):
         if self.shorter_side is not None:
             short, long = self._sides(self.shorter_side, min(height, width), max(height, width))
             height, width = (long, short) if width < height else (short, long)
-        height, width = self.height or max(height, 1), self.width or max(width, 1)
-        return resize(tensors[0], height, width, self.filter, self.convention)
+        else:
+            assert self.height is not None and self.width is not None
+            ratio = min(self.height / height, self.width / width)
+            height, width = (int(height * ratio), int(width * ratio)) if self.fit else (self.height, self.width)
+        return resize(tensors[0], max(height, 1), max(width, 1), self.filter, self.convention)
 
     def _sides(self, side: int, short: int, long: int) -> tuple[int, int]:
         if self.size_rule == "detr":

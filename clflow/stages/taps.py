@@ -135,10 +135,12 @@ def opencv_area(spans: Spans, count: int, shrinks: Array) -> Window:
     return _window(pixels, np.where(shrinks[:, None], mean, pair), spans.size, taps)
 
 
-def pillow_nearest(size: int, count: int) -> Array:
+def pillow_nearest(size: int, count: int, sixteen_bit: bool) -> Array:
+    """Pillow keeps a running sum, except for 16-bit pictures, where it multiplies. The two round differently."""
     steps = np.full(count, size / count)
     steps[0] /= 2
-    nearest: Array = np.minimum(np.cumsum(steps).astype(np.int64), size - 1)[None]
+    centres = (np.arange(count) + 0.5) * (size / count) if sixteen_bit else np.cumsum(steps)
+    nearest: Array = np.minimum(centres.astype(np.int64), size - 1)[None]
     return nearest
 
 
