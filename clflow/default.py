@@ -7,7 +7,7 @@ import threading
 from collections.abc import AsyncIterable, Iterable, Mapping
 from typing import Any, Literal
 
-from clflow.engine import Engine
+from clflow.engine import Engine, close_later
 from clflow.pipeline import PipelineLike
 from clflow.result import Result
 from clflow.streaming import Stream
@@ -20,7 +20,10 @@ def default_engine() -> Engine:
     """The engine that `run`, `run_sync` and `stream` use."""
     global _engine
     with _lock:
-        if _engine is None or _engine._closed or (_engine._executors and _engine._executors[0].lost):
+        if _engine is None or _engine._closed:
+            _engine = Engine()
+        elif _engine._executors and _engine._executors[0].lost:
+            close_later(_engine._executors)
             _engine = Engine()
         return _engine
 

@@ -44,13 +44,18 @@ def _close_all(executors: Sequence[Executor], timeout: float | None = None) -> N
         executor.close(timeout)
 
 
+def close_later(executors: Sequence[Executor]) -> None:
+    """On a thread of its own: the caller may be an event loop, or one of the very threads that closing joins."""
+    with contextlib.suppress(RuntimeError):
+        threading.Thread(target=_close_all, args=(executors, process.DRAIN_SECONDS), name="clflow-close").start()
+
+
 def _abandoned(executors: Sequence[Executor]) -> None:
     if process.forked or process.open_devices.isdisjoint(executors):
         return
-    # The collector may be running on one of the very threads that closing joins.
-    with contextlib.suppress(RuntimeError):
-        threading.Thread(target=_close_all, args=(executors, process.DRAIN_SECONDS), name="clflow-close").start()
-    if any(executor.refusal is None for executor in executors):
+    unclosed = any(executor.refusal is None for executor in executors)
+    close_later(executors)
+    if unclosed:
         warnings.warn("a clflow.Engine was never closed", ResourceWarning, stacklevel=1)
 
 
@@ -207,7 +212,7 @@ class Engine:
             raise InputError(
                 f"cannot make {element}{list(sizes)}: it must be plain data of at most {limits.TENSOR_BYTES:,} bytes"
             )
-        return self._open()[0].empty(sizes, element, nbytes)
+        return min(self._open(), key=lambda each: each.lost).empty(sizes, element, nbytes)
 
     @property
     def device(self) -> Device:

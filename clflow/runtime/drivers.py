@@ -42,6 +42,12 @@ def _user_cache() -> Path:
 
 
 @cache
+def can_cache(name: str) -> bool:
+    """Whether the library that keeps this folder in the user's cache can write to it."""
+    return _writable(_user_cache() / name)
+
+
+@cache
 def _scratch() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="clflow-", ignore_cleanup_errors=True)
 
@@ -75,7 +81,7 @@ def embedded_runtimes() -> Iterator[None]:
     The driver file in Intel's wheel names a path that does not exist, so the loader is shown a private
     folder that holds the system's files and a right one.
     """
-    if "POCL_CACHE_DIR" not in os.environ and not _writable(_user_cache() / "pocl"):
+    if "POCL_CACHE_DIR" not in os.environ and not can_cache("pocl"):
         # With nowhere to write, PoCL lists no device at all.
         os.environ["POCL_CACHE_DIR"] = str(cache_folder() / "pocl")
     library, chosen = _intel_library(), os.environ.get("OCL_ICD_VENDORS")

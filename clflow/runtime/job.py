@@ -33,13 +33,13 @@ def as_clflow_error(error: BaseException) -> BaseException:
     return wrapped
 
 
-def least_loaded(executors: Sequence[Executor], places: Sequence[OnDevice]) -> Executor:
-    """Among the working devices that can reach the caller's device memory."""
-    for place in places:
-        if place.memory is not None:
-            executors = [executor for executor in executors if executor.context == place.memory.context]
+def least_loaded(executors: Sequence[Executor], places: Sequence[OnDevice], events: Sequence[cl.Event]) -> Executor:
+    """Among the working devices that can reach the caller's device memory and events."""
+    contexts = [place.memory.context for place in places if place.memory is not None]
+    for context in [*contexts, *(event.get_info(cl.event_info.CONTEXT) for event in events)]:
+        executors = [executor for executor in executors if executor.context == context]
     if not executors:
-        raise InputError("a device array or image belongs to another context; make the engine with context=")
+        raise InputError("a device array, image or event belongs to another context; make the engine with context=")
     # Ties go to the device that has waited longest, so that one run at a time still uses them all.
     executor = min(executors, key=lambda each: (each.lost, each.load, each.last_chosen))
     executor.last_chosen = next(_numbers)
@@ -72,6 +72,7 @@ class Job:
         self._joined: dict[str, Any] | None = None
         self._lock = threading.Lock()
         self._left = 0
+        self._chosen: Executor | None = None
 
     @property
     def started(self) -> bool:
@@ -175,11 +176,12 @@ class Job:
                 self.touches_device = True
                 places.append(bound.data)
         destinations, targets = binding.bind_targets(self._out, inputs) if self._out is not None else ((), {})
-        if self.touches_device and not isinstance(self.wait_for, list | tuple):
-            raise InputError(f"wait_for is a list of pyopencl events, not {type(self.wait_for).__name__}")
         if self.touches_device or (executor is None and len(self._executors) > 1):
-            executor = least_loaded([executor] if executor else self._executors, [*places, *targets.values()])
-        executor = executor or self._executors[0]
+            events = self.wait_for
+            if not isinstance(events, list | tuple) or not all(isinstance(event, cl.Event) for event in events):
+                raise InputError("wait_for must be a list of pyopencl events")
+            executor = least_loaded([executor] if executor else self._executors, [*places, *targets.values()], events)
+        executor = self._chosen = executor or self._executors[0]
         if executor.refusal:
             raise DeviceError(executor.refusal)
         if delivery == "joined":
@@ -208,8 +210,8 @@ class Job:
     def fail(self, error: BaseException) -> None:
         """End a job that has not been submitted."""
         self.discard()
-        for executor in self._executors:
-            executor.check_after(error)
+        if self._chosen:
+            self._chosen.check_after(error)
         self._settle(None, error)
 
     def _settle(self, outputs: dict[str, Any] | None, error: BaseException | None) -> None:

@@ -6,7 +6,7 @@ import threading
 
 import pyopencl as cl
 
-from clflow.errors import DeviceError, InputError
+from clflow.errors import DeviceError
 from clflow.runtime.binding import root_of
 from clflow.runtime.run import Run
 
@@ -16,8 +16,6 @@ def _callers_events(run: Run) -> list[cl.Event]:
     events = [*run.job.wait_for, *(event for place in run.on_device() for event in getattr(place.owner, "events", ()))]
     pending = []
     for event in events:
-        if not isinstance(event, cl.Event) or event.get_info(cl.event_info.CONTEXT) != run.executor.context:
-            raise InputError("wait_for takes pyopencl events of the engine's context")
         status = event.command_execution_status
         if status < 0:
             raise DeviceError(f"an event that the run waits for has failed, with status {status}")

@@ -18,6 +18,7 @@ import pyopencl as cl
 
 from clflow.compiler.source import Kernel
 from clflow.errors import DeviceError, PipelineError
+from clflow.runtime.drivers import can_cache
 
 _MOST_PROGRAMS = 256
 _SCALAR_BYTES = {"char": 1, "short": 2, "int": 4, "long": 8, "half": 2, "float": 4, "double": 8}
@@ -95,12 +96,14 @@ class Programs:
 
 
 def _make_kernel(program: Any, name: str) -> cl.Kernel:
+    """Making a kernel opens a database in the user's cache, which may be read-only, locked or corrupt."""
+    if not can_cache("pytools"):
+        _private._PYOPENCL_NO_CACHE = True
     try:
         return cl.Kernel(program, name)
     except cl.Error:
         raise
     except Exception:
-        # Making a kernel opens a database in the user's cache, which may be read-only, locked or corrupt.
         _private._PYOPENCL_NO_CACHE = True
         return cl.Kernel(program, name)
 
