@@ -252,17 +252,20 @@ class Video:
         self.frames, self.rate = stream.frames or None, float(stream.average_rate or 0) or None
         # Decoding several frames at once is faster, but holds each one back, which a live source cannot afford.
         stream.thread_type = "SLICE" if self.live else "AUTO"
-        cut_short = False
+        # A damaged packet is held back, since as a file's last it would take the frames in the decoder down with it.
+        held: list[Any] = []
         for packet in container.demux(stream):
-            if packet.size:
-                cut_short = packet.is_corrupt
+            ready = [packet]
+            if packet.size and not self.live:
+                ready, held = (held, ready) if packet.is_corrupt else (held + ready, [])
             try:
-                yield from packet.decode()
+                for each in ready:
+                    yield from each.decode()
             except self._av.InvalidDataError:
                 # A live stream that was joined midway, or lost a packet, recovers at its next key frame.
                 if not self.live:
                     raise
-        if cut_short and not self.live:
+        if held:
             raise InputError(f"{self._label}: the file is cut short, in the middle of a frame")
 
 
@@ -279,9 +282,9 @@ def video(
     """The frames of a file, a URL, or a camera (an index or a device's path), as a source for `stream`.
 
     Planes go in as decoded, with their pitch, matrix and range; `matrix` and `range` override the video's tags.
-    Pixel formats that no kernel reads are refused, unless `convert` names one of FFmpeg's, such as "yuv420p" or
-    "rgb24", to convert them to on the CPU. `demuxer` and `options` go to FFmpeg, as its `-f` and input options
-    do. `timeout` bounds, in seconds, each wait for a camera or the network.
+    Pixel formats that no kernel reads are refused. `convert` names one that is read, such as "yuv420p" or "rgb24",
+    and has every frame brought to it on the CPU. `demuxer` and `options` go to FFmpeg, as its `-f` and input
+    options do. `timeout` bounds, in seconds, each wait for a camera or the network.
 
     Every frame has memory of its own, so `stream(..., copy=False)` is safe.
     """

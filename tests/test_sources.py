@@ -149,7 +149,7 @@ def test_a_file_that_is_cut_short_says_so_after_its_whole_frames(tmp_path):
         packet = list(container.demux(video=0))[12]
         path.write_bytes(path.read_bytes()[: packet.pos + packet.size // 2])
     seen = []
-    with pytest.raises(InputError, match=r"cut short|past frame"):
+    with pytest.raises(InputError, match="cut short"):
         seen.extend(sources.video(path))
     assert len(seen) == 12
 
