@@ -49,7 +49,7 @@ class _Guess(NamedTuple):
     def __str__(self) -> str:
         type = self.node.type
         sizes = ("?" if letter in self.made_up else str(size) for letter, size in zip(_letters(type), type.shape))
-        return f"{'?' if DTYPE in self.made_up else type.dtype}[{', '.join(sizes)}]"
+        return f"{'tensor' if DTYPE in self.made_up else type.dtype}[{', '.join(sizes)}]"
 
 
 def _yuv_guesses(name: str, spec: Input, made_up: str) -> list[_Guess]:
@@ -147,6 +147,12 @@ def _without_made_up(message: str, operands: Sequence[_Guess]) -> str:
     return re.sub(r"\w+\[[\d, ]*\]", lambda match: masked.get(match[0], "the tensor"), message)
 
 
+def _most_telling(causes: list[str]) -> str:
+    """Most guesses fail alike, for their rank. One that fails otherwise has got further."""
+    kinds = [re.sub(r"\[.*?\]|\d+", "", cause) for cause in causes]
+    return causes[kinds.index(min(kinds, key=kinds.count))]
+
+
 class _Checker:
     def __init__(self, budget: int) -> None:
         self.budget, self.tables = budget, 0
@@ -159,7 +165,7 @@ class _Checker:
             return None
         self.budget -= count * len(choices)
         found: dict[tuple[TensorType, frozenset[str]], _Guess] = {}
-        causes = []
+        causes: list[str] = []
         for operands in itertools.product(*known):
             breathe()
             if self.budget < 0 or self.tables > limits.TABLE_ENTRIES // 16:
@@ -169,13 +175,15 @@ class _Checker:
             except InputError as error:
                 if not _is_certain(error, operands):
                     return None
-                causes.append(_without_made_up(str(error), operands))
+                # A YUV guess comes last, and is the least likely to be what was meant.
+                if not (causes and any(guess.node.yuv for guess in operands)):
+                    causes.append(_without_made_up(str(error), operands))
                 continue
             self.tables += table_entries(stage, operands[0].node, node)
             made_up = _made_up_after(stage, operands, node.type)
             found[node.type, made_up] = _Guess(Node(node.type), made_up)
         if not found:
-            raise MismatchError(causes[0])
+            raise MismatchError(_most_telling(causes) if len(choices) == 1 else causes[0])
         return list(found.values())
 
 

@@ -109,6 +109,7 @@ _DTYPES = {
     "double": "float64",
     "uchar": "uint8",
     "bool_": "bool",
+    **{f"{kind[0]}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (16, 32, 64)},
 }
 _PLAIN_DTYPE = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)|complex64")
 _OTHER_DTYPE = re.compile(r"(datetime|timedelta)64(\[([1-9][0-9]{0,3})?[A-Za-z]{1,2}\])?|[SV][1248]|U[12]")
@@ -168,7 +169,7 @@ def _axis(value: Any) -> Any:
 def _plain_number(value: Any) -> Any:
     if isinstance(value, bool | np.bool_):
         raise ValueError("expected a number, not true or false")
-    if isinstance(value, str) and re.fullmatch(r"\s*[+-]?[0-9]+\.?[0-9]*[eE][+-]?[0-9]+\s*", value[:64]):
+    if isinstance(value, str) and re.fullmatch(r"\s*[+-]?[0-9]+(\.[0-9]*)?[eE][+-]?[0-9]+\s*", value):
         return float(value)
     return value.item() if isinstance(value, np.generic) else value
 
@@ -226,6 +227,18 @@ def _fill_number(value: Any) -> int | float:
     return int(value) if abs(value) < 1 << 64 and value == int(value) and not negative_zero else value
 
 
+def _number_or_name(value: Any) -> Any:
+    """Unlike a fill, 1.0 stays a float. The words that JSON has for numbers that are not finite are no names."""
+    value = _plain_number(value)
+    if isinstance(value, str) and re.fullmatch(r"[+-]?[0-9]{1,20}", value):
+        return int(value)
+    if isinstance(value, str) and re.fullmatch(r"-?Infinity|NaN|[+-]?[0-9]+\.[0-9]*", value):
+        return float(value)
+    if not isinstance(value, int | float | str):
+        raise ValueError("expected a number or the name of a size")
+    return value
+
+
 def _finite(value: float) -> float:
     if not abs(value) <= _FLOAT32_MAX:
         raise ValueError("expected a finite number that fits float32")
@@ -258,6 +271,7 @@ Names = Annotated[
     BeforeValidator(listed, json_schema_input_type=str | list[str]),
 ]
 Size = Annotated[int | str, BeforeValidator(_size)]
+NumberOrName = Annotated[int | float | str, BeforeValidator(_number_or_name)]
 DType = Annotated[str, BeforeValidator(_dtype)]
 Layout = Annotated[str, AfterValidator(_layout)]
 Axis = Annotated[int | str, BeforeValidator(_axis)]

@@ -26,6 +26,7 @@ class Input(Model):
     shape: tuple[Size | None, ...] | None = Field(
         None,
         max_length=limits.RANK,
+        fail_fast=True,
         description="Per axis: a number, a name (equal names must agree, across inputs too), or null for any.",
     )
     layout: Layout | None = Field(None, description="One letter per axis, such as NCHW, or NC4HW4, NC8HW8, NC16HW16.")

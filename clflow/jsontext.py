@@ -17,7 +17,7 @@ Place = tuple[str | int, ...]
 
 # An unclosed string or comment matches to its end, so that no text is scanned twice.
 _STRING = r'"(?:[^"\\\n]|\\.)*+"?'
-_COMMENTS = re.compile(rf"({_STRING})|(?://|#)[^\n]*+|/\*(?s:.*?)(?:\*/|\Z)|[\xa0\ufeff\u200b\f\0\x1a]++")
+_COMMENTS = re.compile(rf"({_STRING})|(?:(?://|#)[^\n]*+\s*+)++|/\*(?s:.*?)(?:\*/|\Z)|[\xa0\ufeff\u200b\f\0\x1a]++")
 _LAST_COMMAS = re.compile(rf"({_STRING}|[\[{{,:]\s*+(?=,),)|,(?=\s*+[\]}}])")
 _BRACKETS = re.compile(rf"{_STRING}|([\[{{])|([\]}}])")
 _TOKENS = re.compile(rf'{_STRING}|[\[\]{{}},]|[^\s\[\]{{}},:"]+')
@@ -36,6 +36,8 @@ class Document:
 
     def locate(self, places: list[Place]) -> list[str]:
         """The file, line and column of each place, or of the nearest value around it that the text has."""
+        if not any(places):
+            return [self.name] * len(places)
         wanted = {place[:length] for place in places for length in range(1, len(place) + 1)}
         found = {place: offset for place, offset in self._entries() if place in wanted}
         offsets = ([found[place[:n]] for n in range(len(place) + 1) if place[:n] in found] for place in places)
@@ -50,7 +52,7 @@ class Document:
             if token in "]}":
                 place.pop()
             elif fresh:
-                place[-1] = place[-1] + 1 if isinstance(place[-1], int) else json.loads(token, strict=False)
+                place[-1] = place[-1] + 1 if isinstance(place[-1], int) else json.loads(token)
                 yield tuple(place), match.start()
             if token in "[{":
                 place.append(-1 if token == "[" else "")
@@ -71,9 +73,11 @@ class Document:
             return unique
 
         try:
-            data = json.loads(self.text, object_pairs_hook=entries, parse_int=_whole, strict=False)
+            data = json.loads(self.text, object_pairs_hook=entries, parse_int=_whole)
         except json.JSONDecodeError as error:
-            raise PipelineError(f"{self.at(error.pos)}: not valid JSON: {self._cause(error)}") from None
+            raise PipelineError(
+                f"{self.at(error.pos if self.text.strip() else 0)}: not valid JSON: {self._cause(error)}"
+            ) from None
         if repeats:
             self._refuse_repeated_key()
         return data
@@ -97,6 +101,10 @@ class Document:
             return f'text goes in plain double quotes ("), not {rest[0]}'
         if rest.startswith(("True", "False", "None")):
             return "write true, false and null in lower case"
+        if error.msg.startswith("Invalid control"):
+            return "a quote is never closed" if not rest else f"write the character {rest[0]!r} as an escape"
+        if error.msg.startswith("Invalid \\"):
+            return "a backslash in text must be doubled"
         if error.msg == "Extra data":
             return f"more follows the end of the pipeline: {rest!r}"
         return f"{error.msg[0].lower()}{error.msg[1:].removesuffix(' at')} at {rest!r}"

@@ -2,6 +2,9 @@
 
 FILE_BYTES = 4 << 20
 NESTING = 32
+# The numbers, words, lists and objects in a pipeline, and the entries in any one object.
+VALUES = 1 << 18
+OBJECT_ENTRIES = 1024
 STAGES = 4096
 INPUTS = 256
 # How often, in all, a pipeline's stages may read an input or another stage.
@@ -15,7 +18,7 @@ RANK = 8
 TENSOR_BYTES = 1 << 36
 # The largest size, offset or step that a pipeline may name.
 EXTENT = 1 << 36
-# The longest side that a camera frame, or either end of a resize, may have.
+# The longest side that a camera frame or a resize's source may have, or that a resize may name.
 IMAGE_SIDE = 1 << 16
 # The entries in a pipeline's resize tables, which are built on the host.
 TABLE_ENTRIES = 1 << 25

@@ -87,9 +87,24 @@ class Pipeline(Model):
     stages: tuple[Annotated[AnyStage, Field(discriminator="op"), WrapValidator(_read_stage)], ...] = Field(
         min_length=1,
         max_length=limits.STAGES,
+        fail_fast=True,
         description="Each reads the one before, unless it names an `input`.",
     )
     outputs: Names | None = Field(None, description="By default the last stage, called `output` if it has no name.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_bulk(cls, given: Any) -> Any:
+        """Pydantic keeps an error for every wrong value, so a small file could otherwise take gigabytes."""
+        values = [given]
+        for value in values:
+            if isinstance(value, Mapping) and len(value) > limits.OBJECT_ENTRIES:
+                raise ValueError(f"an object has {len(value):,} entries; the limit is {limits.OBJECT_ENTRIES:,}")
+            if isinstance(value, Mapping | list | tuple):
+                if len(values) + len(value) > limits.VALUES:
+                    raise ValueError(f"the pipeline holds more values than the limit of {limits.VALUES:,}")
+                values.extend(value.values() if isinstance(value, Mapping) else value)
+        return given
 
     @model_validator(mode="after")
     def _check_wiring(self) -> Self:

@@ -11,9 +11,10 @@ from pydantic import Field
 
 from clflow.fields import Model, Name
 from clflow.geometry import Origin
+from clflow.ir import index as ix
 from clflow.ir import values
 from clflow.ir.expr import Expr
-from clflow.ir.index import Indices
+from clflow.ir.index import Index, Indices
 from clflow.ir.node import Node, Reader
 from clflow.tensor import Misfit, TensorType
 
@@ -43,13 +44,28 @@ def lost(reason: str) -> Origin:
     return Origin(lost=reason)
 
 
+def _without_idle_terms(index: Index) -> Index:
+    """An axis of one element takes any step, so a chain of stages could grow its factor past 64 bits."""
+    terms = [(atom, factor) for atom, factor in index.terms if atom.low or atom.high or abs(factor) < 1 << 20]
+    return index if len(terms) == len(index.args) else ix.linear(terms, index.constant)
+
+
 def moved(x: Node, type: TensorType, source_index: Callable[[Indices], Indices], origin: Origin) -> Node:
     """A tensor whose every element is one of `x`'s."""
 
     def value(index: Indices, read: Reader) -> Expr:
-        return read(source_index(index))
+        return read(tuple(map(_without_idle_terms, source_index(index))))
 
     return Node(type, (x,), value, origin)
+
+
+def guarded(x: Node, index: Indices) -> Indices:
+    """An index to read `x` at, under a test that discards the value wherever the index lies outside `x`.
+
+    One that strays very far is clamped, as each stage before might multiply it until it passed 64 bits.
+    """
+    pairs = zip(map(_without_idle_terms, index), (max(size, 1) for size in x.type.shape))
+    return tuple(ix.clamp(at, size) if max(-at.low, at.high) > size << 16 else at for at, size in pairs)
 
 
 def retyped(x: Node, type: TensorType) -> Node:

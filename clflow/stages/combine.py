@@ -14,7 +14,7 @@ from clflow.ir import values
 from clflow.ir.expr import BITS, Expr
 from clflow.ir.index import Indices
 from clflow.ir.node import Node, Patch, Reader
-from clflow.stages.base import Stage, lost
+from clflow.stages.base import Stage, guarded, lost
 from clflow.stages.layout import to_layout
 from clflow.tensor import DTYPE, SIZES, Misfit, TensorType
 
@@ -29,12 +29,12 @@ def _concat(parts: list[Node], axis: int) -> Node:
 
     def value(index: Indices, *readers: Reader) -> Expr:
         result, stop = None, sum(sizes)
-        for size, read in reversed(list(zip(sizes, readers))):
+        for x, size, read in reversed(list(zip(parts, sizes, readers))):
             stop -= size
             inner = index[axis] - stop
             inside = values.within(inner, size)
             if inside is not values.FALSE:
-                part = read(ix.replaced(index, {axis: inner}))
+                part = read(guarded(x, ix.replaced(index, {axis: inner})))
                 result = part if result is None else values.select(inside, part, result)
         return result or values.literal(0, BITS[parts[0].type.dtype.itemsize])
 
@@ -77,8 +77,8 @@ class Concat(Stage):
         return _concat(parts, axis)
 
 
-_Offsets = Annotated[tuple[Count, ...], Field(max_length=limits.RANK)]
-_Steps = Annotated[tuple[Positive, ...], Field(max_length=limits.RANK)]
+_Offsets = Annotated[tuple[Count, ...], Field(max_length=limits.RANK, fail_fast=True)]
+_Steps = Annotated[tuple[Positive, ...], Field(max_length=limits.RANK, fail_fast=True)]
 
 
 def _matching_axes(source: TensorType, target: TensorType) -> list[int | None]:
@@ -153,7 +153,8 @@ class Blit(Stage):
                 axis: ix.divide(at - taken.start, taken.step, baked=True)[0]
                 for axis, at, taken in zip(axes, index, target)
             }
-            return read(tuple(counts.get(a, ix.fixed(0)) * r.step + r.start for a, r in enumerate(source)))
+            inner = tuple(counts.get(a, ix.fixed(0)) * r.step + r.start for a, r in enumerate(source))
+            return read(guarded(x, inner))
 
         def value(index: Indices, read_into: Reader, read: Reader) -> Expr:
             inside = covers(index) if all(target) else values.FALSE

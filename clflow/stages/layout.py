@@ -105,7 +105,9 @@ class Permute(Stage):
     """Reorder the axes, and their letters with them, as `numpy.transpose` does."""
 
     op: Literal["permute"] = "permute"
-    axes: tuple[Axis, ...] = Field(max_length=limits.RANK, description="The source axis of each result axis.")
+    axes: tuple[Axis, ...] = Field(
+        max_length=limits.RANK, fail_fast=True, description="The source axis of each result axis."
+    )
 
     def build(self, *tensors: Node) -> Node:
         x = as_stored(tensors[0]) if len(self.axes) == 5 else tensors[0]
@@ -132,7 +134,7 @@ class Reshape(Stage):
 
     op: Literal["reshape"] = "reshape"
     shape: tuple[Annotated[int, Field(ge=-1, le=limits.EXTENT), Number], ...] = Field(
-        max_length=limits.RANK, description="The new sizes; one may be -1."
+        max_length=limits.RANK, fail_fast=True, description="The new sizes; one may be -1."
     )
     layout: Layout | None = Field(None, description="The letters of the new axes.")
 

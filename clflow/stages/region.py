@@ -16,7 +16,7 @@ from clflow.ir import values
 from clflow.ir.expr import Expr
 from clflow.ir.index import Index, Indices
 from clflow.ir.node import Node, Reader
-from clflow.stages.base import Stage, distinct_axes, moved, per_channel, shifted_origin
+from clflow.stages.base import Stage, distinct_axes, guarded, moved, per_channel, shifted_origin
 from clflow.tensor import DTYPE, SIZES, Array, Misfit
 
 
@@ -59,7 +59,9 @@ def window(x: Node, spans: dict[int, tuple[int, int]], fill: Fill = 0, always_te
     def value(index: Indices, read: Reader) -> Expr:
         inner = ix.replaced(index, {axis: index[axis] + start for axis, (start, _) in spans.items()})
         inside = values.every(*(values.within(inner[a], x.type.shape[a], always_test) for a in spans))
-        return border(index) if inside is values.FALSE else values.select(inside, read(inner), border(index))
+        if inside is values.FALSE:
+            return border(index)
+        return values.select(inside, read(guarded(x, inner)), border(index))
 
     return Node(type, (x,), value, shifted_origin(x, {axis: (1, start) for axis, (start, _) in spans.items()}))
 
@@ -79,7 +81,9 @@ def _each_axis_once(axes: Any, handler: Any) -> Any:
 
 # Python clips slice bounds, and exporters write the largest int64 for "to the end".
 _Bound = Annotated[int, Field(ge=-(1 << 63), lt=1 << 63), Number]
-_Bounds = Annotated[tuple[_Bound | None, ...], Field(min_length=2, max_length=3), AfterValidator(_step_is_not_zero)]
+_Bounds = Annotated[
+    tuple[_Bound | None, ...], Field(min_length=2, max_length=3, fail_fast=True), AfterValidator(_step_is_not_zero)
+]
 
 
 class Slice(Stage):
@@ -94,14 +98,8 @@ class Slice(Stage):
 
     def build(self, *tensors: Node) -> Node:
         x = tensors[0]
-        ranges = {}
-        for axis, bounds in zip(distinct_axes(x.type, self.axes), self.axes.values()):
-            taken = range(x.type.shape[axis])[slice(*bounds)]
-            # A step past the whole axis takes one element, and would only inflate the index arithmetic.
-            ranges[axis] = (
-                taken if abs(taken.step) < 1 << 16 or len(taken) > 1 else range(taken.start, taken.start + len(taken))
-            )
-        return take(x, ranges)
+        pairs = zip(distinct_axes(x.type, self.axes), self.axes.values())
+        return take(x, {axis: range(x.type.shape[axis])[slice(*bounds)] for axis, bounds in pairs})
 
 
 def _reflect(index: Index, size: int) -> Index:
@@ -148,7 +146,7 @@ class Flip(Stage):
 
     op: Literal["flip"] = "flip"
     axes: Annotated[tuple[Axis, ...], BeforeValidator(listed, json_schema_input_type=int | str | list[int | str])] = (
-        Field(max_length=limits.RANK, description="The axes to reverse.")
+        Field(max_length=limits.RANK, fail_fast=True, description="The axes to reverse.")
     )
 
     def build(self, *tensors: Node) -> Node:
