@@ -1,0 +1,116 @@
+"""The example of each stage in stages.md. Results are worked out apart from clflow; a test runs each one."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Example(NamedTuple):
+    # By name: the input's fields, and its data.
+    inputs: dict
+    stage: dict
+    result: np.ndarray
+
+
+def _u8(values):
+    return np.array(values, np.uint8)
+
+
+def _one(layout, values, op, fields, result):
+    spec = layout if isinstance(layout, dict) else {"layout": layout} if layout else {}
+    data, result = (each if isinstance(each, np.ndarray) else _u8(each) for each in (values, result))
+    return Example({"x": (spec, data)}, {"op": op, **fields}, result)
+
+
+_GRID = [[1, 2, 3], [4, 5, 6]]
+_SQUARE = [[1, 2], [3, 4]]
+_DOUBLE = (
+    "__kernel void twice(__global const uchar *x, __global uchar *y) { int i = get_global_id(0); y[i] = 2 * x[i]; }"
+)
+
+EXAMPLES = [
+    _one("HWC", [_GRID], "to_layout", {"layout": "NC4HW4"}, [[[[[1, 2, 3, 0], [4, 5, 6, 0]]]]]),
+    _one(
+        "CHW",
+        [[[1, 2]], [[11, 12]], [[21, 22]], [[31, 32]], [[41, 42]]],
+        "to_image",
+        {},
+        [[[1, 11, 21, 31], [2, 12, 22, 32], [41, 0, 0, 0], [42, 0, 0, 0]]],
+    ),
+    _one({"image": "argument", "shape": [5]}, [[[1, 2, 3, 4], [5, 0, 0, 0]]], "from_image", {}, [1, 2, 3, 4, 5]),
+    Example(
+        {"patch": ({}, _u8([[7, 8]])), "canvas": ({}, _u8(_GRID))},
+        {"op": "blit", "input": "patch", "into": "canvas", "target_offset": [1, 0], "target_step": [1, 2]},
+        _u8([[1, 2, 3], [7, 5, 8]]),
+    ),
+    _one("HWC", [_GRID], "permute", {"axes": ["C", "H", "W"]}, [[[1, 4]], [[2, 5]], [[3, 6]]]),
+    _one(None, _GRID, "transpose", {}, [[1, 4], [2, 5], [3, 6]]),
+    _one(
+        "NHW",
+        [_GRID],
+        "space_to_batch",
+        {"block": [2, 2], "padding": [[0, 0], [0, 1]]},
+        [[[1, 3]], [[2, 0]], [[4, 6]], [[5, 0]]],
+    ),
+    _one(
+        "NHW",
+        [[[1, 3]], [[2, 0]], [[4, 6]], [[5, 0]]],
+        "batch_to_space",
+        {"block": [2, 2], "crop": [[0, 0], [0, 1]]},
+        [_GRID],
+    ),
+    _one("CHW", [_SQUARE], "space_to_depth", {"block": 2}, [[[1]], [[2]], [[3]], [[4]]]),
+    _one("HWC", [[[1, 2, 3, 4]]], "depth_to_space", {"block": [1, 2], "order": "crd"}, [[[1, 3], [2, 4]]]),
+    _one(None, _GRID, "reshape", {"shape": [-1, 2]}, [[1, 2], [3, 4], [5, 6]]),
+    _one(
+        None,
+        [[1, 2, 3, 4], [5, 6, 7, 8]],
+        "rearrange",
+        {"pattern": "h (w p) -> w (h p)", "sizes": {"p": 2}},
+        [[1, 2, 5, 6], [3, 4, 7, 8]],
+    ),
+    _one("HW", _GRID, "slice", {"axes": {"H": [-1, None], "W": [0, 3, 2]}}, [[4, 6]]),
+    _one("HW", _GRID, "pad", {"axes": {"W": [2, 1]}, "mode": "reflect"}, [[3, 2, 1, 2, 3, 2], [6, 5, 4, 5, 6, 5]]),
+    _one("HW", _GRID, "flip", {"axes": ["W"]}, [[3, 2, 1], [6, 5, 4]]),
+    _one("HW", _GRID, "rotate", {"degrees": 90}, [[4, 1], [5, 2], [6, 3]]),
+    Example(
+        {"a": ({}, _u8(_SQUARE)), "b": ({}, _u8([[8], [9]]))},
+        {"op": "concat", "inputs": ["a", "b"], "axis": 1},
+        _u8([[1, 2, 8], [3, 4, 9]]),
+    ),
+    _one(None, np.float32([-3, 0.5, 1.5, 300, np.nan]), "cast", {"dtype": "uint8"}, [0, 0, 2, 255, 0]),
+    _one(
+        "WC",
+        [[0, 4], [8, 12]],
+        "normalize",
+        {"scale": 0.25, "mean": [1, 2], "std": 0.5},
+        np.float32([[-2, -2], [2, 2]]),
+    ),
+    _one(
+        None,
+        np.float32([0, 0.25, 0.75, 100]),
+        "quantize",
+        {"scale": 0.5, "zero_point": -3, "dtype": "int8"},
+        np.int8([-3, -3, -1, 127]),
+    ),
+    _one(
+        {"format": "nv12"},
+        [[16, 235], [126, 126], [128, 128]],
+        "convert_color",
+        {"to": "rgb"},
+        [[[0, 0, 0], [255, 255, 255]], [[128, 128, 128], [128, 128, 128]]],
+    ),
+    _one("HW", [[0, 100]], "resize", {"height": 1, "width": 4}, [[0, 25, 75, 100]]),
+    _one("HW", [[1, 2, 3, 4]], "center_crop", {"height": 3, "width": 2}, [[0, 0], [2, 3], [0, 0]]),
+    _one("HW", [[10, 30, 50, 70]], "letterbox", {"height": 3, "width": 2}, [[114, 114], [20, 60], [114, 114]]),
+    Example(
+        {"x": ({"format": "gray"}, _u8([[10, 20, 30, 40]])), "boxes": ({}, np.float32([[0, 0, 2, 1], [0, 0, 4, 1]]))},
+        {"op": "crop_resize", "input": "x", "boxes": "boxes", "height": 1, "width": 2},
+        _u8([[[[10], [20]]], [[[15], [35]]]]),
+    ),
+    _one(None, [1, 2, 3], "kernel", {"function": "twice", "source": _DOUBLE}, [2, 4, 6]),
+]
+
+
+def pipeline_of(example):
+    return {"inputs": {name: spec for name, (spec, _) in example.inputs.items()}, "stages": [example.stage]}
