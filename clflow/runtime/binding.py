@@ -57,14 +57,19 @@ def named(inputs: Any, specs: Mapping[str, Input]) -> Mapping[str, Any]:
     return inputs
 
 
+def _is_set_of_boxes(item: Any) -> bool:
+    if isinstance(item, list | tuple):
+        return not item or isinstance(item[0], list | tuple) or len(getattr(item[0], "shape", ())) == 1
+    shape = tuple(getattr(item, "shape", ()))
+    return len(shape) == 2 or shape == (0,)
+
+
 def is_batch(value: Any, holds_boxes: bool) -> bool:
     """A list of arrays or frames is a batch. Nested lists of numbers, and lists of single boxes, are arrays."""
     if not isinstance(value, list | tuple) or not value or isinstance(value[0], int | float | np.generic):
         return False
     if holds_boxes:
-        return any(hasattr(item, "shape") and len(item.shape) == 2 for item in value) or (
-            isinstance(value[0], list | tuple) and any(not item or isinstance(item[0], list | tuple) for item in value)
-        )
+        return any(map(_is_set_of_boxes, value))
     return not isinstance(value[0], list | tuple)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pyopencl as cl
 
 from clflow.patience import Patience, TooSlow
-from clflow.runtime.pools import Shelf, retrying, size_class
+from clflow.runtime.pools import MOST_IDLE, Shelf, retrying, size_class
 from clflow.tensor import Array, Shape
 
 _PAGE = 4096
@@ -124,7 +124,7 @@ class HostPool:
 
     def _evict(self, allowed: int) -> list[Block]:
         evicted = []
-        while self._idle.count and self.nbytes > allowed:
+        while self._idle.count and (self.nbytes > allowed or self._idle.count > MOST_IDLE):
             size, block = self._idle.take_oldest()
             self.nbytes -= size
             evicted.append(block)

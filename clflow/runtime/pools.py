@@ -18,7 +18,7 @@ _CHANNEL_TYPES = {
     "float16": cl.channel_type.HALF_FLOAT,
     "uint8": cl.channel_type.UNORM_INT8,
 }
-_MOST_IDLE = 512
+MOST_IDLE = 512
 # Memory that has not been needed lately is freed past this, or past four times the most ever in use.
 _IDLE_ALLOWANCE = 256 << 20
 
@@ -143,7 +143,7 @@ class DevicePool:
     def _evict(self, allowed: int) -> list[Any]:
         """What is evicted is returned, so that the driver frees it outside the lock."""
         evicted = []
-        while self._idle.count and (self.nbytes > allowed or self._idle.count > _MOST_IDLE):
+        while self._idle.count and (self.nbytes > allowed or self._idle.count > MOST_IDLE):
             key, memory = self._idle.take_oldest()
             self.nbytes -= key.nbytes
             evicted.append(memory)

@@ -8,10 +8,10 @@ from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import Field, StrictFloat, StrictInt, model_validator
+from pydantic import Field, model_validator
 
 from clflow.errors import MismatchError
-from clflow.fields import DType, Model, Names, Positive, Size
+from clflow.fields import DType, Model, Names, NumberOrName, Positive, Size
 from clflow.inputs import Input, array_type, image_type
 from clflow.ir.node import Node, UserKernel
 from clflow.signature import YUV_FORMATS
@@ -23,7 +23,7 @@ class Scalar(Model):
     """A kernel argument of a stated type."""
 
     dtype: DType
-    value: StrictInt | StrictFloat | str
+    value: NumberOrName
 
 
 def _scalar(given: Scalar | int | float | str) -> np.generic:
@@ -56,7 +56,7 @@ class Kernel(Stage):
         default_factory=Input,
         description="An input's fields. Sizes may be the inputs' names; dtype and shape default to the first input's.",
     )
-    scalars: tuple[StrictInt | StrictFloat | str | Scalar, ...] = Field(
+    scalars: tuple[NumberOrName | Scalar, ...] = Field(
         (), description="Whole numbers and size names go as `int`, others as `float`; or give {dtype, value}."
     )
     global_size: Annotated[tuple[Size, ...], Field(min_length=1, max_length=3)] | None = Field(
