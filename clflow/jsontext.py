@@ -17,9 +17,13 @@ Place = tuple[str | int, ...]
 
 # An unclosed string or comment matches to its end, so that no text is scanned twice.
 _STRING = r'"(?:[^"\\\n]|\\.)*+"?'
-_COMMENTS = re.compile(rf"({_STRING})|(?:(?://|#)[^\n]*+\s*+)++|/\*(?s:.*?)(?:\*/|\Z)|[\xa0\ufeff\u200b\f\0\x1a]++")
-_LAST_COMMAS = re.compile(rf"({_STRING}|[\[{{,:]\s*+(?=,),)|,(?=\s*+[\]}}])")
-_BRACKETS = re.compile(rf"{_STRING}|([\[{{])|([\]}}])")
+_INVISIBLE = r"\xa0\ufeff\u200b\f\x00\x1a"
+# In these two, group 1 is text to keep, and any other match is blanked. Long matches save calls into Python.
+_COMMENTS = re.compile(
+    rf'((?:{_STRING}|[^"/#{_INVISIBLE}]+){{1,999}})|(?:(?://|#).*\s*){{1,999}}|/\*(?s:.*?)(?:\*/|\Z)|[{_INVISIBLE}]+'
+)
+_LAST_COMMAS = re.compile(rf'((?:{_STRING}|[\[{{,:]\s*+,|,(?!\s*+[\]}}])|[^",]){{1,999}})|,')
+_BRACKETS = re.compile(rf'(?:{_STRING}|[^"\[\]{{}}]+){{1,999}}|([\[{{])|([\]}}])')
 _TOKENS = re.compile(rf'{_STRING}|[\[\]{{}},]|[^\s\[\]{{}},:"]+')
 
 

@@ -96,11 +96,11 @@ def test_the_manual_states_every_limit():
 @pytest.mark.parametrize("far", [2**15, 2**31, 2**34])
 def test_indices_stay_right_through_huge_tensors_that_are_never_stored(engine, far):
     x = np.uint8([1, 2, 3])
-    there_and_back = [{"op": "pad", "axes": {0: [far, far]}, "fill": 9}, {"op": "slice", "axes": {0: [0, None, far]}}]
-    assert_same(engine.run_sync(pipeline(there_and_back), x)["output"], np.uint8([9, 1, 9]))
-    # The middle element comes from the first of the round before, which by now is the fill.
-    assert_same(engine.run_sync(pipeline(there_and_back * 3), x)["output"], np.uint8([9, 9, 9]))
-    assert_same(engine.run_sync(pipeline(there_and_back[1:] * 6), x)["output"], np.uint8([1]))
+    # Each round keeps the middle element, between two of the fill.
+    pad, pick = {"op": "pad", "axes": {0: [far - 1, far]}, "fill": 9}, {"op": "slice", "axes": {0: [0, None, far]}}
+    assert_same(engine.run_sync(pipeline([pad, pick] * 3), x)["output"], np.uint8([9, 2, 9]))
+    assert_same(engine.run_sync(pipeline([pick] * 6), x)["output"], np.uint8([1]))
+    assert_same(engine.run_sync(pipeline([pad, pick, pick, pick, pad, pick]), x[:1])["output"], np.uint8([9, 9]))
 
 
 def _chain(count):

@@ -29,8 +29,11 @@ def take(x: Node, ranges: dict[int, range]) -> Node:
         kept = (x.type.color or "")[:3] if ranges[channels] == range(3) else None
         type = replace(type, color=flipped if ranges[channels] == range(2, -1, -1) else kept)
 
+    # A step past the whole axis takes one element, and would only inflate the index arithmetic.
+    steps = {axis: min(max(r.step, -x.type.shape[axis]), x.type.shape[axis]) for axis, r in ranges.items()}
+
     def source_index(index: Indices) -> Indices:
-        return ix.replaced(index, {axis: index[axis] * r.step + r.start for axis, r in ranges.items()})
+        return ix.replaced(index, {axis: index[axis] * steps[axis] + r.start for axis, r in ranges.items()})
 
     maps: dict[int, tuple[float, float]] = {a: (r.step, r.start + (r.step < 0)) for a, r in ranges.items()}
     return moved(x, type, source_index, shifted_origin(x, maps))
