@@ -29,7 +29,7 @@ _CHOSEN = [
 
 
 def size_pairs(count=200):
-    """Source height and width, then the result's. A quarter shrink, a quarter grow, and the rest do some of each."""
+    """Source height and width, then the result's. Each axis is as likely to shrink as to grow."""
     rng = np.random.default_rng(4)
     drawn = [rng.integers(1, (16, 100, 450)[at % 3], 4).tolist() for at in range(count - len(_CHOSEN))]
     return _CHOSEN + drawn

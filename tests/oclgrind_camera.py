@@ -1,6 +1,7 @@
 """Small cases of every camera kernel, with their values checked, for a run under Oclgrind."""
 
 import itertools
+from unittest import mock
 
 import numpy as np
 
@@ -63,6 +64,8 @@ def check_crops(engine):
             assert (crops(engine, flat, boxes + np.array([0.3, 0.9, 0.2, 0.1]), 2, 16, filter) == 77).all()
 
 
+# Pooled buffers are rounded up, which would hide a short overrun.
+@mock.patch("clflow.runtime.plans.size_class", lambda nbytes: nbytes)
 def main():
     for kind, facts in itertools.product(("cpu", "gpu"), ({}, {"specialise_from": 0})):
         # With real uploads, each input has a buffer to itself, whose ends Oclgrind can watch.

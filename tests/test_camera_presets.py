@@ -37,13 +37,13 @@ def test_pyramid(engine):
     assert_close(result["preview"], pictures.opencv_resize(rgb, 180, 240, "area"), 1 + OPENCV_SLACK)
 
 
-@pytest.mark.parametrize("kind", ["cpu", "gpu"])
+@pytest.mark.parametrize("facts", [{}, pytest.param({"kind": "gpu"}, marks=pytest.mark.heavy)], ids=["own", "gpu"])
 @pytest.mark.parametrize("preset", ["letterbox", "imagenet"])
-def test_100_frame_sizes_cost_at_most_8_builds_in_bounded_memory(preset, kind):
+def test_100_frame_sizes_cost_at_most_8_builds_in_bounded_memory(preset, facts):
     drawn = np.random.default_rng(5).integers(1, 1200, (86, 2)).tolist()
     sizes = [(1080, 1920), (1920, 1080), (640, 640), *TINY_AND_THIN, *drawn]
     large, limit = pictures.photo(2000, 2000), 32 << 20
-    with engine_with({"kind": kind, "memory": "device"}, memory_limit=limit, pinned_limit=limit) as engine:
+    with engine_with({**facts, "memory": "device"}, memory_limit=limit, pinned_limit=limit) as engine:
         for at, (height, width) in enumerate(sizes):
             picture = large[:height, :width].copy()
             actual = engine.run_sync(preset, picture)["tensor"]
