@@ -11,6 +11,15 @@
 
 #ifdef USES_IMAGES
 __constant sampler_t exact = CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_NONE | CLK_FILTER_NEAREST;
+
+// A half image does not keep a NaN's payload, so these need none of the care of those in numbers.cl.
+INLINE float half_to_pixel(ushort bits) { return vload_half(0, (const __private half *)&bits); }
+
+INLINE ushort pixel_to_half(float pixel) {
+    ushort bits;
+    vstore_half_rte(pixel, 0, (__private half *)&bits);
+    return bits;
+}
 #endif
 
 #ifdef ON_CPU

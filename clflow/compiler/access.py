@@ -57,8 +57,21 @@ class _Run:
 class Accesses:
     def __init__(self, body: Body, join: bool, stream: bool) -> None:
         self._body, self._join, self._stream = body, join, stream
+        self._shared: dict[tuple[Memory, Index], str] = {}
+
+    def share_pointers(self, loads: Sequence[Expr]) -> None:
+        """Give loads that lie close together one pointer, so that each needs only a constant offset."""
+        for group in grouped(loads, lambda load: (load.data, access(load).offset.terms)).values():
+            run, start, pointer = _Run(group), 0, ""
+            for offset in run.by_offset:
+                if not (pointer and self._join and offset - start < 2 * _NEAR):
+                    start, type = offset, f"__global {run.memory.ctype} *"
+                    pointer = self._body.declare(type, self._address(run.memory, run.at(offset)))
+                self._shared[run.memory, run.at(offset)] = f"({pointer} + {offset - start})"
 
     def _address(self, memory: Memory, index: Index) -> str:
+        if (memory, index) in self._shared:
+            return self._shared[memory, index]
         return f"({self._body.source.pointer(memory)} + ({self._body.first_lane(index, memory)}))"
 
     def _aligned_pieces(self, run: _Run) -> Iterator[tuple[int, list[Expr]]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from clflow.compiler.access import alignment
 from clflow.compiler.emit import Body
@@ -11,7 +12,7 @@ from clflow.compiler.source import Digit, Kernel, Source, coordinates, remaining
 from clflow.compiler.target import Target
 from clflow.ir import index as ix
 from clflow.ir.expr import Expr
-from clflow.ir.index import extent
+from clflow.ir.index import Index, extent
 from clflow.tensor import ceil_div
 
 _MAX_STORES = 64
@@ -20,7 +21,7 @@ _MAX_STORES = 64
 def widen(nest: Nest, target: Target) -> Nest:
     """Give each item several neighbours along the fastest loop, if that lets it store aligned words."""
     loop, store = nest.loops[0], nest.target
-    if any(at.memory.image for at in (store, *nest.reads)) or not 0 < store.step(loop) <= 16:
+    if nest.uses_images or not 0 < store.step(loop) <= 16:
         return nest
     steps = [step for at in (store, *nest.reads) if 0 < (step := at.step(loop)) <= 32]
     width = 1
@@ -29,7 +30,7 @@ def widen(nest: Nest, target: Target) -> Nest:
         if nest.gathers:
             grow = stored < target.tuning.resample_bytes
         else:
-            grow = widest <= 8 or (widest <= 16 and narrowest < (8 if stored <= 8 else 4))
+            grow = widest <= 8 or (widest <= 16 and narrowest < (8 if stored < 16 else 4))
         if not grow:
             break
         width *= 2
@@ -42,46 +43,78 @@ def widen(nest: Nest, target: Target) -> Nest:
     return wide if math.gcd(alignment(store.memory, wide.target.offset), start) % count == 0 else nest
 
 
-def _repeat(nest: Nest, target: Target) -> Nest:
-    """Give each item several far-apart units, until it has enough bytes in flight to hide memory's latency."""
+def _repeat(nest: Nest, loop: Expr, target: Target) -> tuple[Nest, Expr]:
+    """Give each item several far-apart units, until it has enough bytes in flight to hide memory's latency.
+
+    Also gives the loop that takes the place of `loop`.
+    """
     elements = len(nest.stores) * (4 if nest.target.memory.image else 1)
     itemsize = min(at.memory.itemsize for at in (nest.target, *nest.reads))
     count = min(target.tuning.flight_bytes // (elements * itemsize), 8, _MAX_STORES // elements)
-    loop = max(nest.loops, key=extent)
-    if count < 2 or nest.gathers or extent(loop) < 2 * count:
-        return nest
-    part = ix.variable(ceil_div(extent(loop), count))
+    if count < 2 or nest.gathers or extent(loop) < 16 * count:
+        return nest, loop
+    part = ix.variable(ceil_div(extent(loop), count * 2) * 2)
     # The last part steps back and overlaps the one before, so none needs a bounds check.
     starts = [min(at * extent(part), extent(loop) - extent(part)) for at in range(count)]
-    return nest.swap(loop, [part], [ix.of(part) + start for start in starts])
+    return nest.swap(loop, [part], [ix.of(part) + start for start in starts]), part
 
 
-def _inner_digits(nest: Nest) -> list[Digit]:
-    """The shape of a work-group, where a straight run along the output would waste part of each fetch."""
-    first, crossing = nest.loops[0], crossing_loop(nest) if nest.specialised else None
-    row: Expr | None = None
-    for at in (nest.target, *nest.reads):
-        # Images are stored in small two-dimensional blocks, so neighbouring items should cover rows too.
-        if at.row is not None and row is None and nest.specialised:
-            row = next(
-                (loop for loop in nest.fastest(at.row) if loop not in (first, crossing) and extent(loop) > 1),
-                None,
-            )
+def _flatten(nest: Nest, index: Index) -> Nest:
+    """One loop in place of those that run on through `index`, so that groups need not stop at their ends."""
+    loops = nest.fastest(index)
+    while len(loops) > 1 and index.stride(loops[1]) == index.stride(loops[0]) * extent(loops[0]):
+        inner, outer = loops[:2]
+        # Vague, so that the source is the same whether or not one of the two has a single turn.
+        both = ix.variable(extent(inner) * extent(outer), vague=True)
+        nest = nest.join(inner, outer, both, *reversed(ix.divide(ix.of(both), extent(inner))))
+        index = ix.linear([(both, index.stride(inner)), *((loop, index.stride(loop)) for loop in loops[2:])])
+        loops = [both, *loops[2:]]
+    return nest
+
+
+def _row_loop(nest: Nest, others: Sequence[Expr | None]) -> Expr | None:
+    """Images are stored in small two-dimensional blocks, so neighbouring items should cover rows too."""
+    rows = [loop for at in (nest.target, *nest.reads) if at.row for loop in nest.fastest(at.row)]
+    return next((loop for loop in rows if loop not in others and extent(loop) > 1), None)
+
+
+def _group_shape(first: Expr, crossing: Expr | None, row: Expr | None, to_image: bool) -> list[Digit]:
+    """The fastest digits of an item's number. The first 32 items cover whole memory sectors on both sides."""
     if crossing and row:
         return [(first, 4), (crossing, 4), (row, 2), (first, 2), (crossing, 4)]
     if crossing:
         return [(first, 8), (crossing, 8), (first, 2), (crossing, 2)]
-    return [(first, 16), (row, 2), (first, 2), (row, 4)] if row else []
+    if row and to_image:
+        return [(first, 16), (row, 2), (first, 2), (row, 4)]
+    # A buffer is best written in long runs, as only their ends can fall inside a sector.
+    return [(first, 64), (row, 2), (first, extent(first))] if row else []
+
+
+def _lay_out(nest: Nest, target: Target) -> tuple[Nest, list[Digit]]:
+    """The nest's final loops, and the shape of a work-group within them."""
+    first, crossing = nest.loops[0], crossing_loop(nest)
+    row = _row_loop(nest, (first, crossing))
+    _, columns, rows = nest.target
+    if rows and crossing not in rows.args and first not in rows.args:
+        nest = _flatten(nest, rows)
+        row = next((loop for loop in nest.loops if loop.vague), row)
+        if crossing not in columns.args:
+            nest = _flatten(nest, columns)
+            first = nest.loops[0]
+    longest = max(nest.loops, key=extent)
+    nest, part = _repeat(nest, longest, target)
+    first = part if first is longest else first
+    crossing, row = (part if loop is longest else loop for loop in (crossing, row))
+    return nest, _group_shape(first, crossing, row, nest.target.memory.image)
 
 
 def direct(nest: Nest, target: Target) -> Kernel:
-    if nest.specialised:
-        nest = _repeat(nest, target)
-    digits = remaining_digits(nest.loops, _inner_digits(nest))
+    nest, inner = _lay_out(nest, target) if nest.specialised else (nest, [])
+    digits = remaining_digits(nest.loops, inner)
     items = math.prod(size for _, size in digits)
     source = Source(target, nest.target.memory, max(items, nest.magnitude()))
     lines, bound, past = coordinates(source, "item", digits)
-    body = Body(source, bound, join=nest.specialised)
+    body = Body(source, bound, join=nest.specialised, straight=True)
     body.stores(nest.stores)
     source.function("void", "unit", "const idx item", [*lines, *[f"if ({past}) return;"] * bool(past), *body.lines])
     source.define_sizes(ITEMS=items)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import cast
 
 from clflow.compiler.access import Accesses, grouped
+from clflow.compiler.predicates import without_branches
 from clflow.compiler.source import Source
 from clflow.ir import index as ix
 from clflow.ir import values
@@ -27,7 +28,8 @@ class Body:
     """The statements of one function.
 
     With a `lane`, every expression that depends on it is a vector of `width`, and conditions stay scalar:
-    the function returns false where one differs among the lanes.
+    the function returns false where one differs among the lanes. The options are to `join` neighbouring
+    accesses into aligned words, to `stream` stores past the cache, and to keep the code `straight`, with no branches.
     """
 
     def __init__(
@@ -39,11 +41,13 @@ class Body:
         *,
         join: bool = False,
         stream: bool = False,
+        straight: bool = False,
     ) -> None:
         self.source, self.lane, self.width = source, lane, width
         self.lines: list[str] = []
         self._names: ChainMap[Hashable, str] = ChainMap(dict(bound.items()))
         self._accesses = Accesses(self, join, stream)
+        self._straight = straight
         self._count = 0
 
     def varies(self, expr: Expr) -> bool:
@@ -104,7 +108,13 @@ class Body:
 
     def stores(self, stores: Sequence[Expr]) -> None:
         """Every value is computed before any is stored, which keeps all the reads in flight together."""
-        guarded = [_guard_values(store) for store in stores]
+        guarded = without_branches(stores) if self._straight else None
+        if guarded:
+            # Addresses are safe to work out whatever the guards say, and most of each is shared.
+            reads = [expr for expr in walk(stores) if expr.op in ("load", "texel")]
+            self.write(operand for read in reads for operand in self._operands(read))
+            self._accesses.share_pointers([read for read in reads if read.op == "load"])
+        guarded = guarded or [_guard_values(store) for store in stores]
         self.write(guarded)
         for guard, group in grouped(guarded, lambda store: store.args[0]).items():
             if guard is values.TRUE:
@@ -135,7 +145,6 @@ class Body:
     def write(self, roots: Iterable[Expr]) -> None:
         pending = self._pending(roots)
         groups = grouped(pending, _group_key)
-        self._share_texels([e for e in pending if e.op == "select" and ("holds", e.args[0]) not in self._names])
         for expr in pending:
             if expr in self._names or expr.type == "void":
                 continue
@@ -166,25 +175,6 @@ class Body:
                     self.line(f"{result} = {self.name(select.args[side], self.varies(select))};")
         self._names.update(zip(selects, results))
 
-    def _share_texels(self, selects: list[Expr]) -> None:
-        """Fetch a pixel once when its lanes are wanted under different conditions, as at a channel edge."""
-        if len({select.args[0] for select in selects}) < 2:
-            return
-        wanted: dict[Expr, dict[tuple[Expr, str], None]] = {}
-        for select in selects:
-            for side, sign in ((1, ""), (2, "!")):
-                for expr in self._pending([select.args[side]]):
-                    if expr.op == "texel":
-                        wanted.setdefault(expr, {})[select.args[0], sign] = None
-        for texel, uses in wanted.items():
-            if len(uses) > 1 and texel not in self._names:
-                self.write(condition for condition, _ in uses)
-                (result,) = self._results([texel])
-                with self.block(f"if ({' || '.join(sign + self._names[condition] for condition, sign in uses)})"):
-                    self.write([texel])
-                    self.line(f"{result} = {self._names[texel]};")
-                self.bind(texel, result)
-
     def _sums(self, sums: list[Expr]) -> None:
         count, tap = sums[0].args[:2]
         results = self._results(sums)
@@ -206,7 +196,7 @@ class Body:
         if expr.op == "within":
             return self._within(expr)
         if expr.op == "every":
-            return self.declare("bool", " && ".join(self._names[part] for part in expr.args))
+            return self.declare("bool", " & ".join(self._names[part] for part in expr.args))
         vector = self.varies(expr)
         text = self._linear(expr, vector) if isinstance(expr, Index) else self._operation(expr, vector)
         return self.declare(expr.type, text, vector)
@@ -254,16 +244,16 @@ class Body:
         )
 
     def _within(self, expr: Expr) -> str:
-        index, size = cast(Index, expr.args[0]), self.source.scalar(expr, expr.data[0])
+        index, size = cast(Index, expr.args[0]), self.source.scalar(_limit_key(expr), expr.data[0])
         if not self.varies(expr):
-            return self.declare("bool", f"(uidx)({self.first_lane(index, expr)}) < (uidx){size}")
+            return self.declare("bool", f"(uidx)({self.first_lane(index, 'within')}) < (uidx){size}")
         _, uneven, step = self.split(index)
         if uneven:
             at = self.declare("idx", self._linear(index, True), True)
             inside = self.declare("bool", f"all({at} >= 0 && {at} < {size})")
             self.line(f"if (!{inside} && any({at} >= 0 && {at} < {size})) return false;")
             return inside
-        first, reach = self.declare("idx", self.first_lane(index, expr)), step * (self.width - 1)
+        first, reach = self.declare("idx", self.first_lane(index, "within")), step * (self.width - 1)
         span = self.source.scalar((expr, "reach"), abs(reach))
         low, high = (first, f"{first} + {span}") if reach > 0 else (f"{first} - {span}", first)
         inside = self.declare("bool", f"{low} >= 0 && {high} < {size}")
@@ -282,3 +272,7 @@ def _guard_values(store: Expr) -> Expr:
     at = 2 if store.op == "store" else 3
     guarded = [values.select(store.args[0], value, values.literal(0, value.type)) for value in store.args[at:]]
     return make(store.op, store.type, *store.args[:at], *guarded, data=store.data)
+
+
+def _limit_key(within: Expr) -> Hashable:
+    return cast(Index, within.args[0]).terms, within.data

@@ -70,5 +70,5 @@ def _flows(nest: Nest, least_bytes: int) -> bool:
 
 def _moves_words(nest: Nest) -> bool:
     return all(alignment(at.memory, at.offset) * at.memory.itemsize >= 4 for at in (nest.target, *nest.reads)) and (
-        len(nest.stores) * nest.target.memory.itemsize >= 16
+        len(nest.stores) * nest.target.memory.itemsize >= 12
     )

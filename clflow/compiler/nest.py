@@ -63,6 +63,10 @@ class Nest:
         return math.prod(map(extent, self.loops))
 
     @property
+    def uses_images(self) -> bool:
+        return any(at.memory.image for at in (self.target, *self.reads))
+
+    @property
     def gathers(self) -> bool:
         return any(expr.op == "position" for expr in self.expressions)
 
@@ -90,6 +94,12 @@ class Nest:
             self.specialised,
         )
 
+    def join(self, inner: Expr, outer: Expr, both: Expr, inner_value: Index, outer_value: Index) -> Nest:
+        """Put the loop `both` in place of two. They change at once, or the bounds would be too narrow between."""
+        stores = substitute(self.stores, {inner: inner_value, outer: outer_value})
+        loops = (both if loop is inner else loop for loop in self.loops if loop is not outer)
+        return Nest(tuple(loops), tuple(stores), self.specialised)
+
 
 def simplify(nest: Nest) -> Nest:
     """Remove divisions by splitting loops, then merge the loops that run through memory as one."""
@@ -105,10 +115,7 @@ def simplify(nest: Nest) -> Nest:
             at += 1
         else:
             merged = ix.variable(extent(inner) * extent(outer))
-            # Both change at once: with only one changed, the bounds would be too narrow for a moment.
-            stores = substitute(nest.stores, {inner: ix.of(merged), outer: ix.fixed(0)})
-            loops = (merged if loop is inner else loop for loop in nest.loops if loop is not outer)
-            nest = replace(nest, loops=tuple(loops), stores=tuple(stores))
+            nest = nest.join(inner, outer, merged, ix.of(merged), ix.fixed(0))
     return nest
 
 

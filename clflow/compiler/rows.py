@@ -19,9 +19,8 @@ _ITEM_ELEMENTS = 8192
 
 def _width(nest: Nest) -> int:
     lane = nest.loops[0]
-    images = any(at.memory.image for at in (nest.target, *nest.reads))
     ragged = any(expr.op == "sum" and lane in expr.args[0].variables for expr in nest.expressions)
-    if not nest.specialised or images or ragged:
+    if not nest.specialised or nest.uses_images or ragged:
         return 1
     return 16 if extent(lane) >= 16 or nest.gathers else 4
 
@@ -65,7 +64,7 @@ def rows(nest: Nest, target: Target) -> Kernel:
     source.define_sizes(BATCH=batch, PIECES=pieces, PIECE_LENGTH=length, ROW_LENGTH=extent(lane))
     start = f"return {past or 'false'} ? ROW_LENGTH : {bound[piece]} * PIECE_LENGTH;"
     source.function("idx", "piece_start", "const idx piece", [*lines, start])
-    one = Body(source, {**bound, lane: "x"})
+    one = Body(source, {**bound, lane: "x"}, straight=nest.uses_images)
     one.stores(nest.stores)
     source.function("void", "one", "const idx piece, const idx x", [*lines, *one.lines])
     if width > 1:

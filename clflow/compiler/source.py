@@ -194,6 +194,8 @@ def remaining_digits(loops: Sequence[Expr], inner: Sequence[Digit]) -> list[Digi
     left = {loop: int(loop.data) for loop in loops}
     digits = []
     for loop, size in inner:
-        digits.append((loop, min(size, left[loop])))
+        # Just over a multiple of `size`, a loop would leave almost half of the items idle.
+        size = ceil_div(left[loop], ceil_div(left[loop], size)) if left[loop] < 4 * size else size
+        digits.append((loop, size))
         left[loop] = ceil_div(left[loop], size)
     return [*digits, *left.items()]

@@ -82,10 +82,14 @@ class ImageStorage:
         number = values.texel(self.memory, *self._pixel(at), lane)
         if self.type.dtype == np.uint8:
             return values.convert(values.apply("{0} * 255.0f + 0.5f", "float", number), "uchar")
+        if self.type.dtype == np.float16:
+            return values.apply("pixel_to_half({0})", "ushort", number)
         return numbers.encode(number, self.type.dtype)
 
     def _number(self, bits: Expr) -> Expr:
-        # Going through the bits rounds to the nearest even half, which write_imagef does not promise.
+        if self.type.dtype == np.float16:
+            # Going through the bits rounds to the nearest even half, which write_imagef does not promise.
+            return values.apply("half_to_pixel({0})", "float", bits)
         number = numbers.to_float(bits, self.type.dtype)
         return values.apply("{0} * (1.0f / 255.0f)", "float", number) if self.type.dtype == np.uint8 else number
 

@@ -13,7 +13,7 @@ class Tuning:
     # GPU: the items in a work-group, the bytes in a local tile, and the bytes each item keeps in flight.
     group: int = 256
     tile_bytes: int = 16384
-    flight_bytes: int = 32
+    flight_bytes: int = 16
     # GPU: the bytes that one item stores at once in a resize.
     resample_bytes: int = 4
     # CPU: the bytes of the target that a register block writes in one run.

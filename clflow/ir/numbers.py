@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from clflow.errors import MismatchError
 from clflow.ir.expr import BITS, Expr
 from clflow.ir.values import apply, convert, literal, reinterpret
+from clflow.tensor import DTYPE, Misfit
 
 _FLOATS = ("float", "double")
 
 
 def require_numeric(dtype: np.dtype[Any]) -> None:
     if dtype.kind not in "biuf":
-        raise MismatchError(f"works on real numbers, not {dtype}")
+        raise Misfit(f"works on real numbers, not {dtype}", DTYPE)
 
 
 def _ctype(dtype: np.dtype[Any]) -> str:
