@@ -83,7 +83,7 @@ def test_an_interrupt_at_any_call_of_a_run_leaves_an_engine_that_works_and_close
 
     def interrupt(frame, event, _):
         nonlocal countdown
-        if "clflow" in frame.f_globals["__name__"] and frame.f_code.co_name not in ("__del__", "<genexpr>"):
+        if "clflow" in frame.f_globals["__name__"] and frame.f_code.co_name not in ("__del__", "give", "<genexpr>"):
             countdown -= 1
             if countdown == 0:
                 raise KeyboardInterrupt

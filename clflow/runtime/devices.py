@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +13,7 @@ import pyopencl as cl
 from clflow.compiler.target import Target
 from clflow.device import Device
 from clflow.errors import DeviceError
-from clflow.runtime import drivers, process
+from clflow.runtime import drivers, poclcache, process
 
 _lock = threading.Lock()
 _platforms: list[cl.Platform] | None = None
@@ -153,6 +154,8 @@ def choose(choice: Any, within: Sequence[cl.Device] | None = None, taken: Sequen
     reasons = []
     for device in sorted(candidates, key=taken.count):
         if (reason := problem(device)) is None:
+            if _is_pocl(device) and sys.platform == "linux":
+                poclcache.repair()
             return device
         reasons.append(f"{_label(device)}: {reason}")
     if not reasons and _ranked():

@@ -37,14 +37,14 @@ def _writable(folder: Path) -> bool:
     return True
 
 
-def _user_cache() -> Path:
+def user_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
 
 
 @cache
 def can_cache(name: str) -> bool:
     """Whether the library that keeps this folder in the user's cache can write to it."""
-    return _writable(_user_cache() / name)
+    return _writable(user_cache() / name)
 
 
 @cache
@@ -54,7 +54,7 @@ def _scratch() -> tempfile.TemporaryDirectory[str]:
 
 def cache_folder() -> Path:
     """Where findings are remembered: the user's cache, or a folder for this process if that is read-only."""
-    folder = Path(os.environ.get("CLFLOW_CACHE_DIR") or _user_cache() / "clflow")
+    folder = Path(os.environ.get("CLFLOW_CACHE_DIR") or user_cache() / "clflow")
     return folder if _writable(folder) else Path(_scratch().name)
 
 

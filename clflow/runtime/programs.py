@@ -7,6 +7,7 @@ every log that a driver writes, its binary cache holds the GIL and needs a writa
 
 from __future__ import annotations
 
+import contextlib
 import re
 import threading
 from collections import OrderedDict
@@ -59,13 +60,15 @@ class Programs:
         try:
             program._build(options=options.encode(), devices=[self._device])
         except cl.Error as error:
-            log = program.get_build_info(self._device, cl.program_build_info.LOG)
+            log = ""
+            with contextlib.suppress(cl.Error):
+                log = program.get_build_info(self._device, cl.program_build_info.LOG)
             if kernel.custom and error.code == cl.status_code.BUILD_PROGRAM_FAILURE:
                 raise PipelineError(
                     f"{label}: the source does not compile\n{_compile_error(kernel.source, log)}"
                 ) from None
             raise DeviceError(
-                f"{label}: the kernel failed to build: {error}\n{_compile_error(kernel.source, log)}"
+                f"{label}: the kernel failed to build: {error}\n{_compile_error(kernel.source, log)}".strip()
             ) from error
         self.builds += 1
         return program
