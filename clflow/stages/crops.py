@@ -23,6 +23,8 @@ from clflow.stages.layout import to_layout
 from clflow.stages.resize import Filter, picture_size
 from clflow.tensor import Array, Misfit, TensorType
 
+_ENTRIES_AT_ONCE = 1 << 16
+
 
 def _clip(boxes: Array, height: int, width: int) -> tuple[Array, Array]:
     """The boxes cut to the frame, and which of them have any area left. NaN has none."""
@@ -65,7 +67,7 @@ class CropResize(Stage):
         table = Node(
             TensorType(np.dtype("int32"), (count, length)),
             input=self.boxes,
-            derive=partial(self._tables, size=size, fixed=dtype == np.uint8),
+            derive=partial(self._tables, length=length, size=size, fixed=dtype == np.uint8),
         )
         loops = [ix.variable(taps_) for taps_ in most]
 
@@ -104,7 +106,14 @@ class CropResize(Stage):
         """The table rows of one axis, less the first."""
         return {"nearest": 0, "linear": 3, "cubic": min(4, size), "area": taps.area_taps(size, count)}[self.filter]
 
-    def _tables(self, boxes: Array, size: tuple[int, int], fixed: bool) -> Array:
+    def _tables(self, boxes: Array, length: int, size: tuple[int, int], fixed: bool) -> Array:
+        """A few boxes at a time, since the arrays on the way are many times the size of the tables."""
+        tables, step = np.empty((len(boxes), length), np.int32), max(_ENTRIES_AT_ONCE // length, 1)
+        for at in range(0, len(boxes), step):
+            tables[at : at + step] = self._rows(boxes[at : at + step], size, fixed)
+        return tables
+
+    def _rows(self, boxes: Array, size: tuple[int, int], fixed: bool) -> Array:
         cut, usable = _clip(boxes, *size)
         cut = np.where(usable[:, None], cut, [0, 0, 1, 1])
         spans = [taps.Spans(cut[:, 1:2], cut[:, 3:4], size[0]), taps.Spans(cut[:, 0:1], cut[:, 2:3], size[1])]

@@ -74,7 +74,8 @@ def _only_pixel(table: Array) -> Array | None:
     first, second, first_weight, second_weight = table[0]
     if ((first_weight != 0) & (second_weight != 0)).any():
         return None
-    return np.where(first_weight != 0, first, second)[None, None]
+    only: Array = np.where(first_weight != 0, first, second)[None, None]
+    return only
 
 
 def _opencv(x: Node, height: int, width: int, filter: str) -> Node:

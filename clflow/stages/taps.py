@@ -95,7 +95,7 @@ def _window(pixels: Array, weights: Array, size: int, taps: int) -> Window:
     taps = min(taps, size)
     first = np.minimum(pixels.min(axis=1), size - taps)
     dense = np.zeros((len(pixels), taps, pixels.shape[2]), weights.dtype)
-    items, _, outputs = np.indices(pixels.shape, sparse=True)
+    items, outputs = np.arange(len(pixels))[:, None, None], np.arange(pixels.shape[2])
     np.add.at(dense, (items, np.minimum(pixels - first[:, None], taps - 1), outputs), weights)
     return Window(first, dense)
 
