@@ -152,14 +152,14 @@ def run(page, count=None):
     module = sys.modules["__main__"] = types.ModuleType("__main__")
     with asyncio.Runner() as runner, contextlib.ExitStack() as cleanup:
         for block in blocks(page)[:count]:
-            print(f"--- {page}:{block.line}", file=sys.stderr, flush=True)
+            print(f"{Path(page).name}:{block.line}", end=" ", file=sys.stderr, flush=True)
             if block.networked:
                 require_isolation()
             if block.language == "python":
                 code = compile("\n" * block.line + block.text, page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
                 if inspect.iscoroutine(outcome := eval(code, vars(module))):
                     runner.run(outcome)
-            elif block.language == "json":
+            elif block.language in ("json", "jsonc"):
                 Path("block.json").write_text(block.text, encoding="utf-8")
                 clflow.Pipeline.load("block.json", allow_kernels=True)
             elif block.language == "sh":

@@ -79,7 +79,7 @@ def test_links_lead_to_files(page):
         ("python", "import asyncio\nawait asyncio.sleep(0)\n1 / 0", "ZeroDivisionError"),
         ("json", '{"inputs": {"x": {}}, "stages": [{"op": "flop"}]}', "flop"),
         ("sh", "python -c pass\npython -c 'exit(3)' | cat", "exit status 3"),
-        ("sh", "python -m benchmarks.service --minutes 1", "no option --minutes"),
+        ("sh", "pytest --minutes 1", "no option --minutes"),
         ("sh", 'pip install ".[gpu]"', "unknown extra"),
         ("sh", "make", "neither run nor check"),
         ("", "anything", "no test runs"),
