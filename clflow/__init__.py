@@ -1,6 +1,6 @@
 """Camera frames and tensors in the layout that a model or a kernel needs, on any OpenCL device."""
 
-from clflow import stages
+from clflow import sources, stages
 from clflow.default import default_engine, run, run_sync, stream
 from clflow.device import Device, devices
 from clflow.engine import Engine
@@ -32,6 +32,7 @@ __all__ = [
     "devices",
     "run",
     "run_sync",
+    "sources",
     "stages",
     "stream",
 ]

@@ -84,7 +84,7 @@ __kernel void tile(PARAMETERS) {
             EACH_PUT words[(shift + place.y + put_steps[step]) / GRAIN] = held[step];
         } else {
             EACH_LOAD words[(shift + place.y + put_steps[step]) / GRAIN] =
-                last_word(SOURCE, (first + source_steps[step]) / GRAIN, SOURCE_END);
+                last_word((__global const SOURCE_TYPE *)SOURCE, (first + source_steps[step]) / GRAIN, SOURCE_END);
         }
     }
     barrier(CLK_LOCAL_MEM_FENCE);

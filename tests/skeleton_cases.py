@@ -1,6 +1,7 @@
 """Small cases of every skeleton and of each way it moves data. As a module, it runs them all (for Oclgrind)."""
 
 from typing import NamedTuple
+from unittest import mock
 
 from tests import reference
 from tests.support import assert_same, engine_with, noise, pipeline
@@ -67,9 +68,9 @@ def forced_facts(kind):
     return {"kind": kind, "specialise_from": 0, "stream_from": 0} | ({"memory": "device"} if kind == "gpu" else {})
 
 
-def forced(kind, **options):
+def forced(kind, memory=None, **options):
     """An engine that gives small tensors the kernels that large ones get on a device of this kind."""
-    return engine_with(forced_facts(kind), **options)
+    return engine_with(forced_facts(kind) | ({"memory": memory} if memory else {}), **options)
 
 
 def check(engine, kind, case):
@@ -80,6 +81,10 @@ def check(engine, kind, case):
 
 if __name__ == "__main__":
     for kind in ("gpu", "cpu"):
-        with forced(kind, depth=1, compute_queues=1) as engine:
+        # Buffers of their exact size, so that no overrun can hide in the rounding.
+        with (
+            mock.patch("clflow.runtime.plans.size_class", int),
+            forced(kind, depth=1, compute_queues=1, memory="device") as engine,
+        ):
             for case in CASES:
                 check(engine, kind, case)

@@ -9,6 +9,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from clflow.cli.bench import bench
 from clflow.cli.check import check
 from clflow.cli.describe import schema, show
 from clflow.cli.devices import devices
@@ -25,7 +26,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for command in (run, stream, explain, check, show, schema, devices):
+for command in (run, stream, explain, check, show, schema, devices, bench):
     app.command()(command)
 
 

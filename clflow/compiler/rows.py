@@ -31,7 +31,7 @@ def _streams(nest: Nest, target: Target, width: int) -> bool:
     lane = nest.loops[0]
     return (
         nest.turns * len(nest.stores) * memory.itemsize >= target.stream_from
-        and not memory.borrowed
+        and not (memory.borrowed or nest.gathers)
         and extent(lane) * nest.target.step(lane) >= 256
         and math.gcd(extent(lane), *(factor for loop, factor in offset.terms if loop is not lane)) % width == 0
     )

@@ -44,6 +44,8 @@ class Kernel:
 
 class Source:
     def __init__(self, target: Target, output: Memory, magnitude: int) -> None:
+        if magnitude >= 1 << 62:
+            raise DeviceError("its indices would not fit 64 bits")
         self.target = target
         # The margin covers rounding up to whole groups and vectors.
         self.idx = "long" if magnitude >= (1 << 31) - (1 << 20) else "int"
@@ -129,7 +131,7 @@ class Source:
             tuple(np.dtype(_SCALARS[type]).type(value) for _, type, value in scalars),
             (ceil_div(items, group) * group,),
             (group,),
-            "-cl-fp32-correctly-rounded-divide-sqrt" if exact else "",
+            "-w" + " -cl-fp32-correctly-rounded-divide-sqrt" * exact,
         )
 
     def _declare(self, memory: Memory, name: str) -> str:

@@ -12,7 +12,9 @@ import pyopencl as cl
 import pyopencl.array as cla
 
 from clflow.patience import cores, workers
-from clflow.pipeline import Pipeline
+from clflow.pipeline import Pipeline, box_inputs
+from clflow.planner.plan import Plan
+from clflow.runtime.warming import examples
 from clflow.tensor import Array
 
 if TYPE_CHECKING:
@@ -31,6 +33,23 @@ def median_seconds(work: Callable[[], object], repeats: int = 9, warm: int = 2) 
 def random_bytes(nbytes: int) -> Array:
     """Zeros would flatter a device that compresses memory, or pages that were never touched."""
     return np.resize(np.random.default_rng(0).integers(0, 256, min(nbytes, 16_000_057), np.uint8), nbytes)
+
+
+def random_inputs(pipeline: Pipeline, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The inputs that were given as data, and noise for those given as shapes or only declared."""
+    data = examples(pipeline, given)
+    for name, zeros in data.items():
+        if zeros is not given.get(name):
+            noise = random_bytes(zeros.size).reshape(zeros.shape)
+            # Boxes of noise would mostly be inverted, and so cost nothing.
+            data[name] = (noise + np.array([0, 0, 256, 256]) if name in box_inputs(pipeline) else noise).astype(
+                zeros.dtype
+            )
+    return data
+
+
+def bytes_moved(plan: Plan) -> int:
+    return sum(feed.nbytes for feed in plan.feeds) + sum(output.type.nbytes for output in plan.outputs)
 
 
 def threaded_copy_seconds(nbytes: int, repeats: int = 9) -> float:

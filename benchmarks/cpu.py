@@ -1,0 +1,141 @@
+"""A CPU device, through `run`, against a threaded copy and against numpy, OpenCV, Pillow and torch."""
+
+import asyncio
+import statistics
+import time
+
+import cv2
+import numpy as np
+import psutil
+
+import clflow
+from benchmarks import cases, peers
+from benchmarks.harness import Table, check, geometric_mean, noise
+from benchmarks.peers import torch
+from clflow.runtime.measure import median_seconds, threaded_copy_seconds
+
+
+def run_seconds(engine, pipeline, inputs, repeats=15):
+    """The median time of an awaited run, from the caller's array to the caller's result."""
+
+    async def timed():
+        times = []
+        for _ in range(repeats + 2):
+            start = time.perf_counter()
+            await engine.run(pipeline, next(inputs) if hasattr(inputs, "__next__") else inputs)
+            times.append(time.perf_counter() - start)
+        return statistics.median(times[2:])
+
+    return asyncio.run(timed())
+
+
+def permute_pipeline(axes):
+    return clflow.Pipeline(inputs={"x": clflow.Input()}, stages=[clflow.stages.Permute(axes=axes)])
+
+
+def _peer_seconds(x, axes, expected):
+    """Each peer writes into an array that already exists, so that none pays for fresh pages."""
+    out = np.empty_like(expected)
+    ways = {"numpy": [lambda: np.copyto(out, x.transpose(axes))]}
+    bits, out_bits = (array.view(f"i{x.itemsize}") for array in (x, out))
+    ways["OpenCV"] = [lambda: cv2.transposeND(bits, axes, out_bits)] if x.shape[-1] > 4 else []
+    if axes in ((1, 0), (0, 2, 3, 1), (0, 3, 1, 2)):
+        # These are batches of matrices, which `transpose` and `split` are far quicker at.
+        rows = x.shape[0] if x.ndim == 2 else x.shape[1] * (x.shape[2] if axes[1] == 3 else 1)
+        count = 1 if x.ndim == 2 else len(x)
+        pairs = list(zip(bits.reshape(count, rows, -1), out_bits.reshape(count, -1, rows)))
+        ways["OpenCV"].append(lambda: [cv2.transpose(source, target) for source, target in pairs])
+        if x.shape[-1] <= 4:
+            ways["OpenCV"].append(lambda: [cv2.split(source, list(target)) for source, target in zip(bits, out_bits)])
+    if torch:
+        source, target = torch.from_numpy(x).permute(axes), torch.from_numpy(out)
+        ways["torch"] = [lambda: target.copy_(source)]
+    best = {}
+    for name, each in ways.items():
+        for work in each:
+            out.fill(0)
+            work()
+            check(name, out, expected)
+            best[name] = min(median_seconds(work, 5, 0), best.get(name, np.inf))
+    return best
+
+
+def permutes(device):
+    table = Table(
+        "Permutes",
+        "About 64 MB each, host to host through `await engine.run`; medians. The limit is a copy split among the "
+        "cores. Peers write into memory that already exists.",
+        ["shape, axes, dtype", "ms", "of a threaded copy", "best peer", "its ms", "times the best peer"],
+    )
+    with clflow.Engine(device) as engine:
+        for case in cases.CPU_PERMUTES:
+            x, pipeline = noise(case.shape, case.dtype), permute_pipeline(case.axes)
+            expected = x.transpose(case.axes).copy()
+            check(str(case), engine.run_sync(pipeline, x)["output"], expected)
+            ours, limit = run_seconds(engine, pipeline, x), threaded_copy_seconds(x.nbytes)
+            others = _peer_seconds(x, case.axes, expected)
+            name = min(others, key=others.get)
+            table.add(str(case), ours * 1e3, limit / ours, name, others[name] * 1e3, others[name] / ours)
+            if case is cases.CPU_PERMUTES[0]:
+                table.at_least("4096x4096 float32 transpose / numpy", others["numpy"] / ours, 10)
+    table.at_least("permutes / threaded copy, geometric mean", geometric_mean([row[2] for row in table.rows]), 0.55)
+    table.at_least("permutes / best peer, worst case", min(row[5] for row in table.rows), 1.5)
+    return table
+
+
+def _rotating(frames):
+    while True:
+        yield from frames
+
+
+def _against(table, engine, preset, frames, rivals, tolerance=0):
+    """`rivals` are (name, functions, target); the first function gives the expected values."""
+    label = f"{preset} from {frames[0].shape[0] * (2 if frames[0].ndim == 2 else 3) // 3}x{frames[0].shape[1]}"
+    check(label, engine.run_sync(preset, frames[0])["tensor"], rivals[0][1][0](frames[0]), tolerance)
+    source, pipeline = _rotating(frames), clflow.Pipeline.preset(preset)
+    for name, functions, target in rivals:
+        ours = run_seconds(engine, pipeline, source, 200)
+        theirs = min(median_seconds(lambda work=work: work(next(source)), 60, 5) for work in functions)
+        table.add(label, ours * 1e3, name, theirs * 1e3, theirs / ours)
+        if target:
+            table.at_least(f"{label} / {name}", theirs / ours, target)
+
+
+def cameras(device):
+    table = Table(
+        "Camera to model",
+        "One frame at a time through `await engine.run`, rotating among more frames than the caches hold; medians. "
+        "OpenCV's time is the better of a `blobFromImage` chain and a `split` and `LUT` one.",
+        ["job", "ms", "peer", "its ms", "times the peer"],
+    )
+    opencv = [peers.opencv_camera, peers.opencv_camera_blob]
+    with clflow.Engine(device) as engine:
+        for shape, target in (((1620, 1920), 3), ((1458, 1296), 1.5), ((1080, 1280), None)):
+            _against(table, engine, "camera_nv12", list(noise((32, *shape), "uint8")), [("OpenCV", opencv, target)])
+        rivals = [("Pillow and numpy", [peers.pillow_imagenet], 2)]
+        if recipe := peers.torchvision_imagenet():
+            rivals.append(("torchvision v2", [lambda rgb: recipe(torch.from_numpy(rgb).permute(2, 0, 1))], 1))
+        _against(table, engine, "imagenet", list(noise((12, 1080, 1920, 3), "uint8")), rivals, 1e-6)
+    return table
+
+
+def scaling(device):
+    table = Table(
+        "Ten times the data",
+        "A float32 transpose through `await engine.run`. Extra memory is the growth of the resident set, less the "
+        "pool that holds the output.",
+        ["MB", "ms", "extra memory, MB"],
+    )
+    pipeline, process = permute_pipeline((1, 0)), psutil.Process()
+    for side in (4096, 12960):
+        with clflow.Engine(device) as engine:
+            engine.run_sync(pipeline, noise((2048, 2048), "float32"))
+            x = noise((side, side), "float32")
+            before = process.memory_info().rss - engine.stats().pinned_bytes
+            seconds = run_seconds(engine, pipeline, x, 7)
+            extra = process.memory_info().rss - engine.stats().pinned_bytes - before
+            check("transpose", engine.run_sync(pipeline, x)["output"], cv2.transpose(x))
+            table.add(x.nbytes / 1e6, seconds * 1e3, max(extra, 0) / 1e6)
+    table.at_most("time for ten times the data", table.rows[1][1] / table.rows[0][1], 12)
+    table.at_most("extra memory at the larger size, MB", table.rows[1][2], 32)
+    return table

@@ -1,0 +1,220 @@
+"""A GPU's kernels, timed by device events on data that is already there, against a device copy and torch."""
+
+import statistics
+
+import numpy as np
+
+import clflow
+from benchmarks import cases, peers
+from benchmarks.harness import Table, check, cuda_seconds, cuda_torch, geometric_mean, noise, peer, to_device, to_host
+from clflow.runtime.measure import device_copy_seconds, kernel_seconds, median_seconds
+from tests import reference
+from tests.support import pipeline
+
+_COPY = "The copy is the driver's own, of 256 MB, in the same run; bytes count as read plus written."
+
+
+def _copy_rate(engine):
+    return 2 * (256 << 20) / device_copy_seconds(engine, 256 << 20)
+
+
+def _timed(engine, name, described, inputs, expected, tolerance=0):
+    """The kernel time of a pipeline with one output, once that is found right."""
+    ((key, output),) = engine.run_sync(described, inputs, on_device=True).items()
+    check(name, to_host(engine, output, expected.dtype), expected, tolerance)
+    return kernel_seconds(engine, described, inputs, {key: output})
+
+
+def _transposed(x, axes):
+    """numpy takes seconds over 200 MB, so torch does it where there is one."""
+    if torch := cuda_torch():
+        return torch.from_numpy(x).cuda().permute(axes).contiguous().cpu().numpy()
+    return x.transpose(axes).copy()
+
+
+def _permute_seconds(engine, case, x):
+    described = pipeline([{"op": "permute", "axes": case.axes}])
+    return _timed(engine, str(case), described, to_device(engine, x), _transposed(x, case.axes))
+
+
+def _peer_permutes(torch, x, axes):
+    tensor = torch.from_numpy(x).cuda()
+    torch.compiler.reset()
+
+    def eager():
+        return tensor.permute(axes).contiguous()
+
+    compiled = torch.compile(lambda t: t.permute(axes).contiguous(), dynamic=False, mode="max-autotune-no-cudagraphs")
+    assert torch.equal(compiled(tensor), eager())
+    times = [cuda_seconds(lambda: compiled(tensor)), cuda_seconds(eager)]
+    if cupy := peer("cupy"):
+        array = cupy.asarray(x)
+        return [*times, cuda_seconds(lambda: cupy.ascontiguousarray(array.transpose(axes)))]
+    return [*times, None]
+
+
+def permutes(device):
+    table = Table(
+        "Permutes",
+        f"Kernel time as a share of a device copy's speed. {_COPY} torch.compile has static shapes and max-autotune.",
+        ["shape, axes, dtype", "GB/s", "clflow", "torch.compile", "torch eager", "CuPy", "host to host, ms"],
+    )
+    torch = cuda_torch()
+    with clflow.Engine(device, profile=True) as engine:
+        limit = _copy_rate(engine)
+        table.method += f" It moved {limit / 1e9:,.0f} GB/s."
+        for case in cases.GPU_PERMUTES:
+            x, described = noise(case.shape, case.dtype), pipeline([{"op": "permute", "axes": case.axes}])
+            times = [_permute_seconds(engine, case, x), *(_peer_permutes(torch, x, case.axes) if torch else [None] * 3)]
+            whole = median_seconds(lambda: engine.run_sync(described, x), 3, 1)  # noqa: B023
+            shares = [seconds and 2 * x.nbytes / seconds / limit for seconds in times]
+            table.add(str(case), 2 * x.nbytes / times[0] / 1e9, *shares, whole * 1e3)
+    shares = [row[2] for row in table.rows]
+    table.at_least("8192x8192 float32 transpose / copy", shares[0], 0.85)
+    table.at_least("permutes / copy, geometric mean", geometric_mean(shares), 0.9)
+    table.at_least("permutes / copy, worst case", min(shares), 0.8)
+    if torch:
+        table.at_least(
+            "permutes / torch.compile, geometric mean", geometric_mean([r[2] / r[3] for r in table.rows]), 1.1
+        )
+    return table
+
+
+def random_permutes(device, seed=2026):
+    table = Table(
+        "Random permutes",
+        "60 seeded permutes of rank 2 to 6, with odd extents and 200 MB or more, none of which the kernels were tuned "
+        "on. Kernel time as a share of a device copy's speed.",
+        ["element size", "median", "worst", "best", "the worst case"],
+    )
+    shares = {}
+    with clflow.Engine(device, profile=True) as engine:
+        limit = _copy_rate(engine)
+        for case in cases.random_permutes(60, 200e6, seed):
+            x = noise(case.shape, case.dtype)
+            shares[case] = 2 * x.nbytes / _permute_seconds(engine, case, x) / limit
+    for size in (1, 2, 4, 8):
+        own = {case: share for case, share in shares.items() if np.dtype(case.dtype).itemsize == size}
+        table.add(
+            size, statistics.median(own.values()), min(own.values()), max(own.values()), str(min(own, key=own.get))
+        )
+    table.at_least("random permutes / copy, median", statistics.median(shares.values()), 0.8)
+    table.at_least("random permutes / copy, worst case", min(shares.values()), 0.45)
+    return table
+
+
+def _given(shape, form, dtype, reverse):
+    """A reference tensor in a layout or a packing, and the description of the input that takes it."""
+    array = noise(shape, dtype)
+    array = array[::-1] if reverse else array
+    if form.isupper():
+        x = reference.Tensor(array, form if form in ("OIHW", "MIHW") else "NCHW")
+        return reference.apply({"op": "to_layout", "layout": form}, x, {}), {"layout": form}
+    layout = {"activation": "NCHW", "conv_filter": "OIHW", "depthwise_filter": "MIHW"}[form]
+    return reference.Tensor(array, layout, packing=form), {"image": form, "shape": shape}
+
+
+def _stored(x):
+    """As `Tensor.stored`, by reshaping, which is many times quicker at this size."""
+    if not (x.packing or x.block):
+        return np.ascontiguousarray(x.array)
+    array = x.array if x.packing != "activation" else reference.in_layout(x.array, x.layout, "NCHW")
+    lane = 0 if x.packing == "conv_filter" else 1
+    array = np.pad(array, [(0, -size % 4 * (axis == lane)) for axis, size in enumerate(array.shape)])
+    array = array.reshape(*array.shape[:lane], -1, 4, *array.shape[lane + 1 :])
+    axes, rows = {
+        None: ((0, 1, 3, 4, 2), 0),
+        "activation": ((0, 3, 1, 4, 2), 2),
+        "conv_filter": ((0, 3, 4, 2, 1), 3),
+        "depthwise_filter": ((1, 3, 4, 0, 2), 1),
+    }[x.packing]
+    array = _transposed(array, axes)
+    return array.reshape(np.prod(array.shape[:rows]), -1, 4) if rows else array
+
+
+def moves(device):
+    table = Table(
+        "Packings, blits and space_to_batch",
+        "About 268 MB each (16x64x256x256 in float32, twice the batch in float16; odd sizes are 62x255x257). Kernel "
+        "time as a share of the speed of a device copy of the output. The blits move 61x250x251 of each item, at "
+        "unequal channel offsets, and copy the rest of the target too.",
+        ["job", "float32", "float16"],
+    )
+    shares, groups = {}, {}
+    with clflow.Engine(device, profile=True) as engine:
+        limit = _copy_rate(engine)
+        for move in cases.moves():
+            given = {name: _given(*form, move.dtype, name == "into") for name, form in move.inputs.items()}
+            tensors = {name: x for name, (x, _) in given.items()}
+            result = tensors["x"]
+            for stage in move.stages:
+                result = reference.apply(stage, result, tensors)
+            inputs = {name: to_device(engine, _stored(x), image=bool(x.packing)) for name, x in tensors.items()}
+            described, expected = (
+                pipeline(move.stages, **{name: spec for name, (_, spec) in given.items()}),
+                _stored(result),
+            )
+            share = 2 * expected.nbytes / _timed(engine, move.name, described, inputs, expected) / limit
+            shares.setdefault(move.name, {})[move.dtype] = share
+            groups.setdefault((move.group, move.dtype), []).append(share)
+    for name, by_dtype in shares.items():
+        table.add(name, by_dtype["float32"], by_dtype.get("float16"))
+    table.at_least("NCHW to float32 image / copy", shares["NCHW to image"]["float32"], 0.85)
+    for (group, dtype), own in groups.items():
+        if group != "filter":
+            table.at_least(f"{group} / copy, {dtype}, worst case", min(own), 0.8)
+    return table
+
+
+def cameras(device):
+    table = Table(
+        "Camera to model",
+        "Kernel time for a batch that is already on the device. Host to host is one `run` on an ordinary array.",
+        ["job", "microseconds", "peer", "its microseconds", "times the peer", "host to host, ms"],
+    )
+    torch = cuda_torch()
+    frames, pictures = noise((16, 1620, 1920), "uint8"), noise((64, 1080, 1920, 3), "uint8")
+    jobs = [
+        ("camera_nv12", "16 frames", frames, peers.opencv_camera, 0, "torch.compile", 10),
+        ("imagenet", "64 frames", pictures, peers.pillow_imagenet, 1e-6, "torchvision v2 on CUDA", 2),
+    ]
+    with clflow.Engine(device, profile=True) as engine:
+        for preset, count, batch, recipe, tolerance, rival, target in jobs:
+            described, expected = clflow.Pipeline.preset(preset), np.concatenate([recipe(item) for item in batch])
+            ours = _timed(engine, preset, described, to_device(engine, batch), expected, tolerance)
+            whole, theirs = median_seconds(lambda: engine.run_sync(described, batch), 5, 1), None  # noqa: B023
+            if torch:
+                theirs = _torch_seconds(torch, preset, torch.from_numpy(batch).cuda(), expected)
+                table.at_least(f"{preset} kernels / {rival}", theirs / ours, target)
+            table.add(
+                f"{preset}, {count} of 1080p",
+                ours * 1e6,
+                rival,
+                theirs and theirs * 1e6,
+                theirs and theirs / ours,
+                whole * 1e3,
+            )
+    return table
+
+
+def _torch_seconds(torch, preset, batch, expected):
+    if preset == "camera_nv12":
+        torch.compiler.reset()
+        ways = [(torch.compile(peers.torch_camera, dynamic=False), batch)]
+    else:
+        planar = batch.permute(0, 3, 1, 2)
+        ways = [(peers.torchvision_imagenet(), planar), (peers.torchvision_imagenet(), planar.contiguous())]
+    for function, data in ways:
+        check(f"torch's {preset}", function(data).cpu().numpy(), expected, tolerance=0.04)
+    return min(cuda_seconds(lambda way=way: way[0](way[1])) for way in ways)
+
+
+def huge_permute(device):
+    table = Table(
+        "Past 2^32 elements", "A uint8 transpose of 65,537x65,543, checked in full.", ["elements", "of a copy"]
+    )
+    case = cases.Permute((65_537, 65_543), (1, 0), "uint8")
+    with clflow.Engine(device, profile=True) as engine:
+        x = noise(case.shape, case.dtype)
+        table.add(x.size, 2 * x.nbytes / _permute_seconds(engine, case, x) / _copy_rate(engine))
+    return table
