@@ -29,13 +29,13 @@ PIPELINE = clflow.Pipeline.load(
 )
 SAMPLES = 20
 # How far each figure may rise from just after the warm-up to the end: a share of itself, and an amount.
-# Worker threads start on demand up to a fixed number, and idle buffers come and go up to a fixed number.
+# Worker threads start on demand up to a fixed number, and a pool's 512 idle items vary with the recent sizes.
 ALLOWED = {
     "rss_kb": (0.02, 2048),
     "threads": (0, 2),
     "objects": (0.02, 0),
-    "device_kb": (0.25, 256),
-    "host_kb": (0.25, 256),
+    "device_kb": (0.25, 1024),
+    "host_kb": (0.25, 1024),
     "held_kb": (0, 0),
     "plans": (0, 0),
     "builds": (0, 0),
