@@ -9,6 +9,7 @@ import math
 import operator
 import os
 import threading
+import time
 import warnings
 import weakref
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
@@ -22,7 +23,7 @@ from clflow import limits
 from clflow.atomic import replacing
 from clflow.device import Device
 from clflow.errors import DeviceError, InputError
-from clflow.patience import Patience, Signal, in_worker
+from clflow.patience import NONE, POLL_SECONDS, Patience, Signal, in_worker, next_turn
 from clflow.pipeline import Pipeline, PipelineLike, as_pipeline, at_hand
 from clflow.planner.plan import Plan
 from clflow.result import Result, Stats
@@ -134,11 +135,16 @@ class Engine:
         """
         ready = at_hand(pipeline) if self._executors and not process.forked else None
         ready = ready or await self._ready_off_loop(pipeline)
-        signal = Signal()
-        job = self._new_job(self._executors, ready, inputs, signal.set, on_device, out, wait_for)
+        job = self._new_job(self._executors, ready, inputs, None, on_device, out, wait_for)
+        job.polled = True
         try:
-            job.start(Patience.NONE)
-            await signal.wait()
+            job.start(NONE)
+            deadline = time.perf_counter() + POLL_SECONDS
+            await next_turn()
+            while job.poll() and time.perf_counter() < deadline:
+                await next_turn()
+            if not job.done and job.watch((signal := Signal()).set):
+                await signal.wait()
         except BaseException:
             job.cancel()
             raise

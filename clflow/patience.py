@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
 from enum import IntEnum
 from functools import cache
@@ -27,6 +27,12 @@ class Patience(IntEnum):
     COPY = 1
     # May plan and build. These have workers of their own, so that a cold run never holds up a warm one.
     BUILD = 2
+
+
+# Looking a member up on an enum is slow enough to show in a warm run.
+NONE = Patience.NONE
+# How long a coroutine polls for a short run before it goes to sleep and leaves the run to a waiter thread.
+POLL_SECONDS = 300e-6
 
 
 class TooSlow(Exception):
@@ -102,6 +108,11 @@ class Signal:
 
     def wait(self) -> Any:
         return self._event.wait() if self._future is None else self._future
+
+
+def next_turn() -> Awaitable[None]:
+    """Let the loop's other tasks run once."""
+    return asyncio.sleep(0) if asyncio._get_running_loop() else anyio.lowlevel.checkpoint()
 
 
 @contextlib.asynccontextmanager

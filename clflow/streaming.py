@@ -14,7 +14,7 @@ import anyio
 import numpy as np
 
 from clflow.errors import InputError
-from clflow.patience import Patience, Signal, TooSlow, alongside, in_worker
+from clflow.patience import NONE, POLL_SECONDS, Patience, Signal, TooSlow, alongside, in_worker, next_turn
 from clflow.pipeline import Pipeline
 from clflow.result import Result
 
@@ -65,6 +65,11 @@ class Stream:
         self._task: contextlib.AbstractAsyncContextManager[None] | None = None
         self._stopped: Signal | None = None
         self._warmed: set[Executor] = set()
+        # At thousands of frames a second, handing each between threads and tasks would cost more than the frame.
+        # While deliveries are that brisk, the source is read in bursts and the consumer starts and polls the jobs.
+        self._brisk_until = 0.0
+        self._unstarted: deque[Job] = deque()
+        self._yield_due = False
 
     async def __aenter__(self) -> Self:
         if self._entered:
@@ -92,6 +97,8 @@ class Stream:
             self._wake_consumer()
         for _index, job in reversed(abandoned):
             job.cancel()
+        while self._unstarted:
+            self._unstarted.popleft().discard()
         if self._task:
             # The block's own exception is not passed on, as a task group would wrap it.
             await self._task.__aexit__(None, None, None)
@@ -110,28 +117,53 @@ class Stream:
             self.__aiter__()
         self._consuming += 1
         try:
+            if self._yield_due:
+                self._yield_due = False
+                await next_turn()
+            deadline = time.perf_counter() + POLL_SECONDS
             while True:
+                while self._unstarted:
+                    self._unstarted.popleft().start(NONE)
                 with self._lock:
+                    head = self._window[0][1] if self._window else None
+                pending = head.poll() if head else False
+                with self._lock:
+                    now = time.perf_counter()
                     if self._window and self._window[0][1].done:
                         index, job = self._window.popleft()
-                        self._room.notify()
+                        self._make_room(now)
                         break
                     if self._closed or (self._ended and not self._window):
                         raise self._errors.pop() if self._errors else StopAsyncIteration
-                    self._consumers.append(signal := Signal())
-                try:
-                    await signal.wait()
-                except BaseException:
-                    with self._lock, contextlib.suppress(ValueError):
-                        self._consumers.remove(signal)
-                    raise
+                    soon = pending or (head is None and now < self._brisk_until)
+                    signal = None if self._unstarted or (soon and now < deadline) else Signal()
+                    if signal:
+                        self._consumers.append(signal)
+                        head = self._window[0][1] if self._window else None
+                await (self._sleep(signal, head) if signal else next_turn())
         finally:
             self._consuming -= 1
-        if self._feeder:
-            self._feeder.set_here()
         result = job.outcome()
         result.index = index
         return result
+
+    async def _sleep(self, signal: Signal, head: Job | None) -> None:
+        try:
+            if head:
+                head.watch()
+            await signal.wait()
+        except BaseException:
+            with self._lock, contextlib.suppress(ValueError):
+                self._consumers.remove(signal)
+            raise
+
+    def _make_room(self, now: float) -> None:
+        brisk, self._brisk_until = now < self._brisk_until, now + POLL_SECONDS
+        if not brisk or len(self._window) <= self._capacity // 2:
+            self._room.notify()
+            self._yield_due = True
+            if self._feeder:
+                self._feeder.set_here()
 
     def _wake_consumer(self) -> None:
         while self._consumers:
@@ -176,7 +208,7 @@ class Stream:
             fill_pools(run, run.executor.depth, staging=self._copy or run.executor.target.memory != "host")
             self._warmed.add(run.executor)
 
-    def _push(self, job: Job) -> None:
+    def _push(self, job: Job, on_loop: bool = False) -> None:
         with self._lock:
             victim = job if self._closed else self._stalest() if len(self._window) >= self._capacity else None
             if victim is not job:
@@ -186,9 +218,14 @@ class Stream:
             self._read += 1
             if self._window and self._window[0][1].done:
                 self._wake_consumer()
+            attended = not (self._drops or self._closed or self._borrower or self._consumers or job.done)
+            job.polled = attended and (on_loop or time.perf_counter() < self._brisk_until)
+            if job.polled and not on_loop:
+                self._unstarted.append(job)
+                return
         if victim:
             victim.cancel()
-        job.start(Patience.NONE)
+        job.start(NONE)
 
     def _stalest(self) -> Job | None:
         """Take out the oldest frame that is finished or has not begun, unless the consumer is about to get it.
@@ -249,8 +286,8 @@ class Stream:
                 job = self._job(item)
                 del item
                 try:
-                    self._take_in(job, Patience.NONE)
-                    self._push(job)
+                    self._take_in(job, NONE)
+                    self._push(job, on_loop=True)
                 except TooSlow as slow:
                     await self._take_in_off_loop(job, slow.needed)
                 while self._must_wait():

@@ -40,17 +40,17 @@ void blocks(PARAMETERS) {
     item_start(ARGUMENTS, get_global_id(0), &source_start, &target_start, &first_across, &first_along);
     __global const SOURCE_TYPE *from = (__global const SOURCE_TYPE *)SOURCE + source_start;
     __global TARGET_TYPE *to = (__global TARGET_TYPE *)TARGET + target_start;
-    const idx last_across = min(first_across + ITEM_ACROSS, ACROSS_LENGTH);
-    const idx last_along = min(first_along + ITEM_ALONG, ALONG_LENGTH);
+    const idx last_across = MIN(first_across + ITEM_ACROSS, ACROSS_LENGTH);
+    const idx last_along = MIN(first_along + ITEM_ALONG, ALONG_LENGTH);
 
     for (idx next_across = first_across; next_across < last_across; next_across += ACROSS) {
-        const idx across = min(next_across, ACROSS_LENGTH - ACROSS);
+        const idx across = MIN(next_across, ACROSS_LENGTH - ACROSS);
         __global const SOURCE_TYPE *runs[ACROSS];
         for (int a = 0; a < ACROSS; a++)
             runs[a] = from + source_offset(ARGUMENTS, across + a);
 
         for (idx next_along = first_along; next_along < last_along; next_along += ALONG) {
-            const idx along = min(next_along, ALONG_LENGTH - ALONG);
+            const idx along = MIN(next_along, ALONG_LENGTH - ALONG);
             VECTOR block[ALONG][ACROSS / LANES];
 #pragma unroll 1
             for (int a = 0; a < ACROSS / LANES; a++) {

@@ -5,9 +5,18 @@
 
 #define INLINE static inline __attribute__((always_inline))
 
+// PoCL calls built-ins rather than inline them, and a call spills every vector register.
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#ifdef ON_CPU
+#define HIGH_PRODUCT(N, a, b) convert_uint##N(convert_ulong##N(a) * (ulong)(b) >> 32)
+#else
+#define HIGH_PRODUCT(N, a, b) mul_hi(a, (uint##N)(b))
+#endif
+
 // n / d for 0 <= n < 2^31, with the multiplier and the shift that the host worked out for d.
 #define QUOTIENT(N, n, multiplier, shift) \
-    as_int##N((mul_hi(as_uint##N(n), (uint##N)(multiplier)) + as_uint##N(n)) >> (uint)(shift))
+    as_int##N((HIGH_PRODUCT(N, as_uint##N(n), multiplier) + as_uint##N(n)) >> (uint)(shift))
 
 #ifdef USES_IMAGES
 __constant sampler_t exact = CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_NONE | CLK_FILTER_NEAREST;

@@ -1,7 +1,25 @@
 // Arithmetic whose last bit matters. Each macro makes one function for vectors of N (empty for scalars).
 // float16 travels as ushort, so no kernel needs cl_khr_fp16.
 
-// Drivers disagree on what becomes of a NaN's payload; these keep it, as numpy does.
+// Where the compiler knows that it targets x86, the conversions are single instructions rather than calls.
+#if defined(ON_CPU) && defined(__F16C__) && defined(__clang__)
+#define NARROW8(value) as_ushort8(__builtin_ia32_vcvtps2ph256(value, 0))
+#define NARROW16(value) (ushort16)(NARROW8(value.lo), NARROW8(value.hi))
+#define NARROW4(value) NARROW8((float8)(value, value)).lo
+#define NARROW2(value) NARROW4((float4)(value, value)).lo
+#define NARROW(value) NARROW8((float8)(value)).s0
+#define ROUND_TO_HALF(N) \
+    INLINE ushort##N round_to_half##N(float##N value) { return NARROW##N(value); }
+#else
+#define ROUND_TO_HALF(N)                                                                   \
+    INLINE ushort##N round_to_half##N(float##N value) {                                    \
+        ushort##N bits;                                                                    \
+        vstore_half##N##_rte(value, 0, (__private half *)&bits);                           \
+        return bits;                                                                       \
+    }
+#endif
+
+// Drivers disagree on what becomes of a NaN's payload; these two keep it, as numpy does.
 #define FROM_HALF(N)                                                                       \
     INLINE float##N from_half##N(ushort##N bits) {                                         \
         const uint##N wide = convert_uint##N(bits);                                        \
@@ -12,19 +30,17 @@
 
 #define TO_HALF(N)                                                                         \
     INLINE ushort##N to_half##N(float##N value) {                                          \
-        ushort##N bits;                                                                    \
-        vstore_half##N##_rte(value, 0, (__private half *)&bits);                           \
-        const uint##N wide = as_uint##N(value);                                            \
-        const uint##N payload = max((wide & 0x7fffffu) >> 13, (uint##N)(1));               \
-        const uint##N nan = (wide >> 16 & 0x8000u) | 0x7c00u | payload;                    \
-        return convert_ushort##N(value != value ? nan : convert_uint##N(bits));            \
+        const uint##N wide = as_uint##N(value), payload = (wide & 0x7fffffu) >> 13;        \
+        const uint##N nan = (wide >> 16 & 0x8000u) | 0x7c00u | MAX(payload, (uint##N)(1)); \
+        const uint##N rounded = convert_uint##N(round_to_half##N(value));                  \
+        return convert_ushort##N(value != value ? nan : rounded);                          \
     }
 
 // Rounding a double to float and then to half would round twice. Rounding to odd first makes that harmless.
 #define TO_ODD_FLOAT(N)                                                                    \
     INLINE float##N to_odd_float##N(double##N value) {                                     \
         const ulong##N bits = as_ulong##N(value), dropped = bits & 0x1fffffffUL;           \
-        const ulong##N odd = (bits ^ dropped) | min(dropped, (ulong##N)(1)) << 29;         \
+        const ulong##N odd = (bits ^ dropped) | MIN(dropped, (ulong##N)(1)) << 29;         \
         return convert_float##N(as_double##N(odd));                                        \
     }
 

@@ -5,15 +5,15 @@
 
 __kernel __attribute__((reqd_work_group_size(1, 1, 1), vec_type_hint(float8)))
 void rows(PARAMETERS) {
-    const idx first = (idx)get_global_id(0) * BATCH, last = min(first + BATCH, PIECES);
+    const idx first = (idx)get_global_id(0) * BATCH, last = MIN(first + BATCH, PIECES);
     for (idx piece = first; piece < last; piece++) {
-        const idx start = piece_start(ARGUMENTS, piece), stop = min(start + PIECE_LENGTH, ROW_LENGTH);
+        const idx start = piece_start(ARGUMENTS, piece), stop = MIN(start + PIECE_LENGTH, ROW_LENGTH);
 #if WIDTH > 1
         for (idx x = start; x < stop; x += WIDTH) {
             // The last vector of a row steps back and repeats a few elements, rather than run over.
-            if (ROW_LENGTH >= WIDTH && many(ARGUMENTS, piece, min(x, ROW_LENGTH - WIDTH)))
+            if (ROW_LENGTH >= WIDTH && many(ARGUMENTS, piece, MIN(x, ROW_LENGTH - WIDTH)))
                 continue;
-            const idx end = min(x + WIDTH, stop);
+            const idx end = MIN(x + WIDTH, stop);
 #pragma unroll 1
             for (idx at = x; at < end; at++)
                 one(ARGUMENTS, piece, at);

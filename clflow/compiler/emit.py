@@ -216,9 +216,9 @@ class Body:
             case "quotient" | "remainder":
                 return self._division(expr, args[0], width)
             case "clamp":
-                return f"clamp({args[0]}, (idx)0, {self.source.scalar(expr, expr.data[0] - 1)})"
+                return f"MIN(MAX({args[0]}, ({ctype})(0)), ({ctype})({self.source.scalar(expr, expr.data[0] - 1)}))"
             case "magnitude":
-                return f"max({args[0]}, -{args[0]})"
+                return f"MAX({args[0]}, -{args[0]})"
             case "position":
                 return f"convert_{self.source.idx}{width}({args[0]})"
             case "texel":

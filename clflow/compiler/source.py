@@ -19,7 +19,7 @@ from clflow.ir.expr import BITS, Expr, Memory
 from clflow.tensor import Array, Shape, ceil_div
 
 _SCALARS = {"int": "i4", "long": "i8"} | {name: f"u{size}" for size, name in BITS.items()}
-_HELPER = re.compile(r"\b(from_half|to_half|to_odd_float|divide)(\d*)\(")
+_HELPER = re.compile(r"\b(from_half|round_to_half|to_half|to_odd_float|divide)(\d*)\(")
 
 # A loop, and how many of its values one digit of a work-item's number picks among.
 Digit = tuple[Expr, int]
@@ -167,7 +167,8 @@ class Source:
         }
         lines += [f"#define {name}" for name, on in flags.items() if on]
         lines += [f"#define idx {self.idx}", f"#define uidx u{self.idx}", resources.kernel_source("common")]
-        if helpers := sorted(set(_HELPER.findall(code))):
+        called = set(_HELPER.findall(code))
+        if helpers := sorted(called | {("round_to_half", width) for name, width in called if name == "to_half"}):
             lines += [
                 resources.kernel_source("numbers"),
                 *(f"{name.upper()}({width})" for name, width in helpers),

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from clflow.ir.expr import BITS, Expr
+from clflow.ir.expr import BITS, Expr, walk
 from clflow.ir.values import apply, convert, literal, reinterpret
 from clflow.tensor import DTYPE, Misfit
 
@@ -29,12 +29,22 @@ def decode(bits: Expr, dtype: np.dtype[Any]) -> Expr:
     if dtype == np.float16:
         return apply("from_half{N}({0})", "float", bits)
     if dtype.kind == "b":
-        return apply("min({0}, {1})", "uchar", bits, literal(1, "uchar"))
+        return apply("MIN({0}, {1})", "uchar", bits, literal(1, "uchar"))
     return reinterpret(bits, _ctype(dtype))
 
 
 def to_float(bits: Expr, dtype: np.dtype[Any]) -> Expr:
     return convert(decode(bits, dtype), "float")
+
+
+def _may_hold_nan(number: Expr) -> bool:
+    """Whether a NaN from the data can reach a float. One that arithmetic makes has no payload to keep."""
+
+    def from_floats(expr: Expr) -> tuple[Expr, ...]:
+        converted = expr.op == "apply" and expr.data.startswith("convert_") and expr.args[0].type not in _FLOATS
+        return () if converted else expr.args[expr.op in ("select", "choose") :]
+
+    return number.type in _FLOATS and any(expr.op in ("load", "lane") for expr in walk([number], from_floats))
 
 
 def encode(number: Expr, dtype: np.dtype[Any]) -> Expr:
@@ -43,7 +53,8 @@ def encode(number: Expr, dtype: np.dtype[Any]) -> Expr:
     if dtype == np.float16:
         if number.type == "double":
             number = apply("to_odd_float{N}({0})", "float", number)
-        return apply("to_half{N}({0})", "ushort", convert(number, "float"))
+        template = "to_half{N}({0})" if _may_hold_nan(number) else "round_to_half{N}({0})"
+        return apply(template, "ushort", convert(number, "float"))
     if dtype.kind == "b":
         zero, one = literal(0, number.type), literal(1, number.type)
         return convert(apply("{0} != {1} ? {2} : {1}", number.type, number, zero, one), "uchar")
@@ -63,9 +74,9 @@ def _saturate(number: Expr, ctype: str, dtype: np.dtype[Any]) -> Expr:
     size = next(size for size, name in BITS.items() if name.endswith(number.type))
     source, target = np.iinfo(f"{'u' if number.type[0] == 'u' else 'i'}{size}"), np.iinfo(dtype)
     if target.min > source.min:
-        number = apply("max({0}, {1})", number.type, number, literal(target.min, number.type))
+        number = apply("MAX({0}, {1})", number.type, number, literal(target.min, number.type))
     if target.max < source.max:
-        number = apply("min({0}, {1})", number.type, number, literal(target.max, number.type))
+        number = apply("MIN({0}, {1})", number.type, number, literal(target.max, number.type))
     return convert(number, ctype)
 
 

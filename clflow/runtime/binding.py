@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -44,7 +45,7 @@ class Bound(NamedTuple):
 
 
 def named(inputs: Any, specs: Mapping[str, Input]) -> Mapping[str, Any]:
-    if not isinstance(inputs, dict | Mapping):
+    if type(inputs) is np.ndarray or not (type(inputs) is dict or isinstance(inputs, Mapping)):
         if len(specs) != 1:
             raise InputError(f"the pipeline has several inputs, so pass a dict with {', '.join(specs)}")
         return dict.fromkeys(specs, inputs)
@@ -73,6 +74,9 @@ def is_batch(value: Any, holds_boxes: bool) -> bool:
     return not isinstance(value[0], list | tuple)
 
 
+_dense = functools.lru_cache(256)(Signature)
+
+
 def bind(value: Any, spec: Input, patience: Patience) -> Bound:
     if type(value) is not np.ndarray:
         if "av" in sys.modules and isinstance(value, sys.modules["av"].VideoFrame):
@@ -92,7 +96,7 @@ def bind(value: Any, spec: Input, patience: Patience) -> Bound:
     if dtype.hasobject or not dtype.itemsize:
         raise InputError(f"dtype {dtype} is not supported: elements must be plain data of 1, 2, 4 or 8 bytes")
     if value.flags.c_contiguous and dtype.isnative:
-        return Bound(Signature(value.shape, dtype), value.reshape(-1).view(_BYTE))
+        return Bound(_dense(value.shape, dtype), value.ravel().view(_BYTE))
     if not dtype.isnative or spec.image or spec.format in YUV_FORMATS or any(s % dtype.itemsize for s in value.strides):
         return Bound(Signature(value.shape, dtype.newbyteorder("="), None, "parts"), [value])
     # The kernel follows the strides, so a transposed or reversed view moves at the speed of a plain copy.

@@ -20,7 +20,7 @@ from clflow.runtime import devices, process
 from clflow.runtime.hostpool import HostPool
 from clflow.runtime.ordering import Writers
 from clflow.runtime.plans import Loaded, Plans
-from clflow.runtime.pools import DevicePool
+from clflow.runtime.pools import DevicePool, Kit
 from clflow.runtime.programs import Programs
 from clflow.runtime.run import Run
 from clflow.runtime.trace import Span, new_trace
@@ -30,6 +30,7 @@ from clflow.tensor import Array, Shape
 
 # The inbox of runs that failed or have nothing to wait for, which must not queue behind the others.
 _ASIDE = -3
+_STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
 _OUT_OF_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
 
 
@@ -44,7 +45,8 @@ class Executor:
     """Runs are admitted in order of arrival, while `depth` and the memory limit allow.
 
     Any thread may submit. Each queue has its own waiter, so a small run never waits to be noticed behind a
-    long one on another queue.
+    long one on another queue. A short run may instead be left `_unwatched` for its caller to poll, as waking
+    a thread can take longer than the run; it goes to a waiter as soon as anyone else needs it to end.
     """
 
     def __init__(
@@ -74,6 +76,8 @@ class Executor:
             limit,
         )
         self.trace = new_trace()
+        # The largest run that is worth polling. On a CPU, polling would take a core from all but the smallest.
+        self._poll_bytes = -1 if settings.profile else 64 << 10 if self.target.memory == "host" else 16 << 20
         # Why no more runs are taken, once that is so.
         self.refusal: str | None = None
         self.lost = False
@@ -82,6 +86,7 @@ class Executor:
         self._lock = threading.Lock()
         self._idle = threading.Condition(self._lock)
         self._waiting: dict[Run, None] = {}
+        self._unwatched: dict[Run, bool] = {}
         self._running = self._reserved = 0
         self._lane_loads = [0] * self.compute_queues
         self._counts = [0, 0, 0, 0]
@@ -120,9 +125,10 @@ class Executor:
                 admitted = refusal is None and not self._waiting and self._admit(run)
                 if refusal is None and not admitted:
                     self._waiting[run] = None
+                    self._watch_all()
                     return
             if admitted:
-                self._launch(run, patience)
+                self._launch(run, patience, may_poll=True)
             else:
                 self._end(run, DeviceError(refusal))
         except BaseException:
@@ -135,10 +141,47 @@ class Executor:
     def withdraw(self, run: Run) -> None:
         """Drop a run if it is still waiting. One that was admitted ends by itself."""
         with self._lock:
-            if run not in self._waiting:
-                return
-            del self._waiting[run]
-        self._end(run, None)
+            waiting = run in self._waiting
+            self._waiting.pop(run, None)
+        if waiting:
+            self._end(run, None)
+        else:
+            self.watch(run)
+
+    def poll(self, run: Run) -> bool:
+        """End an unwatched run if the device is done with it. Returns whether to poll again."""
+        if run not in self._unwatched:
+            return False
+        try:
+            for at in run.loaded.tails:
+                status = run.events[at].get_info(_STATUS)
+                if status > 0:
+                    return True
+                if status < 0:
+                    self.watch(run)
+                    return False
+        except (cl.Error, IndexError):
+            # The device has failed, or a waiter has ended the run meanwhile.
+            self.watch(run)
+            return False
+        if self._unwatched.pop(run, False):
+            self._end(run, None, finished=True)
+        return False
+
+    def watch(self, run: Run) -> None:
+        with self._lock:
+            if self._unwatched.pop(run, False):
+                self._inbox_of(run).put(run)
+
+    def _watch_all(self) -> None:
+        for run in list(self._unwatched):
+            if self._unwatched.pop(run, False):
+                self._inbox_of(run).put(run)
+
+    def _inbox_of(self, run: Run) -> SimpleQueue[Run | None]:
+        tails = run.loaded.tails
+        waits = tails and run.failure is None
+        return self._inboxes[run.queue_of(run.loaded.plan.steps[tails[-1]]) if waits else _ASIDE]
 
     def _admit(self, run: Run) -> bool:
         if self._running >= self.depth or self._reserved + run.loaded.nbytes > self.pool.limit:
@@ -150,9 +193,9 @@ class Executor:
         self._lane_loads[run.lane] += 1
         return True
 
-    def _launch(self, run: Run, patience: Patience) -> None:
-        """An admitted run always ends on a waiter, whatever happens here, so one end never nests in another."""
-        inbox, job = self._inboxes[_ASIDE], run.job
+    def _launch(self, run: Run, patience: Patience, may_poll: bool = False) -> None:
+        """An admitted run never ends in here, whatever happens, so one end never nests in another."""
+        job = run.job
         try:
             if not (job.done or self.lost):
                 try:
@@ -166,10 +209,14 @@ class Executor:
                 self._writers.enqueue(run)
             else:
                 run.enqueue(())
-            if tails := run.loaded.tails:
-                inbox = self._inboxes[run.queue_of(run.loaded.plan.steps[tails[-1]])]
+            if may_poll and run.loaded.nbytes <= self._poll_bytes:
+                with self._lock:
+                    if job.polled and not (self._waiting or self.refusal):
+                        run.watched = self._unwatched[run] = True
+                        return
         except Exception as error:
             run.failure = error
+        inbox = self._inbox_of(run)
         run.watched = True
         inbox.put(run)
 
@@ -277,9 +324,10 @@ class Executor:
             self._reserved += runs * loaded.nbytes
         blocks = []
         try:
-            slots, extra = loaded.plan.slots, loaded.host_bytes * runs
-            keys = [key for key, at in zip(loaded.keys, loaded.pooled) if slots[at].kind != "given"] * runs
-            self.pool.give(keys, self.pool.take(keys, extra, Patience.COPY), extra)
+            slots = loaded.plan.slots
+            keys = [key for key, at in zip(loaded.kit.keys, loaded.pooled) if slots[at].kind != "given"]
+            kit = Kit(keys * runs, loaded.kit.extra * runs)
+            self.pool.give(kit, self.pool.take(kit, Patience.COPY))
             for nbytes in host_sizes:
                 if self.host.in_use + nbytes <= self.host.limit // 2:
                     blocks.append(self.host.take(nbytes, Patience.COPY))
@@ -300,6 +348,7 @@ class Executor:
         with self._lock:
             self.refusal, self.lost = self.refusal or reason, self.lost or lost
             waiting, self._waiting = self._waiting, {}
+            self._watch_all()
         for run in waiting:
             self._end(run, DeviceError(reason))
 

@@ -30,10 +30,12 @@ def _page_aligned(nbytes: int) -> Array:
 class Block:
     """Host memory, and the OpenCL buffer behind it or over it. Only a `pooled` one is counted and reused."""
 
-    __slots__ = ("address", "array", "buffer", "pooled")
+    __slots__ = ("address", "array", "buffer", "interface", "pooled", "size")
 
     def __init__(self, array: Array, buffer: cl.Buffer | None, pooled: bool) -> None:
         self.buffer, self.array, self.pooled, self.address = buffer, array, pooled, address_of(array)
+        self.size = array.size
+        self.interface = {"version": 3, "shape": (self.size,), "typestr": "|u1", "data": (self.address, False)}
 
 
 class Lease:
@@ -41,14 +43,9 @@ class Lease:
 
     __slots__ = ("__array_interface__", "block", "for_input", "pool")
 
-    def __init__(self, pool: HostPool, block: Block, shape: Shape, typestr: str, for_input: bool) -> None:
+    def __init__(self, pool: HostPool, block: Block, for_input: bool) -> None:
         self.pool, self.block, self.for_input = pool, block, for_input
-        self.__array_interface__ = {
-            "version": 3,
-            "shape": shape,
-            "typestr": typestr,
-            "data": (block.address, False),
-        }
+        self.__array_interface__ = block.interface
 
     def __del__(self) -> None:
         self.pool.give(self.block)
@@ -74,8 +71,14 @@ class HostPool:
 
     def take(self, nbytes: int, patience: Patience) -> Block:
         """Never waits for a block: at the limit it gives ordinary memory, which is slower but right."""
-        size = size_class(nbytes)
+        return self.take_sized(size_class(nbytes), patience)
+
+    def take_sized(self, size: int, patience: Patience) -> Block:
+        """As `take`, for a size that is already rounded."""
         with self._lock:
+            # In a stream, the block that has just come back is the one that is wanted.
+            if self._returned and self._returned[0].size == size:
+                return self._returned.popleft()
             self._collect()
             block = self._idle.take(size)
             if block is not None:
@@ -103,8 +106,7 @@ class HostPool:
             self._returned.append(block)
 
     def lend(self, block: Block, shape: Shape, dtype: np.dtype[Any], for_input: bool = False) -> Array:
-        array = np.asarray(Lease(self, block, shape, dtype.str, for_input))
-        return array if array.dtype == dtype else array.view(dtype)
+        return np.ndarray(shape, dtype, np.asarray(Lease(self, block, for_input)))
 
     def trim(self) -> None:
         with self._lock:
@@ -119,8 +121,8 @@ class HostPool:
     def _collect(self) -> None:
         while self._returned:
             block = self._returned.popleft()
-            self.in_use -= block.array.size
-            self._idle.put(block.array.size, block)
+            self.in_use -= block.size
+            self._idle.put(block.size, block)
 
     def _evict(self, allowed: int) -> list[Block]:
         evicted = []

@@ -7,12 +7,13 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pyopencl as cl
 
 from clflow.errors import ClflowError, DeviceError, InputError
 from clflow.patience import Patience, TooSlow, hand_over, role_for
 from clflow.pipeline import Pipeline, box_inputs
-from clflow.planner.plan import Delivery, Request
+from clflow.planner.plan import Delivery
 from clflow.result import Result
 from clflow.runtime import batch, binding
 from clflow.runtime.binding import Bound, OnDevice
@@ -49,6 +50,19 @@ def least_loaded(executors: Sequence[Executor], places: Sequence[OnDevice], even
 class Job:
     """`notify` is called once, from any thread, when `result` or `error` is set; never after `cancel`."""
 
+    # What most jobs never set is left to the class, since a stream makes ten thousand of these a second.
+    runs: Sequence[Run] = ()
+    done = False
+    result: Result | None = None
+    error: BaseException | None = None
+    # Whether the engine's counters and trace see it.
+    counted = True
+    # Whether the caller promises to `poll` until it is done, or else to call `watch` or `cancel`.
+    polled = False
+    _joined: dict[str, Any] | None = None
+    _left = 0
+    _chosen: Executor | None = None
+
     def __init__(
         self,
         executors: Sequence[Executor],
@@ -59,20 +73,12 @@ class Job:
         out: Mapping[str, Any] | None = None,
         wait_for: Sequence[cl.Event] = (),
     ) -> None:
-        self._executors, self.pipeline, self._inputs, self._notify = executors, pipeline, inputs, notify
-        self.on_device, self._out, self.wait_for = on_device, out, wait_for
+        self._executors, self.pipeline, self._inputs = executors, pipeline, inputs
+        self._notify, self.on_device = notify, on_device
+        self._out, self.wait_for = out, wait_for
         self.touches_device = out is not None or wait_for != ()
         self.number = next(_numbers)
-        # Whether the engine's counters and trace see it.
-        self.counted = True
-        self.runs: list[Run] = []
-        self.done = False
-        self.result: Result | None = None
-        self.error: BaseException | None = None
-        self._joined: dict[str, Any] | None = None
         self._lock = threading.Lock()
-        self._left = 0
-        self._chosen: Executor | None = None
 
     @property
     def started(self) -> bool:
@@ -84,8 +90,10 @@ class Job:
             self.discard()
             return
         try:
-            self.plan(patience)
+            if not self.runs:
+                self.plan(patience)
         except TooSlow as slow:
+            self.polled = False
             try:
                 hand_over(role_for(slow.needed), self.start, slow.needed)
             except RuntimeError as error:
@@ -100,6 +108,22 @@ class Job:
             run.executor.submit(run, patience)
         if self.done:
             self._withdraw()
+
+    def poll(self) -> bool:
+        """Finish the job here if the device is done with it. Returns whether to poll again."""
+        if not (self.polled and self.runs):
+            return False
+        run = self.runs[0]
+        return run.executor.poll(run)
+
+    def watch(self, notify: Callable[[Job], None] | None = None) -> bool:
+        """Leave the job to the engine's threads. Returns whether it is still to be done, and so to `notify`."""
+        with self._lock:
+            polled, self.polled, self._notify = self.polled, False, notify or self._notify
+            pending = not self.done
+        for run in self.runs if polled and pending else ():
+            run.executor.watch(run)
+        return pending
 
     def run_blocking(self) -> Result:
         done = threading.Lock()
@@ -129,18 +153,16 @@ class Job:
         """Check the inputs and find their plans. Nothing is enqueued."""
         if self.runs:
             return
-        specs, boxes = self.pipeline.inputs, box_inputs(self.pipeline)
-        given = binding.named(self._inputs, specs)
-        lists = [
-            name
-            for name, value in given.items()
-            if isinstance(value, list | tuple) and binding.is_batch(value, name in boxes)
-        ]
+        given, lists = binding.named(self._inputs, self.pipeline.inputs), []
+        for name, value in given.items():
+            if type(value) is not np.ndarray and binding.is_batch(value, name in box_inputs(self.pipeline)):
+                lists.append(name)
         if not lists:
             self.runs = [self._plan_run(given, "device" if self.on_device else "host", patience, snapshot)]
         elif patience is Patience.NONE:
             raise TooSlow(Patience.COPY)
         else:
+            self.polled = False
             runs: list[Run] = []
             for item, inputs in enumerate(batch.items(given, lists)):
                 try:
@@ -164,14 +186,16 @@ class Job:
         inputs: dict[str, Bound] = {}
         boxes: dict[str, Array] = {}
         places: list[OnDevice] = []
+        signatures, with_boxes = [], box_inputs(self.pipeline)
         for name, spec in self.pipeline.inputs.items():
             value = given[name]
             try:
-                if name in box_inputs(self.pipeline):
+                if name in with_boxes:
                     value = boxes[name] = binding.boxes_array(value, spec, patience)
                 bound = inputs[name] = binding.bind(value, spec, patience)
             except InputError as error:
                 raise InputError(f"input {name!r}: {error}") from None
+            signatures.append((name, bound.signature))
             if type(bound.data) is OnDevice:
                 self.touches_device = True
                 places.append(bound.data)
@@ -186,10 +210,10 @@ class Job:
             raise DeviceError(executor.refusal)
         if delivery == "joined":
             destinations, targets = (), {}
-        signatures = tuple([(name, bound.signature) for name, bound in inputs.items()])
-        request = Request(signatures, delivery, destinations, snapshot and executor.target.memory == "host")
+        request = (tuple(signatures), delivery, destinations, snapshot and executor.target.memory == "host")
         run = Run(self, executor, executor.plans.get(self.pipeline, request, patience), inputs, boxes)
-        run.targets = targets
+        if targets:
+            run.targets = targets
         return run
 
     def run_ended(self, outputs: dict[str, Any], error: BaseException | None) -> None:
@@ -222,14 +246,14 @@ class Job:
                 self.result = Result(outputs, [(run.loaded.plan.outputs, run.boxes) for run in self.runs])
             self.error = error and as_clflow_error(error)
             self._joined = self._joined and {}
-            self.done = True
-        if self._notify:
-            self._notify(self)
+            self.done, notify = True, self._notify
+        if notify:
+            notify(self)
 
     def cancel(self) -> None:
         """Detach the caller. What is on the device finishes, and is then thrown away."""
         with self._lock:
-            self.done, self.result, self.error = True, None, None
+            self.done, self.polled, self.result, self.error = True, False, None, None
             self._joined = self._joined and {}
         self._withdraw()
 

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import threading
+from collections import Counter
+from collections.abc import Hashable
 from dataclasses import replace
+from typing import Any
 
 from clflow.compiler.target import Target, Tuning
 from clflow.errors import DeviceError, InputError
@@ -12,11 +15,12 @@ from clflow.patience import Patience, TooSlow
 from clflow.pipeline import Pipeline, cache_key, graph_for
 from clflow.planner.build import build_plan
 from clflow.planner.plan import Plan, Request, Slot
-from clflow.runtime.pools import Key, size_class
+from clflow.runtime.pools import Key, Kit, size_class
 from clflow.runtime.programs import GroupTooLarge, Programs
 from clflow.runtime.winners import Winners
 
 _MOST_PLANS = 256
+_MOST_COLD_PLANS = 5
 _MOST_TABLE_BYTES = 256 << 20
 
 
@@ -31,13 +35,14 @@ class Loaded:
     def __init__(self, plan: Plan, request: Request, programs: Programs, limit: int) -> None:
         self.plan, self.request = plan, request
         self.pooled = [at for at, slot in enumerate(plan.slots) if slot.kind in ("scratch", "table", "given")]
-        self.host_bytes = sum(slot.nbytes for slot in plan.slots if slot.kind == "host")
+        host_bytes = sum(slot.nbytes for slot in plan.slots if slot.kind == "host")
         # Rounding sizes up must not be what keeps a run out.
         for rounded in (True, False):
-            self.keys = [_key(plan.slots[at], rounded) for at in self.pooled]
-            self.nbytes = self.host_bytes + sum(key.nbytes for key in self.keys)
-            if self.nbytes <= limit:
+            self.kit = Kit([_key(plan.slots[at], rounded) for at in self.pooled], host_bytes)
+            if self.kit.nbytes <= limit:
                 break
+        self.nbytes = self.kit.nbytes
+        self.gives_away = any(slot.kind == "given" for slot in plan.slots)
         self.table_bytes = sum(slot.nbytes for slot in plan.slots if slot.kind == "table")
         self.launchers = [programs.load(step.kernel, step.label) if step.kernel else None for step in plan.steps]
         self.kernels = sum(launcher is not None for launcher in self.launchers)
@@ -45,15 +50,20 @@ class Loaded:
         last = {step.queue: at for at, step in enumerate(plan.steps)}
         # The run is over when these are. A queue is flushed after its last step, and before another waits on it.
         self.tails = sorted(set(last.values()) - awaited)
-        self.flushes = [at in awaited or at in self.tails for at in range(len(plan.steps))]
+        flushes = [at in awaited or at in self.tails for at in range(len(plan.steps))]
+        self.commands = list(zip(plan.steps, self.launchers, flushes))
+        # The feeds that come from the host, and whether any slot is filled by something other than the pool.
+        self.host_feeds = [(at, feed) for at, feed in enumerate(plan.feeds) if feed.way != "on_device"]
+        self.borrows = len(self.pooled) < len(plan.slots)
         self.layouts = [(output.type.stored_shape, output.type.nbytes) for output in plan.outputs]
         # The size of the host block that each output needs, by position.
         self.blocks = {step.subject: self.layouts[step.subject][1] for step in plan.steps if step.kind == "download"}
         for at, output in enumerate(plan.outputs):
             if output.slot is not None and plan.slots[output.slot].kind == "host":
                 self.blocks[at] = plan.slots[output.slot].nbytes
+        self.block_sizes = [(at, size_class(nbytes)) for at, nbytes in self.blocks.items()]
         # Some runtimes finish compiling in the first launch.
-        self.launched = False
+        self.launched = self.used = False
 
 
 class Plans:
@@ -64,44 +74,54 @@ class Plans:
         self._queues, self._fuse, self._limit = queues, fuse, limit
         # The tuning on trial, if any.
         self.forced: Tuning | None = None
-        self._cached: dict[tuple[str, Request], Loaded] = {}
-        self._used: set[Loaded] = set()
+        self._cached: dict[tuple[str, tuple[Any, ...]], Loaded] = {}
+        # For each pipeline and its inputs' dtypes, the plans so far that needed a build.
+        self._cold_plans: Counter[Hashable] = Counter()
         self._lock = threading.Lock()
 
     def __len__(self) -> int:
         return len(self._cached)
 
-    def get(self, pipeline: Pipeline, request: Request, patience: Patience) -> Loaded:
+    def get(self, pipeline: Pipeline, request: tuple[Any, ...], patience: Patience) -> Loaded:
+        """`request` has a Request's fields. A plain tuple is the same key, and quicker to make."""
         key = (cache_key(pipeline), request)
         loaded = self._cached.get(key)
         if loaded is None:
             if patience is not Patience.BUILD:
                 raise TooSlow(Patience.BUILD)
             with self._lock:
-                loaded = self._cached.get(key) or self._keep(key, self._load(pipeline, request))
-        self._used.add(loaded)
+                loaded = self._cached.get(key) or self._keep(key, self._load(pipeline, Request(*request)))
+        loaded.used = True
         return loaded
 
-    def _keep(self, key: tuple[str, Request], loaded: Loaded) -> Loaded:
+    def _keep(self, key: tuple[str, tuple[Any, ...]], loaded: Loaded) -> Loaded:
         """The oldest plans go first, but one that has run since it was last looked at gets another round."""
         tables = loaded.table_bytes + sum(other.table_bytes for other in self._cached.values())
         while self._cached and (len(self._cached) >= _MOST_PLANS or tables > _MOST_TABLE_BYTES):
             oldest = next(iter(self._cached))
             other = self._cached.pop(oldest)
-            if other in self._used:
-                self._used.discard(other)
+            if other.used:
+                other.used = False
                 self._cached[oldest] = other
             else:
                 tables -= other.table_bytes
-        self._used &= set(self._cached.values())
         self._cached[key] = loaded
         return loaded
 
     def _load(self, pipeline: Pipeline, request: Request) -> Loaded:
         target = replace(self.target, tuning=self.forced or self.winners.get(pipeline, request) or self.target.tuning)
+        family = (cache_key(pipeline), request.delivery, *(each.dtype for _, each in request.signatures))
         while True:
+            plan = self._plan(pipeline, request, target)
+            if any(step.kernel and not self.programs.has(step.kernel) for step in plan.steps):
+                if self._cold_plans[family] >= _MOST_COLD_PLANS:
+                    # Sizes keep changing in ways that need new kernels, so all but large tensors now share one.
+                    plan = self._plan(pipeline, request, replace(target, specialise_from=target.specialise_from * 16))
+                if len(self._cold_plans) > 4 * _MOST_PLANS:
+                    self._cold_plans.clear()
+                self._cold_plans[family] += 1
             try:
-                return Loaded(self._plan(pipeline, request, target), request, self.programs, self._limit)
+                return Loaded(plan, request, self.programs, self._limit)
             except GroupTooLarge as error:
                 target = replace(target, max_group=error.largest)
 
@@ -122,4 +142,4 @@ class Plans:
             self._cached = {
                 key: plan for key, plan in self._cached.items() if pipeline and key[0] != cache_key(pipeline)
             }
-            self._used.clear()
+            self._cold_plans.clear()

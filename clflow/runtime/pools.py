@@ -48,6 +48,13 @@ class Key(NamedTuple):
     table: Slot | None = None
 
 
+class Kit:
+    """What one run takes from the pool. `extra` counts the bytes that it holds outside the pool."""
+
+    def __init__(self, keys: Sequence[Key], extra: int) -> None:
+        self.keys, self.extra, self.nbytes = keys, extra, extra + sum(key.nbytes for key in keys)
+
+
 K = TypeVar("K", bound=Hashable)
 
 
@@ -90,48 +97,65 @@ class DevicePool:
     def __init__(self, context: cl.Context, limit: int, make_room: Callable[[], None]) -> None:
         self._context, self.limit, self._make_room = context, limit, make_room
         self._idle: Shelf[Key, Any] = Shelf()
+        # A stream asks for the same kit again and again, so the latest one's sets are kept together.
+        self._last_kit: Kit | None = None
+        self._whole: list[list[Any]] = []
         self._lock = threading.Lock()
         self.nbytes = self.peak = self.in_use = self._most_in_use = self.allocations = 0
 
-    def take(self, keys: Sequence[Key], extra: int, patience: Patience) -> list[Any]:
-        """Memory for each key. `extra` counts bytes that the run holds outside the pool."""
+    def take(self, kit: Kit, patience: Patience) -> list[Any]:
+        """Memory for each of the kit's keys."""
+        keys, extra = kit.keys, kit.extra
         with self._lock:
+            if kit is self._last_kit and self._whole and self.nbytes + extra <= self.limit:
+                self._count(kit, extra)
+                return self._whole.pop()
+            self._break_up()
             found = [self._idle.take(key) for key in keys]
             missing = [at for at, memory in enumerate(found) if memory is None]
-            growth = extra + sum(keys[at].nbytes for at in missing) if missing else extra
+            growth = extra + sum(keys[at].nbytes for at in missing)
             if patience is Patience.NONE and (missing or self.nbytes + growth > self.limit):
                 self._shelve(keys, found)
                 raise TooSlow(Patience.COPY)
-            for key in keys:
-                self.in_use += key.nbytes
-            self.in_use += extra
-            self.nbytes += growth
-            self._most_in_use = max(self._most_in_use, self.in_use)
-            allowed = min(self.limit, max(_IDLE_ALLOWANCE, 4 * self._most_in_use))
-            evicted = self._evict(allowed) if patience is not Patience.NONE else None
-            self.peak = max(self.peak, self.nbytes)
+            allowed = min(self.limit, max(_IDLE_ALLOWANCE, 4 * self._most_in_use, 4 * (self.in_use + kit.nbytes)))
+            evicted = self._evict(allowed - growth) if patience is not Patience.NONE else None
+            self._count(kit, growth)
+            self._last_kit = kit
         del evicted
         try:
             for at in missing:
                 found[at] = self._allocate(keys[at])
         except BaseException:
-            self.give(keys, found, extra)
+            self.give(kit, found)
             raise
         return found
 
-    def give(self, keys: Sequence[Key], memories: Sequence[Any], extra: int) -> None:
-        """The end of a `take`. A memory that is None has left the pool for good."""
+    def _count(self, kit: Kit, growth: int) -> None:
+        self.in_use += kit.nbytes
+        self.nbytes += growth
+        if self.in_use > self._most_in_use:
+            self._most_in_use = self.in_use
+        if self.nbytes > self.peak:
+            self.peak = self.nbytes
+
+    def give(self, kit: Kit, memories: list[Any], whole: bool = False) -> None:
+        """The end of a `take`. Unless they are `whole`, a memory may be None, and has then left for good."""
         with self._lock:
-            self._shelve(keys, memories)
-            self.in_use -= extra
-            self.nbytes -= extra
-            for key, memory in zip(keys, memories):
-                self.in_use -= key.nbytes
-                if memory is None:
-                    self.nbytes -= key.nbytes
+            self.in_use -= kit.nbytes
+            self.nbytes -= kit.extra
+            if whole and kit is self._last_kit:
+                self._whole.append(memories)
+            else:
+                self._shelve(kit.keys, memories)
+                self.nbytes -= sum(key.nbytes for key, memory in zip(kit.keys, memories) if memory is None)
+
+    def _break_up(self) -> None:
+        while self._last_kit and self._whole:
+            self._shelve(self._last_kit.keys, self._whole.pop())
 
     def trim(self) -> None:
         with self._lock:
+            self._break_up()
             evicted = self._evict(0)
         del evicted
 

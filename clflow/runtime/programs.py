@@ -73,6 +73,9 @@ class Programs:
         self.builds += 1
         return program
 
+    def has(self, kernel: Kernel) -> bool:
+        return (kernel.source, kernel.options) in self._built
+
     def load(self, kernel: Kernel, label: str) -> Launcher:
         key = (kernel.source, kernel.options)
         with self._lock:
@@ -146,8 +149,8 @@ class Launcher:
         self._kernel, self._sizes = made, (kernel.global_size, kernel.local_size)
         self._set_number: Callable[[int, Any], None] = getattr(made, "_set_arg_buf", made.set_arg)
         count = len(kernel.memories)
-        self._movable = [at for at, memory in enumerate(kernel.memories) if memory.movable]
-        self._first_start, after_starts = count, count + len(self._movable)
+        movable = [at for at, memory in enumerate(kernel.memories) if memory.movable]
+        self._movable, after_starts = list(enumerate(movable, count)), count + len(movable)
         self._places = [*range(count), *[after_starts] * (kernel.table is not None)]
         for at, scalar in enumerate(kernel.scalars, start=after_starts + (kernel.table is not None)):
             self._set_number(at, scalar)
@@ -163,8 +166,9 @@ class Launcher:
         waits: list[cl.Event] | None,
     ) -> cl.Event:
         with self._lock:
+            set_arg = self._kernel.set_arg
             for place, slot in zip(self._places, slots):
-                self._kernel.set_arg(place, memories[slot])
-            for place, at in enumerate(self._movable, self._first_start):
+                set_arg(place, memories[slot])
+            for place, at in self._movable:
                 self._set_number(place, starts.get(slots[at], 0).to_bytes(8, "little"))
             return cl.enqueue_nd_range_kernel(queue, self._kernel, *self._sizes, None, waits)

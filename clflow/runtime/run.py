@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ import pyopencl as cl
 import pyopencl.array as cla
 
 from clflow.errors import InputError
-from clflow.patience import Patience, TooSlow
+from clflow.patience import NONE, Patience, TooSlow
 from clflow.planner.plan import Output, Step
 from clflow.runtime.binding import Bound, OnDevice
 from clflow.runtime.hostpool import Block
@@ -21,6 +22,8 @@ from clflow.tensor import Array
 if TYPE_CHECKING:
     from clflow.runtime.executor import Executor
     from clflow.runtime.job import Job
+
+_NOTHING: Mapping[str, Any] = MappingProxyType({})
 
 
 class Sink(NamedTuple):
@@ -43,57 +46,61 @@ class Run:
     Dropping an array that a command still uses would crash, and dropping a transfer's event would block.
     """
 
+    # What most runs never set is left to the class, since a stream makes ten thousand of these a second.
+    targets: Mapping[str, OnDevice] = _NOTHING
+    sinks: Mapping[str, Sink] = _NOTHING
+    pooled: list[Any] | None = None
+    memories: Sequence[Any] = ()
+    events: Sequence[cl.Event] = ()
+    failure: BaseException | None = None
+    # The compute queue that the plan's first one stands for.
+    lane = 0
+    admitted = watched = retried = False
+    uploaded = downloaded = 0
+
     def __init__(
-        self,
-        job: Job,
-        executor: Executor,
-        loaded: Loaded,
-        inputs: Mapping[str, Bound],
-        boxes: Mapping[str, Array],
+        self, job: Job, executor: Executor, loaded: Loaded, inputs: Mapping[str, Bound], boxes: Mapping[str, Array]
     ) -> None:
-        self.job, self.executor, self.loaded, self.inputs, self.boxes = job, executor, loaded, inputs, boxes
-        self.targets: Mapping[str, OnDevice] = {}
-        self.sinks: Mapping[str, Sink] = {}
+        self.job, self.executor, self.loaded = job, executor, loaded
+        self.inputs, self.boxes = inputs, boxes
         self.staged: dict[int, Staged] = {}
         self.blocks: dict[int, Block] = {}
-        self.pooled: list[Any] | None = None
-        self.memories: list[Any] = []
-        self.events: list[cl.Event] = []
-        self.failure: BaseException | None = None
-        # The compute queue that the plan's first one stands for.
-        self.lane = 0
-        self.admitted = self.watched = self.retried = False
-        self.uploaded = self.downloaded = 0
 
     def stage(self, patience: Patience, snapshot: bool = False) -> None:
         executor = self.executor
-        for at, feed in enumerate(self.loaded.plan.feeds):
-            if at not in self.staged and feed.way != "on_device":
+        for at, feed in self.loaded.host_feeds:
+            if at not in self.staged:
                 data = [self.boxes[feed.name]] if feed.derive else self.inputs[feed.name].data
                 self.staged[at] = stage(feed, data, executor.host, executor.context, patience, snapshot)
 
     def acquire(self, patience: Patience) -> None:
         """Take the memory that the run needs. If that would be too slow, it can be taken up again later."""
-        loaded, executor = self.loaded, self.executor
-        if patience is Patience.NONE and not loaded.launched:
+        loaded, executor, hurried = self.loaded, self.executor, patience is NONE
+        if hurried and not loaded.launched:
             raise TooSlow(Patience.COPY)
-        self.stage(patience)
-        for at, nbytes in () if self.sinks else loaded.blocks.items():
+        if len(self.staged) < len(loaded.host_feeds):
+            self.stage(patience)
+        for at, size in () if self.sinks else loaded.block_sizes:
             if at not in self.blocks:
-                self.blocks[at] = executor.host.take(nbytes, patience)
+                self.blocks[at] = executor.host.take_sized(size, patience)
         # A copy to or from ordinary memory may not return until it is over.
-        for staged in self.staged.values() if patience is Patience.NONE else ():
+        for staged in self.staged.values() if hurried else ():
             if staged.block and not staged.block.pooled:
                 raise TooSlow(Patience.COPY)
-        self.pooled = executor.pool.take(loaded.keys, loaded.host_bytes, patience)
+        self.pooled = executor.pool.take(loaded.kit, patience)
 
     def on_device(self) -> list[OnDevice]:
         return [*(b.data for b in self.inputs.values() if type(b.data) is OnDevice), *self.targets.values()]
 
     def _bind_slots(self) -> dict[int, int]:
         """Fill `memories`, and give the element at which each slot starts."""
-        loaded, starts = self.loaded, {}
-        memories = self.memories = [None] * len(loaded.plan.slots)
+        loaded = self.loaded
+        starts: dict[int, int] = {}
+        if not loaded.borrows:
+            self.memories = self.pooled or ()
+            return starts
+        memories: list[Any] = [None] * len(loaded.plan.slots)
+        self.memories = memories
         for slot, memory in zip(loaded.pooled, self.pooled or ()):
             memories[slot] = memory
         for at, feed in enumerate(loaded.plan.feeds):
@@ -118,11 +125,12 @@ class Run:
 
     def enqueue(self, before: Sequence[cl.Event]) -> None:
         """`before` are the caller's events, which the first command on each queue waits for."""
-        loaded, events, queues = self.loaded, self.events, self.executor.queues
-        starts, started = self._bind_slots(), set()
-        for step, launcher, flush in zip(loaded.plan.steps, loaded.launchers, loaded.flushes):
-            queue = queues[self.queue_of(step)]
-            waits = [events[at] for at in step.waits] if step.waits else None
+        loaded, queues, lanes = self.loaded, self.executor.queues, self.executor.compute_queues
+        events: list[cl.Event] = []
+        self.events, starts, started = events, self._bind_slots(), set()
+        for step, launcher, flush in loaded.commands:
+            queue = queues[step.queue if step.queue < 0 else (step.queue + self.lane) % lanes]
+            waits = list(map(events.__getitem__, step.waits)) if step.waits else None
             if before and step.queue not in started and step.kind != "upload":
                 waits = [*(waits or ()), *before]
                 started.add(step.queue)
@@ -196,13 +204,10 @@ class Run:
     def release(self, *, keep_inputs: bool = False, trusted: bool = True) -> None:
         """Return the run's memory. Device memory that a failure may have touched is not `trusted`, and is freed."""
         executor = self.executor
-        self.events, self.memories = [], []
+        self.events = self.memories = ()
         if self.pooled is not None:
-            executor.pool.give(
-                self.loaded.keys,
-                self.pooled if trusted else [None] * len(self.pooled),
-                self.loaded.host_bytes,
-            )
+            kept = self.pooled if trusted else [None] * len(self.pooled)
+            executor.pool.give(self.loaded.kit, kept, whole=trusted and not self.loaded.gives_away)
             self.pooled = None
         while self.blocks:
             executor.host.give(self.blocks.popitem()[1])
@@ -210,4 +215,4 @@ class Run:
             if block := self.staged.popitem()[1].block:
                 executor.host.give(block)
         if not keep_inputs:
-            self.inputs, self.targets, self.sinks = {}, {}, {}
+            self.inputs = self.targets = self.sinks = _NOTHING

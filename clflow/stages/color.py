@@ -51,7 +51,7 @@ def _from_yuv8(samples: Sequence[Expr], matrix: str, full: bool) -> Channels:
     y, u, v = (values.convert(sample, "int") for sample in samples)
     u, v = (values.add(chroma, values.literal(-128)) for chroma in (u, v))
     if not full:
-        y = values.apply("max({0} - {1}, {2})", "int", y, values.literal(16), values.literal(0))
+        y = values.apply("MAX({0} - {1}, {2})", "int", y, values.literal(16), values.literal(0))
     exact = _gains(matrix, 1, 1) if full else _gains(matrix, 255 / 219, 255 / 224)
     gains = _OPENCV_601 if matrix == "bt601" and not full else [round(gain * 2**20) for gain in exact]
     mixed = _mix(y, u, v, [values.literal(gain) for gain in gains], values.literal(1 << 19))
@@ -62,7 +62,7 @@ def _from_yuv10(samples: Sequence[Expr], matrix: str, full: bool) -> Channels:
     y, u, v = (values.shift_right(values.convert(sample, "int"), 6) for sample in samples)
     u, v = (values.add(chroma, values.literal(-512)) for chroma in (u, v))
     if not full:
-        y = values.apply("max({0} - {1}, {2})", "int", y, values.literal(64), values.literal(0))
+        y = values.apply("MAX({0} - {1}, {2})", "int", y, values.literal(64), values.literal(0))
     gains = _gains(matrix, 65535 / 1023, 65535 / 1023) if full else _gains(matrix, 65535 / 876, 65535 / 896)
     y, u, v = (values.convert(sample, "float") for sample in (y, u, v))
     mixed = _mix(y, u, v, [values.real(gain) for gain in gains], values.literal(0, "float"))
