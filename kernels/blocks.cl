@@ -4,18 +4,19 @@
 // elements: ACROSS short runs of the source become ALONG short runs of the target. Blocks at an edge step
 // back and overlap their neighbours.
 
+// The lanes of two registers, alternately: those of their low halves, or of their high ones.
 #if LANES == 2
 #define LOW(a, b) (VECTOR)(a.s0, b.s0)
 #define HIGH(a, b) (VECTOR)(a.s1, b.s1)
 #elif LANES == 4
-#define LOW(a, b) (VECTOR)(a.s0, b.s0, a.s1, b.s1)
-#define HIGH(a, b) (VECTOR)(a.s2, b.s2, a.s3, b.s3)
+#define LOW(a, b) SHUFFLE(VECTOR, a, b, LIST4(0, 4, 1, 5))
+#define HIGH(a, b) SHUFFLE(VECTOR, a, b, LIST4(2, 6, 3, 7))
 #elif LANES == 8
-#define LOW(a, b) (VECTOR)(a.s0, b.s0, a.s1, b.s1, a.s2, b.s2, a.s3, b.s3)
-#define HIGH(a, b) (VECTOR)(a.s4, b.s4, a.s5, b.s5, a.s6, b.s6, a.s7, b.s7)
+#define LOW(a, b) SHUFFLE(VECTOR, a, b, LIST8(0, 8, 1, 9, 2, 10, 3, 11))
+#define HIGH(a, b) SHUFFLE(VECTOR, a, b, LIST8(4, 12, 5, 13, 6, 14, 7, 15))
 #else
-#define LOW(a, b) (VECTOR)(a.s0, b.s0, a.s1, b.s1, a.s2, b.s2, a.s3, b.s3, a.s4, b.s4, a.s5, b.s5, a.s6, b.s6, a.s7, b.s7)
-#define HIGH(a, b) (VECTOR)(a.s8, b.s8, a.s9, b.s9, a.sa, b.sa, a.sb, b.sb, a.sc, b.sc, a.sd, b.sd, a.se, b.se, a.sf, b.sf)
+#define LOW(a, b) SHUFFLE(VECTOR, a, b, LIST16(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23))
+#define HIGH(a, b) SHUFFLE(VECTOR, a, b, LIST16(8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31))
 #endif
 
 // log2(LANES) perfect shuffles transpose a square; each is one unpack or zip instruction per register.
@@ -55,8 +56,10 @@ void blocks(PARAMETERS) {
 #pragma unroll 1
             for (int a = 0; a < ACROSS / LANES; a++) {
 #pragma unroll
-                for (int i = 0; i < LANES; i++)
-                    PREFETCH(runs[a * LANES + i] + along + AHEAD);
+                for (int b = 0; b < ALONG; b += 4 * LANES)
+#pragma unroll
+                    for (int i = 0; i < LANES; i++)
+                        PREFETCH(runs[a * LANES + i] + along + AHEAD + b);
 #pragma unroll 1
                 for (int b = 0; b < ALONG; b += LANES) {
                     VECTOR rows[LANES];

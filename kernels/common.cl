@@ -35,6 +35,17 @@ INLINE ushort pixel_to_half(float pixel) {
 // A caller's array may start anywhere, and a plain vector pointer would promise an alignment it lacks.
 #define LOOSE(type) typedef type __attribute__((aligned(1))) loose_##type;
 
+// Picks lanes from two vectors. A vector built lane by lane compiles to code that is several times slower.
+#ifdef __clang__
+#define SHUFFLE(type, a, b, lanes) __builtin_shufflevector(a, b, lanes)
+#else
+#define SHUFFLE(type, a, b, lanes) shuffle2(a, b, (type)(lanes))
+#endif
+// OpenCL C 1.2 has no variadic macros, so these pass a list as one argument.
+#define LIST4(a, b, c, d) a, b, c, d
+#define LIST8(a, b, c, d, e, f, g, h) a, b, c, d, e, f, g, h
+#define LIST16(a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p) a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p
+
 // Stores whole cache lines without reading them first.
 #define STREAM(value, pointer) (*(pointer) = (value))
 #define PREFETCH(pointer)

@@ -44,12 +44,12 @@ class _Run:
     def at(self, constant: int) -> Index:
         return ix.linear(self.index.terms, constant)
 
-    def pieces(self, most: int, aligned: bool) -> Iterator[tuple[int, list[Expr]]]:
-        """Cut into consecutive stretches whose lengths are powers of two, up to `most`."""
+    def aligned_pieces(self, most: int) -> Iterator[tuple[int, list[Expr]]]:
+        """Cut into consecutive stretches whose lengths are powers of two, up to `most`, and divide their starts."""
         left = dict(self.by_offset)
         while left:
             start, count = next(iter(left)), most
-            while (aligned and start % count) or any(start + k not in left for k in range(count)):
+            while start % count or any(start + k not in left for k in range(count)):
                 count //= 2
             yield start, [left.pop(start + k) for k in range(count)]
 
@@ -75,7 +75,7 @@ class Accesses:
         return f"({self._body.source.pointer(memory)} + ({self._body.first_lane(index, memory)}))"
 
     def _aligned_pieces(self, run: _Run) -> Iterator[tuple[int, list[Expr]]]:
-        return run.pieces(alignment(run.memory, run.index) if self._join else 1, aligned=True)
+        return run.aligned_pieces(alignment(run.memory, run.index) if self._join else 1)
 
     def load(self, loads: Sequence[Expr]) -> None:
         body, run = self._body, _Run(loads)
@@ -112,36 +112,67 @@ class Accesses:
             chunks = [body.declare(vector, f"*(__global const loose_{vector} *)({pointer} + {at})") for at in starts]
             for offset, load in together.items():
                 places = [offset - start + step * lane for lane in range(width)]
-                lanes = ", ".join(f"{chunks[at // width]}.s{at - starts[at // width]:x}" for at in places)
-                body.bind(load, chunks[0] if step == 1 else body.declare(vector, f"({vector})({lanes})"))
+                picks = [(chunks[at // width], at - starts[at // width]) for at in places]
+                body.bind(load, self._shuffled(vector, picks))
+
+    def _shuffled(self, vector: str, picks: Sequence[tuple[str, int]]) -> str:
+        """A vector whose lanes are these lanes of other vectors, taking in one of those at a time."""
+        first, *others = dict.fromkeys(name for name, _ in picks)
+        result, lanes, width = first, [lane if name == first else 0 for name, lane in picks], len(picks)
+        for other in others or [first] * (lanes != list(range(width))):
+            lanes = [width + lane if name == other else own for (name, lane), own in zip(picks, lanes)]
+            listed = f"LIST{width}({', '.join(map(str, lanes))})"
+            result, lanes = (
+                self._body.declare(vector, f"SHUFFLE({vector}, {result}, {other}, {listed})"),
+                [*range(width)],
+            )
+        return result
 
     def _lane_addresses(self, run: _Run, start: int) -> list[str]:
         body = self._body
         even, uneven, step = body.split(run.index)
-        pointer = body.declare(
-            f"__global {run.memory.ctype} *",
-            f"(__global {run.memory.ctype} *){self._address(run.memory, ix.linear(even, start))}",
-            qualifier="",
-        )
+        type = f"__global {run.memory.ctype} *"
+        pointer = f"({type}){self._address(run.memory, ix.linear(even, start))}"
+        if any(atom in body.taps for atom, _ in even):
+            # Seeing through this, a compiler would step a pointer per lane, and run out of registers.
+            pointer = body.declare(f"{type} volatile", pointer, qualifier="")
+        pointer = body.declare(type, pointer, qualifier="")
         lanes = [pointer] * body.width
         if step:
             stride = body.source.scalar((run.memory, run.index.terms, "lane"), step)
             lanes = [f"{address} + {stride} * {lane}" for lane, address in enumerate(lanes)]
         if uneven:
             offsets = body.sum_of(uneven, run.memory, vector=True)
+            if ix.linear(uneven).low >= 0:
+                # An unsigned lane needs no sign extension to be added to a pointer.
+                offsets = f"as_u{body.ctype('idx', True)}({offsets})"
             lanes = [f"{address} + {offsets}.s{lane:x}" for lane, address in enumerate(lanes)]
         return lanes
 
     def _gather(self, run: _Run) -> None:
         """Lanes that lie anywhere. Small neighbours, such as U and V, are fetched as one word."""
         body, size = self._body, run.memory.itemsize
-        for start, piece in run.pieces(max(4 // size, 1), aligned=False):
-            word = BITS[size * len(piece)]
+        left = dict(run.by_offset)
+        while left:
+            start, count = next(iter(left)), 1
+            while (count + 1) * size <= 4 and start + count in left:
+                count += 1
+            piece, word = [left.pop(start + at) for at in range(count)], BITS.get(size * count, "uint")
+            if count == 3:
+                self._require_room(run, start + 3)
             lanes = ", ".join(f"*(__global const loose_{word} *)({at})" for at in self._lane_addresses(run, start))
             words = body.declare(word, f"({body.ctype(word, True)})({lanes})", True)
             for at, load in enumerate(piece):
                 text = f"convert_{body.ctype(load.type, True)}({words} >> {at * size * 8})"
-                body.bind(load, body.declare(load.type, text, True) if len(piece) > 1 else words)
+                body.bind(load, body.declare(load.type, text, True) if count > 1 else words)
+
+    def _require_room(self, run: _Run, offset: int) -> None:
+        """An RGB pixel is fetched with the byte after it, so lanes near the buffer's end go singly."""
+        body = self._body
+        even, uneven, step = body.split(run.index)
+        farthest = ix.linear(uneven).high + max(step, 0) * (body.width - 1) + offset
+        limit = body.source.scalar((run.memory, run.at(offset), "room"), run.memory.length - farthest)
+        body.line(f"if ({body.sum_of(even, run.memory)} >= {limit}) return false;")
 
     def store(self, stores: Sequence[Expr]) -> None:
         body = self._body
@@ -184,10 +215,10 @@ class Accesses:
                     body.line(f"*({address}) = {value}.s{lane:x};")
                 continue
             parts = [body.declare(vector, body.name(left.pop(start + k).args[2], True)) for k in range(step)]
-            lanes = [f"{part}.s{lane:x}" for lane in range(width) for part in parts]
+            lanes = [(part, lane) for lane in range(width) for part in parts]
             address = self._address(run.memory, run.at(start))
             for at in range(step):
-                value = parts[0] if step == 1 else f"({vector})({', '.join(lanes[at * width : (at + 1) * width])})"
+                value = self._shuffled(vector, lanes[at * width : (at + 1) * width])
                 if self._stream and start % width == 0:
                     body.line(f"STREAM({value}, (__global {vector} *){address} + {at});")
                 else:

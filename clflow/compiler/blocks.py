@@ -11,6 +11,8 @@ from clflow.ir.expr import BITS
 from clflow.tensor import ceil_div
 
 _LINE = 64
+# Lines a multiple of this apart compete for the same few places in a second-level cache.
+_CACHE_WAY = 64 << 10
 
 
 def _length(axes: list[Axis]) -> int:
@@ -41,7 +43,9 @@ def blocks(copy: Permutation, target: Target) -> Kernel | None:
     """None unless both sides have runs of at least one register, on different axes."""
     copy = copy.widened(8)
     lanes = 16 // copy.source_size
-    wanted = max(target.tuning.line_bytes // copy.target_size, lanes), _LINE // copy.source_size
+    # Crowded runs evict each other's prefetched lines, so each is read for longer at a time.
+    crowded = copy.axes[0].source * copy.source_size % _CACHE_WAY == 0
+    wanted = max(target.tuning.line_bytes // copy.target_size, lanes), _LINE * (4 if crowded else 1) // copy.source_size
     across, along, rest = _groups(copy, lanes, wanted)
     lengths = _length(across), _length(along)
     if min(lengths) < lanes:
@@ -60,7 +64,9 @@ def blocks(copy: Permutation, target: Target) -> Kernel | None:
     source = Source(target, copy.target, copy.magnitude)
     copy.write_map(source, lanes)
     vectors = [f"{BITS[size]}{lanes}" for size in (copy.source_size, copy.target_size)]
-    source.define(LANES=lanes, ACROSS=sides[0], ALONG=sides[1], AHEAD=2 * sides[1], STREAMING=int(streaming))
+    source.define(
+        LANES=lanes, ACROSS=sides[0], ALONG=sides[1], AHEAD=sides[1] * (1 if crowded else 2), STREAMING=int(streaming)
+    )
     source.define(VECTOR=vectors[0], LOOSE_VECTOR=f"loose_{vectors[0]}")
     source.define(TARGET_VECTOR=vectors[1], LOOSE_TARGET_VECTOR=f"loose_{vectors[1]}")
     source.define_sizes(

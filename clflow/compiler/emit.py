@@ -49,6 +49,8 @@ class Body:
         self._accesses = Accesses(self, join, stream)
         self._straight = straight
         self._count = 0
+        # The variables of the sums that are written as loops.
+        self.taps: set[Expr] = set()
 
     def varies(self, expr: Expr) -> bool:
         return self.lane in expr.variables
@@ -181,6 +183,7 @@ class Body:
         name = f"{results[0]}_tap"
         with self.block(f"for (idx {name} = 0; {name} < {self._names[count]}; {name}++)"):
             self.bind(tap, name)
+            self.taps.add(tap)
             self.write(total.args[2] for total in sums)
             for result, total in zip(results, sums):
                 self.line(f"{result} += {self.name(total.args[2], self.varies(total))};")

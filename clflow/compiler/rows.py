@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from clflow.compiler.emit import Body
+from clflow.compiler.neighbours import pair_chroma
 from clflow.compiler.nest import Nest, crossing_loop
 from clflow.compiler.source import Digit, Kernel, Source, coordinates, remaining_digits
 from clflow.compiler.target import Target
@@ -69,6 +70,6 @@ def rows(nest: Nest, target: Target) -> Kernel:
     source.function("void", "one", "const idx piece, const idx x", [*lines, *one.lines])
     if width > 1:
         many = Body(source, {**bound, lane: "x"}, lane, width, stream=_streams(nest, target, width))
-        many.stores(nest.stores)
+        many.stores(pair_chroma(nest.stores, lane) if nest.gathers else nest.stores)
         source.function("bool", "many", "const idx piece, const idx x", [*lines, *many.lines, "return true;"])
     return source.finish("rows", ceil_div(pieces, batch), 1)

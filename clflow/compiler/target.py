@@ -17,7 +17,7 @@ class Tuning:
     # GPU: the bytes that one item stores at once in a resize.
     resample_bytes: int = 4
     # CPU: the bytes of the target that a register block writes in one run.
-    line_bytes: int = 128
+    line_bytes: int = 256
 
 
 # The default comes first.
@@ -25,12 +25,12 @@ TUNINGS = {
     "gpu": (
         Tuning(),
         Tuning(group=128, tile_bytes=8192),
-        Tuning(group=64, tile_bytes=4096, flight_bytes=16),
+        Tuning(group=64, tile_bytes=4096, flight_bytes=32),
         Tuning(group=128, tile_bytes=16384, flight_bytes=64, resample_bytes=8),
-        Tuning(tile_bytes=8192, flight_bytes=16, resample_bytes=1),
+        Tuning(tile_bytes=8192, resample_bytes=1),
         Tuning(group=512, tile_bytes=32768, resample_bytes=16),
     ),
-    "cpu": (Tuning(), Tuning(line_bytes=64), Tuning(line_bytes=256)),
+    "cpu": (Tuning(), Tuning(line_bytes=64), Tuning(line_bytes=128)),
 }
 
 

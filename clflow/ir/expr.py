@@ -30,6 +30,8 @@ class Memory:
     movable: bool = False
     # Whether the first element is known to lie on a 16-byte boundary.
     aligned: bool = True
+    # The elements that are known to exist from the first on.
+    length: int = 0
     # A caller's `out=` target, whose place in host memory is unknown.
     borrowed: bool = False
 

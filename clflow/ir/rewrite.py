@@ -24,6 +24,16 @@ def substitute(roots: Sequence[Expr], changes: Mapping[Expr, Index]) -> list[Exp
     return [done[root] for root in roots]
 
 
+def replace(roots: Sequence[Expr], changes: Mapping[Expr, Expr]) -> list[Expr]:
+    """Put equal values in the place of some expressions."""
+    done = dict(changes)
+    for expr in walk(roots, lambda expr: () if expr in changes else expr.args):
+        args = [done.get(arg, arg) for arg in expr.args]
+        if expr not in done and args != list(expr.args):
+            done[expr] = _rebuild(expr, args)
+    return [done.get(root, root) for root in roots]
+
+
 def _rebuild(expr: Expr, args: list[Expr]) -> Expr:
     if isinstance(expr, Index):
         terms: list[tuple[Expr, int]] = []

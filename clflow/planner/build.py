@@ -74,6 +74,7 @@ class _Builder:
                 f"{label}: needs a buffer of {slot.nbytes:,} bytes, but the device's largest is "
                 f"{self.target.max_allocation:,}"
             )
+        memory.length = slot.nbytes // memory.itemsize
         self.tensor_of[memory] = len(self.tensors)
         self.tensors.append(slot)
         return len(self.tensors) - 1

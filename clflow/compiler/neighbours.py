@@ -1,0 +1,36 @@
+"""Lets one gather serve two neighbouring pixels whose chroma is either the same sample or the one before."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import cast
+
+from clflow.ir import index as ix
+from clflow.ir import values
+from clflow.ir.expr import Expr, walk
+from clflow.ir.index import Index
+from clflow.ir.rewrite import replace
+
+
+def _halved(load: Expr, lane: Expr) -> Iterator[tuple[Expr, int]]:
+    """The terms of a load's offset that halve a looked-up position, and step by two bytes at most."""
+    for atom, factor in cast(Index, load.args[0]).terms:
+        if atom.op == "quotient" and atom.data == (2, True) and lane in atom.variables:
+            if 0 < factor * load.data.itemsize <= 2:
+                yield atom, factor
+
+
+def pair_chroma(stores: Sequence[Expr], lane: Expr) -> Sequence[Expr]:
+    """Where both x / 2 and (x + 1) / 2 are read, the first becomes a choice between the second and the sample
+    before that. Those two lie side by side, and so are fetched together."""
+    loads = {expr: None for expr in walk(stores) if expr.op == "load"}
+    changes: dict[Expr, Expr] = {}
+    for load in loads:
+        for atom, factor in _halved(load, lane):
+            half, odd = ix.divide(cast(Index, atom.args[0]) + 1, 2, baked=True)
+            offset = cast(Index, load.args[0]) + (half - ix.of(atom)) * factor
+            following = values.load(load.data, offset)
+            # The sample before is read even where it is not chosen, so it must be inside the buffer.
+            if following in loads and following not in changes and offset.low >= factor:
+                changes[load] = values.choose(odd, [values.load(load.data, offset - factor), following])
+    return replace(stores, changes) if changes else stores
