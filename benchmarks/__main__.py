@@ -9,11 +9,19 @@ from importlib import metadata
 from pathlib import Path
 
 import clflow
-from benchmarks import cpu, gpu, latency, losses, report, streams
+from benchmarks import cpu, gpu, latency, losses, overlap, report, streams
 from clflow.patience import cores
 
 SUITES = {
-    "gpu": [gpu.permutes, gpu.random_permutes, gpu.moves, gpu.cameras, streams.camera_streams, gpu.huge_permute],
+    "gpu": [
+        gpu.permutes,
+        gpu.random_permutes,
+        gpu.moves,
+        gpu.cameras,
+        streams.camera_streams,
+        overlap.overlap,
+        gpu.huge_permute,
+    ],
     "cpu": [cpu.permutes, cpu.cameras, cpu.scaling],
 }
 

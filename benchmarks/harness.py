@@ -21,6 +21,8 @@ class Table:
     columns: list
     rows: list = field(default_factory=list)
     verdicts: list = field(default_factory=list)
+    # For a picture of a trace: (track, run, start, length), in microseconds.
+    spans: list = field(default_factory=list)
 
     def add(self, *cells):
         self.rows.append(list(cells))

@@ -12,7 +12,12 @@ import pyopencl as cl
 import clflow
 from benchmarks.harness import Table, check, noise
 
-_SOURCE = "kernel void transpose(global const float *x, global float *y) { int i = get_global_id(0); y[i] = x[i % 8 * 8 + i / 8]; }"
+_SOURCE = """
+kernel void transpose(global const float *x, global float *y) {
+    const int i = get_global_id(0);
+    y[i] = x[i % 8 * 8 + i / 8];
+}
+"""
 _TRANSPOSE = {"inputs": {"x": {}}, "stages": [{"op": "transpose"}]}
 
 
@@ -91,16 +96,20 @@ async def _large_inputs(engine, x):
 
 
 async def _cancel_storm(engine):
-    frame, rng = noise((1620, 1920), "uint8"), np.random.default_rng(0)
-    tasks = []
-    for _ in range(600):
-        tasks += [
-            asyncio.ensure_future(asyncio.wait_for(engine.run("camera_nv12", frame), wait))
-            for wait in rng.random(3) * 0.004
-        ]
-        await asyncio.sleep(0.001)
-    outcomes = await asyncio.gather(*tasks, return_exceptions=True)
-    assert all(isinstance(outcome, clflow.Result | TimeoutError) for outcome in outcomes)
+    frame, rng, cancelled = noise((1620, 1920), "uint8"), np.random.default_rng(0), []
+
+    async def hurried(seconds):
+        try:
+            await asyncio.wait_for(engine.run("camera_nv12", frame), seconds)
+        except TimeoutError:
+            cancelled.append(seconds)
+
+    async with asyncio.TaskGroup() as tasks:
+        for _ in range(1000):
+            for seconds in rng.random(4) * 0.001:
+                tasks.create_task(hurried(seconds))
+            await asyncio.sleep(0.001)
+    assert len(cancelled) > 1000, "too few runs were cancelled to call it a storm"
 
 
 async def _latency(device):
@@ -119,7 +128,7 @@ async def _latency(device):
         for name, work in [
             ("cold builds", lambda: _cold_builds(engine)),
             ("256 MB inputs", lambda: _large_inputs(engine, large)),
-            ("1,800 runs with 0 to 4 ms timeouts", lambda: _cancel_storm(engine)),
+            ("4,000 runs with timeouts under 1 ms", lambda: _cancel_storm(engine)),
         ]:
             late = np.percentile(await _tick_gaps(work()), 99) * 1e3
             table.add(f"ticker through {name}", late)

@@ -66,9 +66,30 @@ def _chart(results):
     figure.savefig(DOCS / "permutes.png", dpi=100)
 
 
+def _trace_picture(results):
+    pyplot = peer("matplotlib.pyplot")
+    result = next((result for result in results if "overlap" in result["tables"]), None)
+    if not (pyplot and result):
+        return
+    spans = result["tables"]["overlap"]["spans"]
+    tracks = sorted({track for track, *_ in spans}, key=lambda track: (track != "upload", track))
+    figure, panel = pyplot.subplots(figsize=(9, 2.4), layout="constrained")
+    for track, run, start, length in spans:
+        colour = pyplot.get_cmap("tab10")(run % 10)
+        panel.barh(tracks.index(track), length / 1e3, 0.7, start / 1e3, color=colour, edgecolor=colour)
+        if not track.startswith("compute"):
+            panel.text((start + length / 2) / 1e3, tracks.index(track), run, ha="center", va="center", color="white")
+    panel.set_yticks(range(len(tracks)), tracks)
+    panel.invert_yaxis()
+    panel.set_xlabel("milliseconds; one colour and number per item of the stream")
+    panel.set_title(result["name"], fontsize=10, loc="left")
+    figure.savefig(DOCS / "trace.png", dpi=100)
+
+
 def write(folder):
     results = [json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))]
     results.sort(key=lambda result: result["kind"] == "cpu")
     page, body = DOCS / "performance.md", "\n\n".join(map(_section, results))
     page.write_text(_MARKS.sub(lambda found: f"{found[1]}\n{body}\n\n{found[2]}", page.read_text()))
     _chart(results)
+    _trace_picture(results)

@@ -149,7 +149,7 @@ def test_a_large_copy_is_split_among_threads(monkeypatch):
     parts, hand_over = [], staging.hand_over
     monkeypatch.setattr(staging, "cores", lambda: 8)
     monkeypatch.setattr(staging, "hand_over", lambda *given: parts.append(1) or hand_over(*given))
-    source = noise((3, 1001, 1501), "uint8")[:, ::-1]
+    source = noise((3, 2001, 3001), "uint8")[:, ::-1]
     target = np.zeros(source.shape, source.dtype)
     staging.copy(target, source)
     assert_same(target, source)

@@ -179,9 +179,8 @@ class Accesses:
         if stores[0].op == "write":
             for write in stores:
                 x, y, *lanes = (body.name(arg) for arg in write.args[1:])
-                body.line(
-                    f"write_imagef({body.source.pointer(write.data)}, (int2)((int){x}, (int){y}), (float4)({', '.join(lanes)}));"
-                )
+                place, pixel = f"(int2)((int){x}, (int){y})", f"(float4)({', '.join(lanes)})"
+                body.line(f"write_imagef({body.source.pointer(write.data)}, {place}, {pixel});")
             return
         for group in grouped(stores, lambda store: access(store).offset.terms).values():
             run = _Run(group)

@@ -15,9 +15,9 @@ from clflow.ir.rewrite import replace
 def _halved(load: Expr, lane: Expr) -> Iterator[tuple[Expr, int]]:
     """The terms of a load's offset that halve a looked-up position, and step by two bytes at most."""
     for atom, factor in cast(Index, load.args[0]).terms:
-        if atom.op == "quotient" and atom.data == (2, True) and lane in atom.variables:
-            if 0 < factor * load.data.itemsize <= 2:
-                yield atom, factor
+        halves = atom.op == "quotient" and atom.data == (2, True)
+        if halves and lane in atom.variables and 0 < factor * load.data.itemsize <= 2:
+            yield atom, factor
 
 
 def pair_chroma(stores: Sequence[Expr], lane: Expr) -> Sequence[Expr]:

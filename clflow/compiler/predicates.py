@@ -45,7 +45,10 @@ def _guard(paths: list[Path]) -> Expr:
 
 
 def without_branches(stores: Sequence[Expr]) -> list[Expr] | None:
-    """Equal stores in which only reads are conditional; or None, if an address depends on a read or a guard grows too long."""
+    """Equal stores in which only reads are conditional.
+
+    None if an address depends on a read, or a guard grows too long.
+    """
     order = list(walk(stores))
     if any(expr.op in ("position", "sum") for expr in order):
         return None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -74,7 +73,9 @@ def is_batch(value: Any, holds_boxes: bool) -> bool:
     return not isinstance(value[0], list | tuple)
 
 
-_dense = functools.lru_cache(256)(Signature)
+def bytes_of(contiguous: Array) -> Array:
+    flat = contiguous.ravel()
+    return flat if flat.dtype is _BYTE else flat.view(_BYTE)
 
 
 def bind(value: Any, spec: Input, patience: Patience) -> Bound:
@@ -96,7 +97,7 @@ def bind(value: Any, spec: Input, patience: Patience) -> Bound:
     if dtype.hasobject or not dtype.itemsize:
         raise InputError(f"dtype {dtype} is not supported: elements must be plain data of 1, 2, 4 or 8 bytes")
     if value.flags.c_contiguous and dtype.isnative:
-        return Bound(_dense(value.shape, dtype), value.ravel().view(_BYTE))
+        return Bound(Signature(value.shape, dtype), bytes_of(value))
     if not dtype.isnative or spec.image or spec.format in YUV_FORMATS or any(s % dtype.itemsize for s in value.strides):
         return Bound(Signature(value.shape, dtype.newbyteorder("="), None, "parts"), [value])
     # The kernel follows the strides, so a transposed or reversed view moves at the speed of a plain copy.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import threading
 from queue import SimpleQueue
@@ -30,6 +31,7 @@ from clflow.tensor import Array, Shape
 
 # The inbox of runs that failed or have nothing to wait for, which must not queue behind the others.
 _ASIDE = -3
+_EXPRESS_QUEUES = 4
 _STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
 _OUT_OF_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
 
@@ -56,7 +58,11 @@ class Executor:
         self.compute_queues, self.depth = settings.compute_queues, settings.depth
         self.target: Target = devices.target_of(device)
         properties: Any = cl.command_queue_properties.PROFILING_ENABLE if settings.profile else 0
-        numbers = (UPLOAD, DOWNLOAD, *range(self.compute_queues))
+        # Across a bus, a polled run goes whole on one of these. Runs overlap as well as on queues by role, and
+        # need no events between queues, which take a fifth of the host's time for a frame.
+        express = range(self.compute_queues, self.compute_queues + _EXPRESS_QUEUES * (self.target.memory == "device"))
+        self._express = itertools.cycle(express) if express else None
+        numbers = (UPLOAD, DOWNLOAD, *range(self.compute_queues), *express)
         self.queues = {number: cl.CommandQueue(context, device, properties) for number in numbers}
         self.user_queue, self._service_queue = (
             cl.CommandQueue(context, device),
@@ -154,7 +160,7 @@ class Executor:
             return False
         try:
             for at in run.loaded.tails:
-                status = run.events[at].get_info(_STATUS)
+                status: Any = run.events[at].get_info(_STATUS)
                 if status > 0:
                     return True
                 if status < 0:
@@ -205,11 +211,14 @@ class Executor:
                     return
             if job.done or self.lost:
                 raise DeviceError(self.refusal or "the run was cancelled")
+            may_poll = may_poll and job.polled and run.loaded.nbytes <= self._poll_bytes
             if job.touches_device:
                 self._writers.enqueue(run)
+            elif may_poll and self._express and run.loaded.one_lane:
+                run.enqueue_whole(next(self._express))
             else:
                 run.enqueue(())
-            if may_poll and run.loaded.nbytes <= self._poll_bytes:
+            if may_poll:
                 with self._lock:
                     if job.polled and not (self._waiting or self.refusal):
                         run.watched = self._unwatched[run] = True

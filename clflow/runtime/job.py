@@ -18,6 +18,7 @@ from clflow.result import Result
 from clflow.runtime import batch, binding
 from clflow.runtime.binding import Bound, OnDevice
 from clflow.runtime.run import Run
+from clflow.signature import Signature
 from clflow.tensor import Array
 
 if TYPE_CHECKING:
@@ -50,19 +51,6 @@ def least_loaded(executors: Sequence[Executor], places: Sequence[OnDevice], even
 class Job:
     """`notify` is called once, from any thread, when `result` or `error` is set; never after `cancel`."""
 
-    # What most jobs never set is left to the class, since a stream makes ten thousand of these a second.
-    runs: Sequence[Run] = ()
-    done = False
-    result: Result | None = None
-    error: BaseException | None = None
-    # Whether the engine's counters and trace see it.
-    counted = True
-    # Whether the caller promises to `poll` until it is done, or else to call `watch` or `cancel`.
-    polled = False
-    _joined: dict[str, Any] | None = None
-    _left = 0
-    _chosen: Executor | None = None
-
     def __init__(
         self,
         executors: Sequence[Executor],
@@ -79,6 +67,17 @@ class Job:
         self.touches_device = out is not None or wait_for != ()
         self.number = next(_numbers)
         self._lock = threading.Lock()
+        self.runs: Sequence[Run] = ()
+        self.done = False
+        self.result: Result | None = None
+        self.error: BaseException | None = None
+        # Whether the engine's counters and trace see it.
+        self.counted = True
+        # Whether the caller promises to `poll` until it is done, or else to call `watch` or `cancel`.
+        self.polled = False
+        self._joined: dict[str, Any] | None = None
+        self._left = 0
+        self._chosen: Executor | None = None
 
     @property
     def started(self) -> bool:
@@ -102,9 +101,7 @@ class Job:
         except Exception as error:
             self.fail(error)
             return
-        runs = self.runs
-        self._left = len(runs)
-        for run in runs:
+        for run in self.runs:
             run.executor.submit(run, patience)
         if self.done:
             self._withdraw()
@@ -151,14 +148,26 @@ class Job:
 
     def plan(self, patience: Patience, snapshot: bool = False) -> None:
         """Check the inputs and find their plans. Nothing is enqueued."""
-        if self.runs:
+        if self.runs or self._plan_as_before(snapshot):
             return
         given, lists = binding.named(self._inputs, self.pipeline.inputs), []
         for name, value in given.items():
             if type(value) is not np.ndarray and binding.is_batch(value, name in box_inputs(self.pipeline)):
                 lists.append(name)
         if not lists:
-            self.runs = [self._plan_run(given, "device" if self.on_device else "host", patience, snapshot)]
+            run = self._plan_run(given, "device" if self.on_device else "host", patience, snapshot)
+            self.runs = [run]
+            if len(self._executors) == len(given) == 1 and not (self.touches_device or run.boxes):
+                ((name, bound),) = run.inputs.items()
+                if bound.signature == Signature(bound.signature.shape, bound.signature.dtype):
+                    run.executor.plans.latest = (
+                        self.pipeline,
+                        snapshot,
+                        self.on_device,
+                        name,
+                        bound.signature,
+                        run.loaded,
+                    )
         elif patience is Patience.NONE:
             raise TooSlow(Patience.COPY)
         else:
@@ -172,8 +181,32 @@ class Job:
                 except InputError as error:
                     raise type(error)(f"item {item} of the batch: {error}") from None
             self._joined = batch.join(runs, self.on_device, {} if self._out is None else self._out)
-            self.runs = runs
+            self.runs, self._left = runs, len(runs)
         self._inputs = None
+
+    def _plan_as_before(self, snapshot: bool) -> bool:
+        """The usual frame is one plain array just like the last, whose checks and plan then still hold."""
+        executor = self._executors[0]
+        latest = executor.plans.latest
+        if latest is None or self.touches_device or executor.refusal:
+            return False
+        pipeline, was_snapshot, on_device, name, signature, loaded = latest
+        value = self._inputs
+        if type(value) is dict and len(value) == 1:
+            value = value.get(name)
+        if not (
+            pipeline is self.pipeline
+            and type(value) is np.ndarray
+            and value.shape == signature.shape
+            and value.dtype is signature.dtype
+            and value.flags.c_contiguous
+            and was_snapshot == snapshot
+            and on_device == self.on_device
+        ):
+            return False
+        self.runs = [Run(self, executor, loaded, {name: Bound(signature, binding.bytes_of(value))}, {})]
+        self._inputs = None
+        return True
 
     def _plan_run(
         self,

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyopencl as cl
-import pyopencl.array as cla
 
 from clflow.patience import cores, workers
 from clflow.pipeline import Pipeline, box_inputs
@@ -62,9 +61,9 @@ def threaded_copy_seconds(nbytes: int, repeats: int = 9) -> float:
 def device_copy_seconds(engine: Engine, nbytes: int, repeats: int = 9) -> float:
     """The driver's own copy from one buffer to another, by the device's clock."""
     queue = cl.CommandQueue(engine.context, engine.device.cl_device, cl.command_queue_properties.PROFILING_ENABLE)
-    source = cla.to_device(queue, random_bytes(nbytes))
-    target = cla.empty_like(source)
-    events = [cl.enqueue_copy(queue, target.base_data, source.base_data) for _ in range(repeats + 2)]
+    source, target = (cl.Buffer(engine.context, cl.mem_flags.READ_WRITE, nbytes) for _ in range(2))
+    cl.enqueue_copy(queue, source, random_bytes(nbytes))
+    events = [cl.enqueue_copy(queue, target, source) for _ in range(repeats + 2)]
     queue.finish()
     return statistics.median((event.profile.end - event.profile.start) * 1e-9 for event in events[2:])
 
@@ -85,7 +84,7 @@ def transfer_seconds(engine: Engine, up: int, down: int, frames: int = 200) -> f
         events = []
         for frame in range(frames):
             for queue, pairs in lanes:
-                events.append(cl.enqueue_copy(queue, *pairs[frame % 4], is_blocking=False))  # type: ignore[call-overload]
+                events.append(cl.enqueue_copy(queue, *pairs[frame % 4], is_blocking=False))
                 queue.flush()
         for queue, _ in lanes:
             queue.finish()

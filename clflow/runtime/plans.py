@@ -18,6 +18,7 @@ from clflow.planner.plan import Plan, Request, Slot
 from clflow.runtime.pools import Key, Kit, size_class
 from clflow.runtime.programs import GroupTooLarge, Programs
 from clflow.runtime.winners import Winners
+from clflow.signature import Signature
 
 _MOST_PLANS = 256
 _MOST_COLD_PLANS = 5
@@ -51,6 +52,7 @@ class Loaded:
         # The run is over when these are. A queue is flushed after its last step, and before another waits on it.
         self.tails = sorted(set(last.values()) - awaited)
         flushes = [at in awaited or at in self.tails for at in range(len(plan.steps))]
+        self.one_lane = all(step.queue <= 0 for step in plan.steps)
         self.commands = list(zip(plan.steps, self.launchers, flushes))
         # The feeds that come from the host, and whether any slot is filled by something other than the pool.
         self.host_feeds = [(at, feed) for at, feed in enumerate(plan.feeds) if feed.way != "on_device"]
@@ -74,6 +76,8 @@ class Plans:
         self._queues, self._fuse, self._limit = queues, fuse, limit
         # The tuning on trial, if any.
         self.forced: Tuning | None = None
+        # The last run on one plain array: its pipeline, snapshot, on_device, input name, signature and plan.
+        self.latest: tuple[Pipeline, bool, bool, str, Signature, Loaded] | None = None
         self._cached: dict[tuple[str, tuple[Any, ...]], Loaded] = {}
         # For each pipeline and its inputs' dtypes, the plans so far that needed a build.
         self._cold_plans: Counter[Hashable] = Counter()
@@ -139,6 +143,7 @@ class Plans:
 
     def forget(self, pipeline: Pipeline | None = None) -> None:
         with self._lock:
+            self.latest = None
             self._cached = {
                 key: plan for key, plan in self._cached.items() if pipeline and key[0] != cache_key(pipeline)
             }

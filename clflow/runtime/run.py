@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -16,6 +15,7 @@ from clflow.planner.plan import Output, Step
 from clflow.runtime.binding import Bound, OnDevice
 from clflow.runtime.hostpool import Block
 from clflow.runtime.plans import Loaded
+from clflow.runtime.programs import Launcher
 from clflow.runtime.staging import Staged, stage
 from clflow.tensor import Array
 
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from clflow.runtime.executor import Executor
     from clflow.runtime.job import Job
 
-_NOTHING: Mapping[str, Any] = MappingProxyType({})
+_NOTHING: Mapping[str, Any] = {}
 
 
 class Sink(NamedTuple):
@@ -46,18 +46,6 @@ class Run:
     Dropping an array that a command still uses would crash, and dropping a transfer's event would block.
     """
 
-    # What most runs never set is left to the class, since a stream makes ten thousand of these a second.
-    targets: Mapping[str, OnDevice] = _NOTHING
-    sinks: Mapping[str, Sink] = _NOTHING
-    pooled: list[Any] | None = None
-    memories: Sequence[Any] = ()
-    events: Sequence[cl.Event] = ()
-    failure: BaseException | None = None
-    # The compute queue that the plan's first one stands for.
-    lane = 0
-    admitted = watched = retried = False
-    uploaded = downloaded = 0
-
     def __init__(
         self, job: Job, executor: Executor, loaded: Loaded, inputs: Mapping[str, Bound], boxes: Mapping[str, Array]
     ) -> None:
@@ -65,6 +53,18 @@ class Run:
         self.inputs, self.boxes = inputs, boxes
         self.staged: dict[int, Staged] = {}
         self.blocks: dict[int, Block] = {}
+        self.targets: Mapping[str, OnDevice] = _NOTHING
+        self.sinks: Mapping[str, Sink] = _NOTHING
+        self.pooled: list[Any] | None = None
+        self.memories: Sequence[Any] = ()
+        self.events: Sequence[cl.Event] = ()
+        self.failure: BaseException | None = None
+        # The compute queue that the plan's first one stands for.
+        self.lane = 0
+        # The queue that takes every step, if the run went whole on one.
+        self.only_queue: int | None = None
+        self.admitted = self.watched = self.retried = False
+        self.uploaded = self.downloaded = 0
 
     def stage(self, patience: Patience, snapshot: bool = False) -> None:
         executor = self.executor
@@ -121,28 +121,45 @@ class Run:
         return starts
 
     def queue_of(self, step: Step) -> int:
+        if self.only_queue is not None:
+            return self.only_queue
         return step.queue if step.queue < 0 else (step.queue + self.lane) % self.executor.compute_queues
 
     def enqueue(self, before: Sequence[cl.Event]) -> None:
         """`before` are the caller's events, which the first command on each queue waits for."""
-        loaded, queues, lanes = self.loaded, self.executor.queues, self.executor.compute_queues
+        loaded, queues = self.loaded, self.executor.queues
         events: list[cl.Event] = []
-        self.events, starts, started = events, self._bind_slots(), set()
+        self.only_queue, self.events, starts, started = None, events, self._bind_slots(), set()
         for step, launcher, flush in loaded.commands:
-            queue = queues[step.queue if step.queue < 0 else (step.queue + self.lane) % lanes]
-            waits = list(map(events.__getitem__, step.waits)) if step.waits else None
+            queue, waits = queues[self.queue_of(step)], [events[at] for at in step.waits]
             if before and step.queue not in started and step.kind != "upload":
-                waits = [*(waits or ()), *before]
+                waits += before
                 started.add(step.queue)
-            if launcher:
-                events.append(launcher.launch(queue, step.arguments, self.memories, starts, waits))
-            elif step.kind == "upload":
-                events.append(self._upload(queue, step, waits))
-            else:
-                events.append(self._download(queue, step, waits))
+            events.append(self._command(queue, step, launcher, starts, waits or None))
             if flush:
                 queue.flush()
         loaded.launched = True
+
+    def enqueue_whole(self, number: int) -> None:
+        """All on one queue, whose order stands in for every wait."""
+        queue = self.executor.queues[number]
+        events: list[cl.Event] = []
+        self.only_queue, self.events, starts = number, events, self._bind_slots()
+        for step, launcher, _ in self.loaded.commands:
+            events.append(self._command(queue, step, launcher, starts, None))
+        queue.flush()
+
+    def _command(
+        self,
+        queue: cl.CommandQueue,
+        step: Step,
+        launcher: Launcher | None,
+        starts: dict[int, int],
+        waits: list[cl.Event] | None,
+    ) -> cl.Event:
+        if launcher:
+            return launcher.launch(queue, step.arguments, self.memories, starts, waits)
+        return self._upload(queue, step, waits) if step.kind == "upload" else self._download(queue, step, waits)
 
     def _upload(self, queue: cl.CommandQueue, step: Step, waits: list[cl.Event] | None) -> cl.Event:
         """Where the buffer lies over the array itself, this only tells the driver that the bytes have changed."""

@@ -16,7 +16,8 @@ from clflow.tensor import Array
 
 # A copy this small takes less time than handing it to a thread, or than wrapping the array in a buffer.
 _QUICK_BYTES = 128 << 10
-_PART_BYTES = 1 << 20
+# Waking a thread for a smaller share of a copy costs more than it saves.
+_PART_BYTES = 4 << 20
 # Intel's CPU runtime silently copies a host pointer that is not aligned to this.
 _ALIGNMENT = 128
 

@@ -86,7 +86,7 @@ def _tune(executor: Executor, pipeline: Pipeline, inputs: Any) -> Tuning:
         trial.close()
 
 
-def _planned(executor: Executor, pipeline: Pipeline, inputs: Any, on_device: bool) -> list[Run]:
+def _planned(executor: Executor, pipeline: Pipeline, inputs: Any, on_device: bool) -> Sequence[Run]:
     job = Job([executor], pipeline, inputs, None, on_device)
     job.plan(Patience.BUILD)
     return job.runs

@@ -55,9 +55,19 @@ def _constant_taps(rows: Array) -> Callable[[Index], Taps]:
     )
 
 
+def _evenly_spaced(taps_at: Callable[[Index], Taps], pixels: Array) -> Callable[[Index], Taps]:
+    """Where a whole ratio picks pixels a few apart, they need no table, and can be loaded as vectors."""
+    steps = np.unique(np.diff(pixels)).tolist()
+    if len(pixels) < 16 or len(steps) != 1 or not 1 <= steps[0] <= 4:
+        return taps_at
+    return lambda at: replace(taps_at(at), pixel=lambda row: at * steps[0] + int(pixels[0]))
+
+
 def _one_pass(x: Node, rows: Array, columns: Array, mix: Callable[..., Expr], reads: int) -> Node:
     h, w = x.type.axis("H"), x.type.axis("W")
     row_taps, column_taps = _constant_taps(rows), _constant_taps(columns)
+    if mix is sampling.nearest:
+        column_taps = _evenly_spaced(column_taps, columns[0, 0])
 
     def value(index: Indices, read: Reader) -> Expr:
         def pixels(row: Index, column: Index) -> Expr:
