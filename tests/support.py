@@ -1,6 +1,7 @@
 """Helpers that several test files share."""
 
 import dataclasses
+import os
 from pathlib import Path
 from unittest import mock
 
@@ -10,6 +11,8 @@ import clflow
 from clflow.runtime import devices
 
 ROOT = Path(__file__).resolve().parent.parent
+# For child processes: this checkout, then wherever else packages are being found.
+IMPORT_PATH = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
 PHOTO = ROOT / "examples" / "cat.jpg"
 
 

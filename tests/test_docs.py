@@ -12,7 +12,7 @@ import pytest
 
 from tests import pages
 from tests.isolation import isolated
-from tests.support import ROOT
+from tests.support import IMPORT_PATH, ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "examples" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -34,7 +34,7 @@ def run_page(page, folder, count=None):
     for program, words in {"python": [sys.executable], "clflow": [sys.executable, "-c", main]}.items():
         (programs / program).write_text(f'#!/bin/sh\nexec {shlex.join(words)} "$@"\n')
         (programs / program).chmod(0o755)
-    paths = {"PATH": f"{programs}{os.pathsep}{os.environ['PATH']}", "PYTHONPATH": str(ROOT), "COLUMNS": "160"}
+    paths = {"PATH": f"{programs}{os.pathsep}{os.environ['PATH']}", "PYTHONPATH": IMPORT_PATH, "COLUMNS": "160"}
     command = [sys.executable, "-m", "tests.pages", page, str(len(chosen))]
     if any(block.networked for block in chosen):
         command = isolated(*command)

@@ -10,13 +10,13 @@ import pytest
 from PIL import Image
 
 from tests import expected_images
-from tests.support import ROOT, noise
+from tests.support import IMPORT_PATH, ROOT, noise
 
 
 def run(script, *arguments):
     command = [sys.executable, f"examples/{script}", *map(str, arguments)]
     done = subprocess.run(
-        command, cwd=ROOT, env={**os.environ, "PYTHONPATH": str(ROOT)}, capture_output=True, text=True
+        command, cwd=ROOT, env={**os.environ, "PYTHONPATH": IMPORT_PATH}, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
     return done.stdout

@@ -5,7 +5,7 @@ import pytest
 
 import clflow
 from clflow.compiler.target import TUNINGS
-from tests import skeleton_cases
+from tests import reference, skeleton_cases
 from tests.oclgrind import oclgrind_log, run_under_oclgrind
 from tests.support import assert_same, engine_with, noise, pipeline
 
@@ -85,3 +85,10 @@ def test_skeletons_are_clean_under_oclgrind():
 @pytest.mark.heavy
 def test_oclgrind_reports_an_overrun():
     assert "Invalid write" in oclgrind_log("tests.oclgrind_overrun")
+
+
+def test_a_short_row_with_a_huge_stride(forced):
+    """Sixteen lanes of this stride pass 32 bits, though the three real ones do not."""
+    pad, cut = {"op": "pad", "axes": {"0": [32768, 32768]}}, {"op": "slice", "axes": {"0": [0, None, 32768]}}
+    x = noise((3,))
+    assert_same(forced[0].run_sync(pipeline([pad, cut] * 2), x)["output"], reference.chain([pad, cut] * 2, x))

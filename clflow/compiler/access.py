@@ -171,7 +171,9 @@ class Accesses:
         body = self._body
         even, uneven, step = body.split(run.index)
         farthest = ix.linear(uneven).high + max(step, 0) * (body.width - 1) + offset
-        limit = body.source.scalar((run.memory, run.at(offset), "room"), run.memory.length - farthest)
+        limit = body.source.scalar(
+            (run.memory, run.at(offset), "room"), min(run.memory.length - farthest, body.source.largest)
+        )
         body.line(f"if ({body.sum_of(even, run.memory)} >= {limit}) return false;")
 
     def store(self, stores: Sequence[Expr]) -> None:

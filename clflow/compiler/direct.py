@@ -83,7 +83,7 @@ def _group_shape(first: Expr, crossing: Expr | None, row: Expr | None, to_image:
     if crossing and row:
         return [(first, 4), (crossing, 4), (row, 2), (first, 2), (crossing, 4)]
     if crossing:
-        return [(first, 8), (crossing, 8), (first, 2), (crossing, 2)]
+        return [(first, 4), (crossing, 32), (first, extent(first))]
     if row and to_image:
         return [(first, 16), (row, 2), (first, 2), (row, 4)]
     # A buffer is best written in long runs, as only their ends can fall inside a sector.

@@ -59,7 +59,9 @@ def rows(nest: Nest, target: Target) -> Kernel:
     work = min(length, extent(lane)) * len(nest.stores) * (8 if nest.gathers else 1)
     batch = ceil_div(_ITEM_ELEMENTS * 4, work)
 
-    source = Source(target, nest.target.memory, max(pieces + batch, nest.magnitude()))
+    # A vector's arithmetic is written out even for a row that is too short to fill one.
+    magnitude = nest.magnitude() * ceil_div(width, extent(lane))
+    source = Source(target, nest.target.memory, max(pieces + batch, magnitude))
     lines, bound, past = coordinates(source, "piece", digits)
     source.define(WIDTH=width)
     source.define_sizes(BATCH=batch, PIECES=pieces, PIECE_LENGTH=length, ROW_LENGTH=extent(lane))

@@ -49,6 +49,7 @@ class Source:
         self.target = target
         # The margin covers rounding up to whole groups and vectors.
         self.idx = "long" if magnitude >= (1 << 31) - (1 << 20) else "int"
+        self.largest = (1 << (63 if self.idx == "long" else 31)) - 1
         self._output = output
         self._memories: dict[Memory, str] = {}
         self._tables: dict[Memory, int] = {}

@@ -188,7 +188,7 @@ class Job:
         """The usual frame is one plain array just like the last, whose checks and plan then still hold."""
         executor = self._executors[0]
         latest = executor.plans.latest
-        if latest is None or self.touches_device or executor.refusal:
+        if latest is None or len(self._executors) > 1 or self.touches_device or executor.refusal:
             return False
         pipeline, was_snapshot, on_device, name, signature, loaded = latest
         value = self._inputs
