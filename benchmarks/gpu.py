@@ -39,14 +39,17 @@ def _permute_seconds(engine, case, x):
 
 def _peer_permutes(torch, x, axes):
     tensor = torch.from_numpy(x).cuda()
-    torch.compiler.reset()
 
     def eager():
         return tensor.permute(axes).contiguous()
 
-    compiled = torch.compile(lambda t: t.permute(axes).contiguous(), dynamic=False, mode="max-autotune-no-cudagraphs")
-    assert torch.equal(compiled(tensor), eager())
-    times = [cuda_seconds(lambda: compiled(tensor)), cuda_seconds(eager)]
+    def compiled_seconds(mode):
+        torch.compiler.reset()
+        compiled = torch.compile(lambda t: t.permute(axes).contiguous(), dynamic=False, mode=mode)
+        assert torch.equal(compiled(tensor), eager())
+        return cuda_seconds(lambda: compiled(tensor))
+
+    times = [compiled_seconds("default"), compiled_seconds("max-autotune-no-cudagraphs"), cuda_seconds(eager)]
     if cupy := peer("cupy"):
         array = cupy.asarray(x)
         return [*times, cuda_seconds(lambda: cupy.ascontiguousarray(array.transpose(axes)))]
@@ -56,16 +59,25 @@ def _peer_permutes(torch, x, axes):
 def permutes(device):
     table = Table(
         "Permutes",
-        f"Kernel time as a share of a device copy's speed. {_COPY} torch.compile has static shapes and max-autotune.",
-        ["shape, axes, dtype", "GB/s", "clflow", "torch.compile", "torch eager", "CuPy", "host to host, ms"],
+        f"Kernel time as a share of a device copy's speed. {_COPY} torch.compile is built for each shape.",
+        [
+            "shape, axes, dtype",
+            "GB/s",
+            "clflow",
+            "torch.compile",
+            "with max-autotune",
+            "torch eager",
+            "CuPy",
+            "host to host, ms",
+        ],
     )
     torch = cuda_torch()
     with clflow.Engine(device, profile=True) as engine:
         limit = _copy_rate(engine)
-        table.method += f" It moved {limit / 1e9:,.0f} GB/s."
+        table.method += f" The copy moved {limit / 1e9:,.0f} GB/s."
         for case in cases.GPU_PERMUTES:
             x, described = noise(case.shape, case.dtype), pipeline([{"op": "permute", "axes": case.axes}])
-            times = [_permute_seconds(engine, case, x), *(_peer_permutes(torch, x, case.axes) if torch else [None] * 3)]
+            times = [_permute_seconds(engine, case, x), *(_peer_permutes(torch, x, case.axes) if torch else [None] * 4)]
             whole = median_seconds(lambda: engine.run_sync(described, x), 3, 1)  # noqa: B023
             shares = [seconds and 2 * x.nbytes / seconds / limit for seconds in times]
             table.add(str(case), 2 * x.nbytes / times[0] / 1e9, *shares, whole * 1e3)
@@ -73,10 +85,9 @@ def permutes(device):
     table.at_least("8192x8192 float32 transpose / copy", shares[0], 0.85)
     table.at_least("permutes / copy, geometric mean", geometric_mean(shares), 0.9)
     table.at_least("permutes / copy, worst case", min(shares), 0.8)
-    if torch:
-        table.at_least(
-            "permutes / torch.compile, geometric mean", geometric_mean([r[2] / r[3] for r in table.rows]), 1.1
-        )
+    for column, mode in ((3, "torch.compile"), (4, "torch.compile with max-autotune")) if torch else ():
+        ratio = geometric_mean([row[2] / row[column] for row in table.rows])
+        table.at_least(f"permutes / {mode}, geometric mean", ratio, 1.1)
     return table
 
 

@@ -52,10 +52,10 @@ def _chart(results):
         else:
             bars = {
                 name: [row[at] or 0 for row in rows]
-                for at, name in enumerate(["clflow", "torch.compile", "torch eager"], 2)
+                for at, name in enumerate(["clflow", "torch.compile", "with max-autotune", "torch eager"], 2)
             }
         height = 0.8 / len(bars)
-        for at, ((name, shares), colour) in enumerate(zip(bars.items(), ["#1f6fb2", "#e08a2c", "#9aa0a6"])):
+        for at, ((name, shares), colour) in enumerate(zip(bars.items(), ["#1f6fb2", "#e08a2c", "#f0c48a", "#9aa0a6"])):
             panel.barh([row + at * height for row in range(len(rows))], shares, height, label=name, color=colour)
         panel.set_yticks([row + 0.4 - height / 2 for row in range(len(rows))], [row[0] for row in rows], fontsize=8)
         panel.invert_yaxis()

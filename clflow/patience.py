@@ -46,8 +46,11 @@ def cores() -> int:
 
 @cache
 def workers(role: str) -> ThreadPoolExecutor:
-    """The process's threads for "copy", "build" or "split", the parts of one large copy."""
-    count = {"copy": min(cores() + 2, 12), "build": 2, "split": min(cores(), 8)}[role]
+    """The process's threads for "copy", "build", "split" (the parts of one large copy) or "frame".
+
+    Camera frames get few, as more only wait for the interpreter lock and wake up cold.
+    """
+    count = {"copy": min(cores() + 2, 12), "frame": 3, "build": 2, "split": min(cores(), 8)}[role]
     return ThreadPoolExecutor(count, thread_name_prefix=f"clflow-{role}")
 
 

@@ -21,7 +21,7 @@ class Settings:
     device: Any
     context: Any
     compute_queues: int
-    depth: int
+    depth: int | None
     memory_limit: int | None
     pinned_limit: int | None
     fuse: bool
@@ -30,7 +30,7 @@ class Settings:
     def __post_init__(self) -> None:
         for name, (low, high) in _RANGES.items():
             value = getattr(self, name)
-            if value is None and name.endswith("limit"):
+            if value is None and name != "compute_queues":
                 continue
             try:
                 number = int(value) if isinstance(value, float) and value.is_integer() else operator.index(value)

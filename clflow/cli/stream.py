@@ -84,7 +84,7 @@ def stream(
         Overflow | None,
         typer.Option(help="When frames come too fast. By default only live sources drop.", show_default=False),
     ] = None,
-    depth: Annotated[int, typer.Option(min=1, help="Frames on their way at once, per device.")] = 4,
+    depth: Annotated[int | None, typer.Option(min=1, help="Frames on their way at once, per device.")] = None,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")] = False,
     device: DeviceOption = None,
     allow_kernels: AllowKernelsOption = False,

@@ -32,6 +32,8 @@ from clflow.tensor import Array, Shape
 # The inbox of runs that failed or have nothing to wait for, which must not queue behind the others.
 _ASIDE = -3
 _EXPRESS_QUEUES = 4
+# A run of about one camera frame, which is over in well under a millisecond on a GPU.
+_FRAME_BYTES = 16 << 20
 _STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
 _OUT_OF_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
 
@@ -55,8 +57,9 @@ class Executor:
         self, context: cl.Context, device: cl.Device, settings: Settings, programs: Programs | None = None
     ) -> None:
         self.context, self.device, self.settings = context, device, settings
-        self.compute_queues, self.depth = settings.compute_queues, settings.depth
         self.target: Target = devices.target_of(device)
+        self.compute_queues = settings.compute_queues
+        self.depth = settings.depth or (8 if self.target.memory == "device" else 4)
         properties: Any = cl.command_queue_properties.PROFILING_ENABLE if settings.profile else 0
         # Across a bus, a polled run goes whole on one of these. Runs overlap as well as on queues by role, and
         # need no events between queues, which take a fifth of the host's time for a frame.
@@ -83,7 +86,7 @@ class Executor:
         )
         self.trace = new_trace()
         # The largest run that is worth polling. On a CPU, polling would take a core from all but the smallest.
-        self._poll_bytes = -1 if settings.profile else 64 << 10 if self.target.memory == "host" else 16 << 20
+        self._poll_bytes = -1 if settings.profile else 64 << 10 if self.target.memory == "host" else _FRAME_BYTES
         # Why no more runs are taken, once that is so.
         self.refusal: str | None = None
         self.lost = False
@@ -207,7 +210,8 @@ class Executor:
                 try:
                     run.acquire(patience)
                 except TooSlow:
-                    hand_over("copy", self._launch, run, Patience.COPY)
+                    small = run.loaded.launched and run.loaded.nbytes <= _FRAME_BYTES and not job.touches_device
+                    hand_over("frame" if small else "copy", self._launch, run, Patience.COPY)
                     return
             if job.done or self.lost:
                 raise DeviceError(self.refusal or "the run was cancelled")
