@@ -29,8 +29,6 @@ def oclgrind_log(module, *arguments):
             "OCL_ICD_VENDORS": folder,
             "CLFLOW_DEVICE": "oclgrind",
             "OCLGRIND_DATA_RACES": "1",
-            # Oclgrind has no handler for the marks that inlining leaves on restricted pointers.
-            "OCLGRIND_BUILD_OPTIONS": "-Drestrict=",
             "OCLGRIND_NUM_THREADS": "1",
         }
         command = [sys.executable, "-W", "ignore", "-m", module, *arguments]

@@ -132,7 +132,7 @@ class Source:
             tuple(np.dtype(_SCALARS[type]).type(value) for _, type, value in scalars),
             (ceil_div(items, group) * group,),
             (group,),
-            "-w" + " -cl-fp32-correctly-rounded-divide-sqrt" * exact,
+            self.target.build_options + " -cl-fp32-correctly-rounded-divide-sqrt" * exact,
         )
 
     def _declare(self, memory: Memory, name: str) -> str:

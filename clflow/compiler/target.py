@@ -50,6 +50,8 @@ class Target:
     exact_division: bool = True
     # Whether the compiler emits machine code, and so can take a prefetch hint.
     prefetch: bool = False
+    # Added to the options of every generated kernel.
+    build_options: str = "-w"
     # Smaller tensors share one kernel whatever their sizes, as a build would cost more than it could save.
     specialise_from: int = 1 << 15
     # Larger outputs would only push useful data out of a CPU's cache, so they are stored past it.

@@ -166,7 +166,7 @@ def choose(choice: Any, within: Sequence[cl.Device] | None = None, taken: Sequen
 
 def target_of(device: cl.Device) -> Target:
     cpu = _kind(device) == "cpu"
-    images = bool(device.image_support)
+    images, simulated = bool(device.image_support), "Oclgrind" in device.name
     return Target(
         kind="cpu" if cpu else "gpu",
         memory="host" if cpu else "shared" if _shares_memory(device) else "device",
@@ -177,7 +177,9 @@ def target_of(device: cl.Device) -> Target:
         max_image=(device.image2d_max_width, device.image2d_max_height) if images else (0, 0),
         doubles="cl_khr_fp64" in device.extensions,
         exact_division=bool(device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
-        prefetch=cpu and "Oclgrind" not in device.name,
+        prefetch=cpu and not simulated,
+        # Oclgrind cannot run some of what its optimiser emits: funnel shifts, and marks on restricted pointers.
+        build_options="-w -cl-opt-disable -Drestrict=" if simulated else "-w",
         # The more a GPU does at once, the larger a tensor must be before its kernel outlasts its launch.
         specialise_from=max(1 << 15, 0 if cpu else device.max_compute_units << 11),
     )
