@@ -94,8 +94,16 @@ def _against(table, engine, preset, frames, rivals, tolerance=0):
     check(label, engine.run_sync(preset, frames[0])["tensor"], rivals[0][1][0](frames[0]), tolerance)
     source, pipeline = _rotating(frames), clflow.Pipeline.preset(preset)
     for name, functions, target in rivals:
-        ours = run_seconds(engine, pipeline, source, 200)
-        theirs = min(median_seconds(lambda work=work: work(next(source)), 60, 5) for work in functions)
+        # The two take turns, so that a slow spell of the machine falls on both.
+        rounds = [
+            (
+                run_seconds(engine, pipeline, source, 40),
+                *(median_seconds(lambda f=f: f(next(source)), 15) for f in functions),
+            )
+            for _ in range(11)
+        ]
+        ours, *others = np.median(rounds, axis=0).tolist()
+        theirs = min(others)
         table.add(label, ours * 1e3, name, theirs * 1e3, theirs / ours)
         if target:
             table.at_least(f"{label} / {name}", theirs / ours, target)
@@ -104,7 +112,7 @@ def _against(table, engine, preset, frames, rivals, tolerance=0):
 def cameras(device):
     table = Table(
         "Camera to model",
-        "One frame at a time through `await engine.run`, rotating among more frames than the caches hold; medians. "
+        "One frame at a time through `await engine.run`, rotating among more frames than the caches hold; medians of 11 rounds. "
         "OpenCV's time is the better of a `blobFromImage` chain and a `split` and `LUT` one.",
         ["job", "ms", "peer", "its ms", "times the peer"],
     )

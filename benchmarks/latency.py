@@ -5,6 +5,7 @@ import queue
 import statistics
 import threading
 import time
+import warnings
 
 import numpy as np
 import pyopencl as cl
@@ -27,7 +28,8 @@ class HandWritten:
     def __init__(self, engine):
         self.queue = cl.CommandQueue(engine.context, engine.device.cl_device)
         self.buffers = [cl.Buffer(engine.context, cl.mem_flags.READ_WRITE, 256) for _ in range(2)]
-        self.kernel = cl.Kernel(cl.Program(engine.context, _SOURCE).build(), "transpose")
+        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+            self.kernel = cl.Kernel(cl.Program(engine.context, _SOURCE).build(), "transpose")
         self.kernel.set_args(*self.buffers)
         self.inbox = queue.SimpleQueue()
         self.waiter = threading.Thread(target=self._wait)

@@ -308,7 +308,8 @@ def test_an_abandoned_engine_warns_and_ends_its_threads():
 
 
 @pytest.mark.parametrize(
-    "options", [{"depth": 0}, {"compute_queues": 1.5}, {"memory_limit": "1GB"}, {"pinned_limit": -1}, {"compute_queues": None}]
+    "options",
+    [{"depth": 0}, {"compute_queues": 1.5}, {"memory_limit": "1GB"}, {"pinned_limit": -1}, {"compute_queues": None}],
 )
 def test_wrong_options_are_refused_by_name(options):
     with pytest.raises(clflow.InputError, match=next(iter(options))):

@@ -22,6 +22,7 @@ CALLS = [
     (cl.CommandQueue, "flush"),
     (cl.CommandQueue, "finish"),
     (cl.Event, "wait"),
+    (cl.Event, "get_info"),
     (cl._Program, "_build"),
 ]
 NO_MEMORY = cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE
@@ -121,7 +122,9 @@ def test_a_fault_at_each_call_in_turn_leaves_the_pools_balanced_and_the_next_run
         assert_balanced(engine)
         executor.trim()
         assert (engine.stats().device_bytes, engine.stats().pinned_bytes) == (0, 0)
-    assert hit.keys() >= {"Buffer", "set_arg", "enqueue_nd_range_kernel", "enqueue_copy", "flush", "wait"}
+    assert hit.keys() >= {"Buffer", "set_arg", "enqueue_nd_range_kernel", "enqueue_copy", "flush"}
+    # A blocking run's end is waited for. A stream's may all be polled, if the device is quick enough.
+    assert "wait" in hit or (work is run_stream and "get_info" in hit)
     assert errors >= 6
 
 
