@@ -112,8 +112,8 @@ def _against(table, engine, preset, frames, rivals, tolerance=0):
 def cameras(device):
     table = Table(
         "Camera to model",
-        "One frame at a time through `await engine.run`, rotating among more frames than the caches hold; medians of 11 rounds. "
-        "OpenCV's time is the better of a `blobFromImage` chain and a `split` and `LUT` one.",
+        "One frame at a time through `await engine.run`, rotating among more frames than the caches hold; medians of "
+        "11 rounds. OpenCV's time is the better of a `blobFromImage` chain and a `split` and `LUT` one.",
         ["job", "ms", "peer", "its ms", "times the peer"],
     )
     opencv = [peers.opencv_camera, peers.opencv_camera_blob]
