@@ -105,6 +105,15 @@ def _reorder(rng, x):
     )
 
 
+def random_move(rng, x):
+    """A stage that cuts, pads or turns a picture, and leaves its channels alone."""
+    while True:
+        stage = pick(rng, [_slice, _pad, _reorder])(rng, x)
+        touches = [x.axis(axis) for axis in stage.get("axes", ())] if stage["op"] != "permute" else [x.axis("C")]
+        if x.axis("C") not in touches and reference.apply(stage, x, {}).array.size:
+            return stage
+
+
 def _combine(rng, x, name, tensors):
     other = pick(
         rng, [key for key, y in tensors.items() if y.array.dtype == x.array.dtype and set(y.layout) == set(x.layout)]
