@@ -121,11 +121,15 @@ def as_tensor(picture, mean=0.0, std=1.0):
     return values.transpose(2, 0, 1)[None]
 
 
-def classifier_input(picture, side, filter, statistics):
-    """Resize the shorter side, keep the middle 224x224, and normalize."""
+def classifier_crop(picture, side, filter):
+    """Resize the shorter side, and keep the middle 224x224."""
     height, width = (int(side * each / min(picture.shape[:2])) for each in picture.shape[:2])
     top, left = round((height - 224) / 2), round((width - 224) / 2)
-    return as_tensor(pillow_resize(picture, height, width, filter)[top : top + 224, left : left + 224], *statistics)
+    return pillow_resize(picture, height, width, filter)[top : top + 224, left : left + 224]
+
+
+def classifier_input(picture, side, filter, statistics):
+    return as_tensor(classifier_crop(picture, side, filter), *statistics)
 
 
 def samples(format, height, width, seed=0):
