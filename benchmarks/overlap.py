@@ -11,7 +11,7 @@ from benchmarks.harness import Table, check, noise
 
 
 async def _trace(device):
-    async with clflow.Engine(device, profile=True) as engine:
+    async with clflow.Engine(device, depth=4, profile=True) as engine:
         batch = engine.empty((16, 1080, 1280), "uint8")
         batch[:] = noise(batch.shape, "uint8")
         last = await engine.run("camera_nv12", batch)
