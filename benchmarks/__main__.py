@@ -10,7 +10,7 @@ from pathlib import Path
 
 import clflow
 from benchmarks import cpu, gpu, latency, losses, overlap, report, streams
-from clflow.patience import cores
+from clflow.workers import cores
 
 SUITES = {
     "gpu": [

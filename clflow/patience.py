@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from concurrent.futures import Future, ThreadPoolExecutor
 from enum import IntEnum
-from functools import cache
 from typing import Any, TypeVar
 
 import anyio
+
+from clflow.workers import hand_over
 
 T = TypeVar("T")
 
@@ -40,41 +39,8 @@ class TooSlow(Exception):
         self.needed = needed
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-@cache
-def workers(role: str) -> ThreadPoolExecutor:
-    """The process's threads for "copy", "build", "split" (the parts of one large copy) or "frame".
-
-    Camera frames get few, as more only wait for the interpreter lock and wake up cold.
-    """
-    count = {"copy": min(cores() + 2, 12), "frame": 3, "build": 2, "split": min(cores(), 8)}[role]
-    return ThreadPoolExecutor(count, thread_name_prefix=f"clflow-{role}")
-
-
-def hand_over(role: str, function: Callable[..., T], *arguments: Any) -> Future[T]:
-    try:
-        return workers(role).submit(function, *arguments)
-    except RuntimeError as error:
-        if "shutdown" not in str(error):
-            raise
-    # Python closes every pool when the main thread ends, though other threads and exit handlers still run.
-    future: Future[T] = Future()
-    try:
-        future.set_result(function(*arguments))
-    except Exception as error:
-        future.set_exception(error)
-    return future
-
-
 def role_for(patience: Patience) -> str:
     return "build" if patience is Patience.BUILD else "copy"
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=workers.cache_clear)
 
 
 class Signal:

@@ -5,8 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections import deque
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from types import AsyncGeneratorType, GeneratorType
 from typing import TYPE_CHECKING, Any, Self
 
@@ -14,9 +13,10 @@ import anyio
 import numpy as np
 
 from clflow.errors import InputError
-from clflow.patience import NONE, POLL_SECONDS, Patience, Signal, TooSlow, alongside, in_worker, next_turn
+from clflow.patience import NONE, Patience, Signal, TooSlow, alongside, in_worker
 from clflow.pipeline import Pipeline
 from clflow.result import Result
+from clflow.window import Window
 
 if TYPE_CHECKING:
     from clflow.runtime.executor import Executor
@@ -49,27 +49,15 @@ class Stream:
             raise InputError(f"the source must be an iterable of inputs, not {type(source).__name__}")
         self._ready, self._source, self._drops = ready, source, overflow != "wait"
         self._copy, self._on_device = copy, on_device
-        self.dropped = 0
-        # The frames that were read and are not yet delivered, each with its place in the source.
-        self._window: deque[tuple[int, Job]] = deque()
-        self._lock = threading.Lock()
-        self._room = threading.Condition(self._lock)
-        self._consumers: list[Signal] = []
-        self._feeder: Signal | None = None
-        # A frame in the caller's device memory is read where it lies, so the source waits until that is over.
-        self._borrower: Job | None = None
-        self._read = self._consuming = 0
-        self._entered = self._ended = self._closed = False
-        # The source's own error, until it is raised.
-        self._errors: list[BaseException] = []
+        self._window: Window | None = None
+        self._entered = False
         self._task: contextlib.AbstractAsyncContextManager[None] | None = None
         self._stopped: Signal | None = None
         self._warmed: set[Executor] = set()
-        # At thousands of frames a second, handing each between threads and tasks would cost more than the frame.
-        # While deliveries are that brisk, the source is read in bursts and the consumer starts and polls the jobs.
-        self._brisk_until = 0.0
-        self._unstarted: deque[Job] = deque()
-        self._yield_due = False
+
+    @property
+    def dropped(self) -> int:
+        return self._window.dropped if self._window else 0
 
     async def __aenter__(self) -> Self:
         if self._entered:
@@ -79,26 +67,19 @@ class Stream:
         from clflow.runtime.job import Job
 
         self._new_job = Job
-        self._capacity = sum(executor.depth for executor in self._executors)
+        self._across_bus = all(executor.target.memory == "device" for executor in self._executors)
+        capacity, ahead = sum(executor.depth for executor in self._executors), self._across_bus and not self._copy
+        window = self._window = Window(capacity, self._drops, borrows=self._copy, stages_ahead=ahead)
         if isinstance(self._source, AsyncIterable) or type(self._source) in (list, tuple, np.ndarray):
-            self._task = alongside(self._feed_on_loop)
+            self._task = alongside(lambda: self._feed_on_loop(window))
             await self._task.__aenter__()
         else:
             self._stopped = Signal()
-            threading.Thread(target=self._feed_on_thread, name="clflow-reader", daemon=True).start()
+            threading.Thread(target=self._feed_on_thread, args=(window,), name="clflow-reader", daemon=True).start()
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        with self._lock:
-            self._closed = True
-            abandoned = list(self._window)
-            self._window.clear()
-            self._room.notify()
-            self._wake_consumer()
-        for _index, job in reversed(abandoned):
-            job.cancel()
-        while self._unstarted:
-            self._unstarted.popleft().discard()
+        self._open_window().close()
         if self._task:
             # The block's own exception is not passed on, as a task group would wrap it.
             await self._task.__aexit__(None, None, None)
@@ -107,201 +88,102 @@ class Stream:
                 await self._stopped.wait()
 
     def __aiter__(self) -> Self:
-        if not self._entered:
-            raise InputError("enter the stream first: async with engine.stream(...) as results")
+        self._open_window()
         return self
 
-    async def __anext__(self) -> Result:
+    def __anext__(self) -> Coroutine[Any, Any, Result]:
         """Cancelling loses no frame."""
-        if not self._entered:
-            self.__aiter__()
-        self._consuming += 1
-        try:
-            if self._yield_due:
-                self._yield_due = False
-                await next_turn()
-            deadline = time.perf_counter() + POLL_SECONDS
-            while True:
-                while self._unstarted:
-                    self._unstarted.popleft().start(NONE)
-                with self._lock:
-                    head = self._window[0][1] if self._window else None
-                pending = head.poll() if head else False
-                with self._lock:
-                    now = time.perf_counter()
-                    if self._window and self._window[0][1].done:
-                        index, job = self._window.popleft()
-                        self._make_room(now)
-                        break
-                    if self._closed or (self._ended and not self._window):
-                        raise self._errors.pop() if self._errors else StopAsyncIteration
-                    soon = pending or (head is None and now < self._brisk_until)
-                    signal = None if self._unstarted or (soon and now < deadline) else Signal()
-                    if signal:
-                        self._consumers.append(signal)
-                        head = self._window[0][1] if self._window else None
-                await (self._sleep(signal, head) if signal else next_turn())
-        finally:
-            self._consuming -= 1
-        result = job.outcome()
-        result.index = index
-        return result
+        return (self._window or self._open_window()).take()
 
-    async def _sleep(self, signal: Signal, head: Job | None) -> None:
-        try:
-            if head:
-                head.watch()
-            await signal.wait()
-        except BaseException:
-            with self._lock, contextlib.suppress(ValueError):
-                self._consumers.remove(signal)
-            raise
+    def _open_window(self) -> Window:
+        if self._window is None:
+            raise InputError("enter the stream first: async with engine.stream(...) as results")
+        return self._window
 
-    def _make_room(self, now: float) -> None:
-        brisk, self._brisk_until = now < self._brisk_until, now + POLL_SECONDS
-        if not brisk or len(self._window) <= self._capacity // 2:
-            self._room.notify()
-            self._yield_due = True
-            if self._feeder:
-                self._feeder.set_here()
-
-    def _wake_consumer(self) -> None:
-        while self._consumers:
-            self._consumers.pop().set()
-
-    def _job_done(self, job: Job) -> None:
-        with self._lock:
-            if self._window and self._window[0][1] is job:
-                self._wake_consumer()
-            if job is self._borrower:
-                self._borrower = None
-                self._room.notify()
-                if self._feeder:
-                    self._feeder.set()
-
-    def _must_wait(self) -> bool:
-        """Errors are never dropped, so even with drop_oldest a consumer that is away can hold the source back."""
-        most = 2 * self._capacity + 2 if self._drops else self._capacity
-        return (len(self._window) >= most or self._borrower is not None) and not self._closed
-
-    def _take_in(self, job: Job, patience: Patience) -> None:
+    def _take_in(self, window: Window, job: Job, patience: Patience) -> None:
         """Whatever must be done with a frame before the source is asked for the next. Raises TooSlow."""
         try:
             if self._copy:
-                job.snapshot(patience)
+                job.stage(patience, snapshot=True)
             if len(self._warmed) < len(self._executors):
-                self._warm(job, patience)
+                self._warm(window, job, patience)
         except TooSlow:
             raise
         except Exception as error:
             job.fail(error)
 
-    def _warm(self, job: Job, patience: Patience) -> None:
+    def _warm(self, window: Window, job: Job, patience: Patience) -> None:
         """Fill the pools at the first frame, so that none is allocated later, when timing first needs it."""
         from clflow.runtime.warming import fill_pools
 
         job.plan(patience)
         run = job.runs[0]
-        if run.executor not in self._warmed:
+        executor = run.executor
+        if executor not in self._warmed:
             if patience is Patience.NONE:
                 raise TooSlow(Patience.COPY)
-            fill_pools(run, run.executor.depth, staging=self._copy or run.executor.target.memory != "host")
-            self._warmed.add(run.executor)
+            # A longer queue would only make the frames that survive it staler.
+            depth = executor.depth if self._drops else executor.depth_for(sum(each.loaded.nbytes for each in job.runs))
+            fill_pools(run, depth, staging=self._copy or executor.target.memory != "host")
+            window.capacity += depth - executor.depth
+            self._warmed.add(executor)
 
-    def _push(self, job: Job, on_loop: bool = False) -> None:
-        with self._lock:
-            victim = job if self._closed else self._stalest() if len(self._window) >= self._capacity else None
-            if victim is not job:
-                self._window.append((self._read, job))
-            if job.touches_device and self._copy and not job.done:
-                self._borrower = job
-            self._read += 1
-            if self._window and self._window[0][1].done:
-                self._wake_consumer()
-            attended = not (self._drops or self._closed or self._borrower or self._consumers or job.done)
-            job.polled = attended and (on_loop or time.perf_counter() < self._brisk_until)
-            if job.polled and not on_loop:
-                self._unstarted.append(job)
-                return
-        if victim:
-            victim.cancel()
-        job.start(NONE)
+    def _job(self, window: Window, item: Any) -> Job:
+        return self._new_job(self._executors, self._pipeline, item, window.job_done, self._on_device)
 
-    def _stalest(self) -> Job | None:
-        """Take out the oldest frame that is finished or has not begun, unless the consumer is about to get it.
-
-        Dropping frames that are on the device would waste it, and a fast source would then starve the consumer.
-        """
-        for at, (_, job) in enumerate(self._window):
-            if (job.done or not job.started) and job.error is None and not (at == 0 and self._consuming):
-                del self._window[at]
-                self.dropped += 1
-                return job
-        return None
-
-    def _end(self, error: BaseException | None) -> None:
-        with self._lock:
-            self._ended, self._errors = True, [] if error is None or self._closed else [error]
-            self._wake_consumer()
-
-    def _job(self, item: Any) -> Job:
-        return self._new_job(self._executors, self._pipeline, item, self._job_done, self._on_device)
-
-    def _feed_on_thread(self) -> None:
+    def _feed_on_thread(self, window: Window) -> None:
         """A plain iterator may block, so it gets a thread, which also copies and submits its frames."""
         source: Any = self._source
         items = None
         try:
             items = iter(source)
             for item in items:
-                if self._closed:
+                if window.closed:
                     break
-                job = self._job(item)
+                job = self._job(window, item)
                 del item
-                self._take_in(job, Patience.BUILD)
-                dropped = self.dropped
-                self._push(job)
-                if self.dropped != dropped:
+                # Whatever can be left to the consumer is, as it stands still while this thread has the interpreter.
+                if not (self._across_bus and window.brisk and self._warmed and job.can_wait()):
+                    self._take_in(window, job, Patience.BUILD)
+                dropped = window.dropped
+                window.put(job)
+                if window.dropped != dropped:
                     # A source that never blocks would keep the interpreter from the threads that deliver results.
                     time.sleep(0)
-                with self._lock:
-                    while self._must_wait():
-                        self._room.wait()
-                if self._closed:
+                if window.full:
+                    window.block_until_room()
+                if window.closed:
                     break
-            self._end(None)
+            window.end(None)
         except BaseException as error:
-            self._end(error)
+            window.end(error)
         with contextlib.suppress(Exception):
             if isinstance(items, GeneratorType):
                 items.close()
         if self._stopped:
             self._stopped.set()
 
-    async def _feed_on_loop(self) -> None:
+    async def _feed_on_loop(self, window: Window) -> None:
         items = None
         try:
             items = aiter(self._source) if isinstance(self._source, AsyncIterable) else _as_async(self._source)
             async for item in items:
-                job = self._job(item)
+                job = self._job(window, item)
                 del item
                 try:
-                    self._take_in(job, NONE)
-                    self._push(job, on_loop=True)
+                    self._take_in(window, job, NONE)
+                    window.put(job, on_loop=True)
                 except TooSlow as slow:
-                    await self._take_in_off_loop(job, slow.needed)
-                while self._must_wait():
-                    self._feeder = Signal()
-                    # A waiter thread may have ended the wait before it could see the signal.
-                    if self._must_wait():
-                        await self._feeder.wait()
+                    await self._take_in_off_loop(window, job, slow.needed)
+                if window.full:
+                    await window.wait_for_room()
                 if self._drops:
                     await anyio.lowlevel.checkpoint()
-                if self._closed:
+                if window.closed:
                     break
-            self._end(None)
+            window.end(None)
         except BaseException as error:
-            self._end(error)
+            window.end(error)
             if not isinstance(error, Exception):
                 raise
         finally:
@@ -309,17 +191,17 @@ class Stream:
                 with anyio.CancelScope(shield=True), contextlib.suppress(Exception):
                     await items.aclose()
 
-    async def _take_in_off_loop(self, job: Job, patience: Patience) -> None:
-        """The worker pushes the job too, so that one abandoned midway still gives its memory back."""
+    async def _take_in_off_loop(self, window: Window, job: Job, patience: Patience) -> None:
+        """The worker puts the job in too, so that one abandoned midway still gives its memory back."""
 
-        def finish(patience: Patience) -> None:
-            self._take_in(job, patience)
-            self._push(job)
+        def finish() -> None:
+            self._take_in(window, job, patience)
+            window.put(job)
 
         try:
-            await in_worker(patience, lambda: finish(patience), always=True)
+            await in_worker(patience, finish, always=True)
         except TooSlow as slow:
-            await self._take_in_off_loop(job, slow.needed)
+            await self._take_in_off_loop(window, job, slow.needed)
 
 
 async def _as_async(items: Iterable[Any]) -> AsyncIterator[Any]:

@@ -59,4 +59,14 @@ INLINE ushort pixel_to_half(float pixel) {
 #define PREFETCH(pointer) __builtin_prefetch((const void *)(size_t)(pointer))
 #endif
 #endif
+#else
+// The steps of an item through its group's box come in bursts, the last one filled up with repeats: a test
+// per step would cost more instructions than the step itself.
+//
+// All LOADS come before any of the PUTS, so that they are in flight together. The two counts are equal, but a
+// compiler that knew it would fuse the loops and wait for each burst in turn.
+#define EACH_STEP(count)                                                        \
+    _Pragma("unroll") for (int burst = 0; burst < MOST_STEPS; burst += BURST)   \
+        if (burst < count)                                                      \
+            _Pragma("unroll") for (int step = burst; step < burst + BURST; step++)
 #endif

@@ -8,8 +8,6 @@
 // nothing to bounds-check.
 //
 // With PACK > 1, an element is a PACK x PACK block of 1- or 2-byte values, moved as PACK 32-bit words.
-// With GRAIN > 1, odd strides rule that out, but each run is still fetched as the aligned words that cover
-// it; the tile's strides put every element at the same place within a word as in the source.
 
 #if PACK == 4
 INLINE void transpose_words(uint *w) {
@@ -30,82 +28,32 @@ INLINE void transpose_words(uint *w) {
 #define transpose_words(w)
 #endif
 
-// Steps come in bursts, the last one filled up with repeats: a test per step would cost more instructions
-// than the step itself.
-#define EACH(most, count, size)                                         \
-    _Pragma("unroll") for (int burst = 0; burst < most; burst += size)  \
-        if (burst < count)                                              \
-            _Pragma("unroll") for (int step = burst; step < burst + size; step++)
-#define EACH_LOAD EACH(MOST_LOADS, LOADS, LOAD_BURST)
-// PUTS equals LOADS. If the compiler knew that, it would fuse the two loops and wait for each burst in turn.
-#define EACH_PUT EACH(MOST_LOADS, PUTS, LOAD_BURST)
-#define EACH_STORE EACH(MOST_STORES, STORES, STORE_BURST)
 #define EACH_WORD _Pragma("unroll") for (int word = 0; word < PACK; word++)
-
-#if GRAIN > 1
-// The word at the very end of the source, of which only some elements may exist.
-INLINE uint last_word(__global const SOURCE_TYPE *source, idx word, idx end) {
-    uint bits = 0;
-#pragma unroll 1
-    for (int at = 0; at < GRAIN && word * GRAIN + at < end; at++)
-        bits |= (uint)source[word * GRAIN + at] << at * (32 / GRAIN);
-    return bits;
-}
-#endif
 
 __kernel void tile(PARAMETERS) {
     const int item = get_local_id(0);
-    idx source_start, target_start;
-    if (!box_start(ARGUMENTS, get_group_id(0), &source_start, &target_start))
+    idx corners[RANK], source_start, target_start, box;
+    if (!box_start(ARGUMENTS, get_group_id(0), corners, &source_start, &target_start, &box))
         return;
     // x: in the source; y: in the tile when loading; z: in the tile when storing; w: in the target.
     const int4 place = ((__global const int4 *)PLACES)[item];
     __global const SOURCE_TYPE *from = (__global const SOURCE_TYPE *)SOURCE + (source_start + place.x);
     __global TARGET_TYPE *to = (__global TARGET_TYPE *)TARGET + (target_start + place.w);
-    const uint source_steps[MOST_LOADS] = SOURCE_STEPS, put_steps[MOST_LOADS] = PUT_STEPS;
-    const uint get_steps[MOST_STORES] = GET_STEPS, target_steps[MOST_STORES] = TARGET_STEPS;
+    const uint source_steps[MOST_STEPS] = SOURCE_STEPS, put_steps[MOST_STEPS] = PUT_STEPS;
+    const uint get_steps[MOST_STEPS] = GET_STEPS, target_steps[MOST_STEPS] = TARGET_STEPS;
 
-    // In each form, all loads come before any use, so that they are in flight together.
-#if !STAGED
-    // The fastest axis is long and shared, so each item stores what it loaded.
-    SOURCE_TYPE held[MOST_LOADS];
-    if (item < LOAD_ITEMS) {
-        EACH_LOAD held[step] = from[source_steps[step]];
-        EACH_PUT to[target_steps[step]] = map(ARGUMENTS, held[step]);
-    }
-#elif GRAIN > 1
-    __local uint words[TILE_SIZE / GRAIN];
-    const uint shift = source_start % GRAIN;
-    if (item < LOAD_ITEMS) {
-        const uidx first = source_start + place.x;
-        if (source_start + BOX_SPAN + GRAIN <= SOURCE_END) {
-            uint held[MOST_LOADS];
-            EACH_LOAD held[step] = ((__global const uint *)SOURCE)[(first + source_steps[step]) / GRAIN];
-            EACH_PUT words[(shift + place.y + put_steps[step]) / GRAIN] = held[step];
-        } else {
-            EACH_LOAD words[(shift + place.y + put_steps[step]) / GRAIN] =
-                last_word((__global const SOURCE_TYPE *)SOURCE, (first + source_steps[step]) / GRAIN, SOURCE_END);
-        }
-    }
-    barrier(CLK_LOCAL_MEM_FENCE);
-    __local const SOURCE_TYPE *staged = (__local const SOURCE_TYPE *)words + (shift + place.z);
-    if (item < STORE_ITEMS) {
-        EACH_STORE to[target_steps[step]] = map(ARGUMENTS, staged[get_steps[step]]);
-    }
-#else
     __local SOURCE_TYPE staged[PACK][TILE_SIZE];
     if (item < LOAD_ITEMS) {
-        SOURCE_TYPE held[MOST_LOADS][PACK];
-        EACH_LOAD EACH_WORD held[step][word] = (from + source_steps[step])[word * SOURCE_PITCH];
-        EACH_PUT {
+        SOURCE_TYPE held[MOST_STEPS][PACK];
+        EACH_STEP(LOADS) EACH_WORD held[step][word] = (from + source_steps[step])[word * SOURCE_PITCH];
+        EACH_STEP(PUTS) {
             transpose_words(held[step]);
             EACH_WORD (staged[word] + place.y)[put_steps[step]] = held[step][word];
         }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     if (item < STORE_ITEMS) {
-        EACH_STORE EACH_WORD
+        EACH_STEP(STORES) EACH_WORD
             (to + target_steps[step])[word * TARGET_PITCH] = map(ARGUMENTS, (staged[word] + place.z)[get_steps[step]]);
     }
-#endif
 }

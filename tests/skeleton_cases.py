@@ -25,16 +25,16 @@ def _permute(*axes):
 _HALF = {"op": "cast", "dtype": "float16"}
 _SCALE = {"op": "normalize", "scale": 0.5, "mean": [1, 2, 3], "std": 3}
 CASES = [
-    Case("odd bytes", (131, 149), "uint8", _permute(1, 0), "tile", "blocks"),
+    Case("odd bytes", (131, 149), "uint8", _permute(1, 0), "sectors", "blocks"),
     Case("bytes as words", (128, 196), "uint8", _permute(1, 0), "tile", "blocks"),
     Case("halves as words", (3, 66, 70), "uint16", _permute(0, 2, 1), "tile", "blocks"),
     Case("floats", (64, 131), "float32", _permute(1, 0), "tile", "blocks"),
-    Case("doubles", (67, 5), "int64", _permute(1, 0), "tile", "blocks"),
-    Case("rank 6", (5, 3, 7, 5, 3, 9), "float32", _permute(5, 3, 1, 4, 0, 2), "tile", "blocks"),
-    Case("widened", (37, 41, 4), "uint16", _permute(1, 0, 2), "tile", "blocks"),
-    Case("shared short axis", (37, 41, 7), "uint8", _permute(1, 0, 2), "tile", "rows"),
-    Case("shared odd rows", (5, 7, 301), "uint8", _permute(1, 0, 2), "tile", "rows"),
-    Case("transposed and cast", (48, 70), "float32", [*_permute(1, 0), _HALF], "tile", "blocks"),
+    Case("doubles", (67, 5), "int64", _permute(1, 0), "sectors", "blocks"),
+    Case("rank 6", (5, 3, 7, 5, 3, 9), "float32", _permute(5, 3, 1, 4, 0, 2), "sectors", "blocks"),
+    Case("widened", (37, 41, 4), "uint16", _permute(1, 0, 2), "sectors", "blocks"),
+    Case("shared short axis", (37, 41, 7), "uint8", _permute(1, 0, 2), "sectors", "rows"),
+    Case("shared odd rows", (5, 7, 301), "uint8", _permute(1, 0, 2), "sectors", "rows"),
+    Case("transposed and cast", (48, 70), "float32", [*_permute(1, 0), _HALF], "sectors", "blocks"),
     Case("reversed", (40, 70), "float32", [{"op": "flip", "axes": [1]}, *_permute(1, 0)], "tile", "rows"),
     Case("to planes", (2, 16, 32, 3), "uint8", _permute(0, 3, 1, 2), "direct", "rows"),
     Case("from planes", (2, 3, 16, 32), "uint8", _permute(0, 2, 3, 1), "direct", "rows"),
@@ -42,7 +42,7 @@ CASES = [
     Case("padded", (9, 70), "int64", [{"op": "pad", "axes": {"1": [3, 7]}, "fill": 9}], "direct", "rows"),
     Case("reflected", (9, 40), "uint16", [{"op": "pad", "axes": {"1": [5, 3]}, "mode": "reflect"}], "direct", "rows"),
     Case(
-        "padded across", (35, 41), "float32", [{"op": "pad", "axes": {"1": [1, 1]}}, *_permute(1, 0)], "direct", "rows"
+        "padded across", (35, 41), "float32", [{"op": "pad", "axes": {"1": [1, 1]}}, *_permute(1, 0)], "sectors", "rows"
     ),
     Case(
         "channel blocks", (2, 6, 8, 20), "float16", [{"op": "to_layout", "layout": "NC4HW4"}], "direct", "rows", "NCHW"

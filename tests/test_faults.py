@@ -12,6 +12,7 @@ import pytest
 
 import clflow
 from clflow import default
+from clflow.runtime import transfers
 from tests.runtime_support import MODES, TRANSPOSE, assert_balanced, engine_in, gate, numbered, until
 from tests.support import assert_same, noise, pipeline
 
@@ -19,6 +20,8 @@ FUNCTIONS = ["Buffer", "create_image", "enqueue_copy", "enqueue_map_buffer", "en
 CALLS = [
     *((cl, name) for name in (*FUNCTIONS, "enqueue_nd_range_kernel", "Kernel")),
     *((cl.Kernel, name) for name in ("set_arg", "_set_arg_buf", "get_work_group_info")),
+    (transfers, "write_buffer"),
+    (transfers, "read_buffer"),
     (cl.CommandQueue, "flush"),
     (cl.CommandQueue, "finish"),
     (cl.Event, "wait"),
@@ -122,7 +125,8 @@ def test_a_fault_at_each_call_in_turn_leaves_the_pools_balanced_and_the_next_run
         assert_balanced(engine)
         executor.trim()
         assert (engine.stats().device_bytes, engine.stats().pinned_bytes) == (0, 0)
-    assert hit.keys() >= {"Buffer", "set_arg", "enqueue_nd_range_kernel", "enqueue_copy", "flush"}
+    assert hit.keys() >= {"Buffer", "set_arg", "enqueue_nd_range_kernel", "flush"}
+    assert hit.keys() & {"enqueue_copy", "read_buffer"}
     # A blocking run's end is waited for. A stream's may all be polled, if the device is quick enough.
     assert "wait" in hit or (work is run_stream and "get_info" in hit)
     assert errors >= 6
@@ -140,7 +144,7 @@ def test_a_failed_build_is_a_device_error_and_is_not_remembered(call, faults):
         assert_same(engine.run_sync(TRANSPOSE, numbered(1))["output"], numbered(1).T)
 
 
-@pytest.mark.parametrize("call", ["Buffer", "enqueue_copy", "enqueue_nd_range_kernel", "wait"])
+@pytest.mark.parametrize("call", ["Buffer", "write_buffer", "read_buffer", "enqueue_nd_range_kernel", "wait"])
 def test_a_failed_allocation_trims_the_pools_and_is_tried_once_more(call, faults):
     """Drivers allocate lazily, so an enqueue or a wait may be what reports it."""
     with engine_in("device") as engine:

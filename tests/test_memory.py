@@ -25,7 +25,12 @@ def discrete():
 def copies(monkeypatch):
     """The sizes of the copies made on the host."""
     sizes, copy = [], staging.copy
-    monkeypatch.setattr(staging, "copy", lambda target, source: sizes.append(source.nbytes) or copy(target, source))
+
+    def noting(target, source, wanted=None):
+        sizes.append(source.nbytes if wanted is None else source[wanted].nbytes)
+        copy(target, source, wanted)
+
+    monkeypatch.setattr(staging, "copy", noting)
     return sizes
 
 

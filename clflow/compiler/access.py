@@ -203,7 +203,8 @@ class Accesses:
                 " | ".join(f"(uint){name} << {k * size * 8}" for k, name in enumerate(names[at : at + per_word]))
                 for at in range(0, len(names), per_word)
             ]
-        self._body.line(f"*(__global {type} *){self._address(memory, index)} = ({type})({', '.join(names)});")
+        space = "__local" if memory.local else "__global"
+        self._body.line(f"*({space} {type} *){self._address(memory, index)} = ({type})({', '.join(names)});")
 
     def _store_vectors(self, run: _Run) -> None:
         body, width = self._body, self._body.width

@@ -1,4 +1,4 @@
-"""Chooses the box that a work-group of the `tile` skeleton moves, and shares its elements among the items."""
+"""What the `tile` and `sectors` skeletons share: each work-group moves one box of a permutation."""
 
 from __future__ import annotations
 
@@ -11,46 +11,70 @@ from typing import NamedTuple
 
 import numpy as np
 
-from clflow.ir.expr import breathe
+from clflow.compiler.permutation import Permutation, by_stride, weighted_sum
+from clflow.compiler.source import Source
+from clflow.ir.expr import Memory, breathe
 from clflow.tensor import Array, Shape, ceil_div
 
-_SECTOR = 32
+# The bytes that a GPU's memory reads or writes as one.
+SECTOR = 32
+# The most boxes in a patch, along the target and along the source.
+_PATCH = (64, 16)
+
+
+def grid(positions: Sequence[Sequence[int]], strides: Sequence[int]) -> Array:
+    """The offset of every combination of positions, with the first axis fastest."""
+    offsets = np.zeros(1, np.int64)
+    for along, stride in zip(positions, strides):
+        offsets = (np.array(along)[:, None] * stride + offsets).reshape(-1)
+    return offsets
 
 
 class Sharing(NamedTuple):
-    """A box's elements as items times steps: on each axis, fastest first, their positions add up."""
+    """A box's elements as items times steps. Items cover `counts` of each of `axes`, and steps the rest."""
 
     axes: Sequence[int]
-    items: list[list[int]]
-    steps: list[list[int]]
+    sides: Sequence[int]
+    counts: Sequence[int]
 
-    def offsets(self, positions: list[list[int]], strides: Sequence[int]) -> Array:
-        offsets = np.zeros(1, np.int64)
-        for axis, along in zip(self.axes, positions):
-            offsets = (np.array(along)[:, None] * strides[axis] + offsets).reshape(-1)
-        return offsets
+    @property
+    def step_count(self) -> int:
+        return math.prod(map(ceil_div, self.sides, self.counts))
+
+    def items(self, strides: Sequence[int]) -> Array:
+        return grid([range(count) for count in self.counts], [strides[axis] for axis in self.axes])
+
+    def steps(self, strides: Sequence[int]) -> Array:
+        """Where the items do not divide an axis, the last step overlaps the one before."""
+        starts = [[min(at, side - n) for at in range(0, side, n)] for side, n in zip(self.sides, self.counts)]
+        return grid(starts, [strides[axis] for axis in self.axes])
+
+
+def deal(sides: Sequence[int], items: int) -> list[int]:
+    """How much of each side some items cover at once. They take the first sides, in even parts."""
+    counts = []
+    for side in sides:
+        counts.append(ceil_div(side, ceil_div(side, items)))
+        items = items // side if counts[-1] == side else 1
+    return counts
 
 
 @dataclass(frozen=True)
 class Side:
-    """The source or the target, and the phase of the kernel that runs through it."""
+    """The source or the target of a permutation."""
 
     sizes: Shape
     strides: Shape
     element_bytes: int
-    items: int
-    most_steps: int
-    # The elements in the aligned word that an item fetches, if it does not fetch them singly.
-    grain: int = 1
 
     @cached_property
     def order(self) -> list[int]:
-        return sorted(range(len(self.sizes)), key=lambda axis: abs(self.strides[axis]) or math.inf)
+        return by_stride(self.strides)
 
     @cached_property
     def aligned(self) -> bool:
-        """Whether every row starts on a sector."""
-        return all(self.strides[axis] * self.element_bytes % _SECTOR == 0 for axis in self.order[1:])
+        """Whether all rows start at the same place in a sector."""
+        return all(self.strides[axis] * self.element_bytes % SECTOR == 0 for axis in self.order[1:])
 
     def run(self, box: Shape) -> tuple[int, int]:
         """The elements of the box that lie side by side, and how many axes they span."""
@@ -61,33 +85,12 @@ class Side:
             length *= box[axis]
         return length, len(box)
 
-    def _units(self, box: Shape) -> tuple[list[int], list[int], list[int]]:
-        """The axes that are shared out, the fetches along each, and how many of those items make at once."""
-        axes, units = self.order, [box[axis] for axis in self.order]
-        if self.grain > 1:
-            length, count = self.run(box)
-            # A run may start anywhere in a word, so it can touch one more than it fills.
-            axes, units = [axes[0], *axes[count:]], [ceil_div(length - 1, self.grain) + 1, *units[count:]]
-        counts, left = [], self.items
-        for unit in units:
-            counts.append(ceil_div(unit, ceil_div(unit, left)))
-            left = left // unit if counts[-1] == unit else 1
-        return axes, units, counts
+    def span(self, box: Shape) -> int:
+        return sum(abs(stride) * (side - 1) for stride, side in zip(self.strides, box))
 
-    def work(self, box: Shape) -> tuple[int, int]:
-        """The items that are busy, and the steps that each takes."""
-        _, units, counts = self._units(box)
-        return math.prod(counts), math.prod(map(ceil_div, units, counts))
-
-    def share(self, box: Shape) -> Sharing:
-        """Items take the fastest axes. Where they do not divide one, the last step overlaps."""
-        axes, units, counts = self._units(box)
-        items, steps = [], []
-        for at, (unit, count) in enumerate(zip(units, counts)):
-            grain, last = (self.grain, self.run(box)[0] - 1) if at == 0 and self.grain > 1 else (1, unit - 1)
-            items.append([min(item * grain, last) for item in range(count)])
-            steps.append([min(step * grain, last - items[-1][-1]) for step in range(0, unit, count)])
-        return Sharing(axes, items, steps)
+    def share(self, box: Shape, items: int) -> Sharing:
+        sides = [box[axis] for axis in self.order]
+        return Sharing(self.order, sides, deal(sides, items))
 
     def reaching(self, run: int) -> Shape:
         """The smallest box that covers the tensor evenly and has runs of about `run` elements."""
@@ -103,75 +106,81 @@ class Side:
         return tuple(box)
 
 
-def _layout(box: Shape, source: Side, pads: dict[int, int]) -> tuple[list[int], int]:
-    """Strides in the local tile, which has the source's order, and its size.
-
-    When words are fetched, each row lies in the tile as it does in its words, with room for their spare ends.
-    """
-    strides, grain = [0] * len(box), source.grain
-    spanned, size = source.run(box)[1] if grain > 1 else 0, 1
-    for at, axis in enumerate(source.order):
-        size += 2 * (grain - 1) * (at == spanned)
-        strides[axis] = size
-        if at >= spanned and box[axis] > 1:
-            size += pads.get(axis, 0) * max(4 // source.element_bytes, 1)
-            strides[axis] = size = size + (source.strides[axis] - size) % grain
-        size *= box[axis]
-    return strides, size + 2 * grain
+def sides_of(copy: Permutation) -> tuple[Side, Side]:
+    sizes, source_strides, target_strides = zip(*copy.axes)
+    return Side(sizes, source_strides, copy.source_size), Side(sizes, target_strides, copy.target_size)
 
 
-def _cost(box: Shape, source: Side, target: Side) -> float:
-    """The weights were fitted to the timings of 3,000 boxes, over 120 random permutations, on an NVIDIA H100."""
-    fill = math.prod(box) / (target.items * target.most_steps)
-    overlap = math.prod(ceil_div(size, side) * side / size for size, side in zip(source.sizes, box)) - 1
-    read, written = (side.run(box)[0] * side.element_bytes for side in (source, target))
-    if source.aligned and target.aligned and read % _SECTOR == written % _SECTOR == 0:
-        return overlap + 20 / read + 24 / written + 0.15 / fill
-    # Writing part of a sector, at the end of each run, costs the most. The other part should follow soon, so
-    # a half-empty tile does better than a full one.
-    idle = target.items / target.work(box)[0] - 1
-    return 1.6 * overlap + 3.5 / read + (10 / read) ** 2 + 100 / written + 0.33 / fill + 1.8 * fill + 0.3 * idle
-
-
-def choose_box(source: Side, target: Side, room: int) -> Shape:
-    """The cheapest box that both phases can cover, and that fits `room` elements of local memory."""
-    capacity = target.items * target.most_steps
+def candidates(reader: Side, writer: Side, capacity: int) -> list[Shape]:
+    """Boxes of up to `capacity` elements, with runs of many lengths on each side, whose offsets fit 32 bits."""
     runs = {round(2 ** (half // 2) * (1.5 if half % 2 else 1)) for half in range(2 * capacity.bit_length())}
-    choices = [{side.reaching(run) for run in runs} for side in (source, target)]
-    costs = {}
-    for box in {tuple(map(max, *pair)) for pair in itertools.product(*choices)}:
+    choices = [{side.reaching(run) for run in runs} for side in (reader, writer)]
+    found = []
+    for box in sorted({tuple(map(max, *pair)) for pair in itertools.product(*choices)}):
         breathe()
-        if math.prod(box) <= capacity:
-            costs[box] = _cost(box, source, target)
-    for box in sorted(costs, key=lambda box: (costs[box], box)):
-        if (
-            all(side.work(box)[1] <= side.most_steps for side in (source, target))
-            and _layout(box, source, {})[1] <= room
-        ):
-            return box
-    return (1,) * len(source.sizes)
+        if math.prod(box) <= capacity and max(reader.span(box), writer.span(box)) < 1 << 30:
+            found.append(box)
+    return found
 
 
-def local_strides(box: Shape, source: Side, target: Side, room: int) -> list[int]:
-    """The tile's layout, padded so that few items of a phase meet in one memory bank."""
-    padded = [axis for axis in target.order if box[axis] > 1 and axis != source.order[0]][:2]
-    phases = source.share(box), target.share(box)
-    best, lowest = _layout(box, source, {})[0], math.inf
-    for pads in itertools.product(range(4), repeat=len(padded)):
-        breathe()
-        strides, size = _layout(box, source, dict(zip(padded, pads)))
-        cost = sum(_conflicts(phase.offsets(phase.items, strides), source.element_bytes) for phase in phases)
-        if size <= room and cost < lowest:
-            best, lowest = strides, cost
-    return best
-
-
-def _conflicts(offsets: Array, element_bytes: int) -> int:
-    """The turns that the first items take on 32 banks of 4 bytes, where one turn serves 128 bytes."""
+def conflicts(offsets: Array, element_bytes: int) -> float:
+    """The turns that the first items take on 32 banks of 4 bytes, for each turn that they would take at best."""
     bank_bytes = max(element_bytes, 4)
     banks, words = 128 // bank_bytes, (offsets[:128] * element_bytes // bank_bytes).tolist()
-    turns = 0
+    turns = []
     for at in range(0, len(words), banks):
         hits = [word % banks for word in set(words[at : at + banks])]
-        turns += max(map(hits.count, set(hits)))
-    return turns
+        turns.append(max(map(hits.count, set(hits))))
+    return sum(turns) / len(turns)
+
+
+def padded(offsets: Array, length: int) -> Array:
+    return np.pad(offsets, (0, length - len(offsets)), "edge")
+
+
+def define_table(source: Source, name: str, numbers: Array) -> None:
+    bits = np.ascontiguousarray(numbers, np.int32).reshape(-1).view(np.uint32)
+    source.define(**{name: source.pointer(Memory(4, table=bits))})
+
+
+def define_steps(source: Source, name: str, steps: Array, most: int) -> None:
+    """An initialiser of `most` arguments. None is negative, so adding one to a pointer needs no sign extension."""
+    names = [source.scalar((name, step), offset, "uint") for step, offset in enumerate(padded(steps, most).tolist())]
+    source.define(**{name: f"{{{', '.join(names)}}}"})
+
+
+def box_counts(sizes: Shape, box: Shape, advances: Shape) -> list[int]:
+    return [ceil_div(size - side, advance) + 1 for size, side, advance in zip(sizes, box, advances)]
+
+
+def define_box_start(source: Source, copy: Permutation, box: Shape, advances: Shape, lead: int) -> int:
+    """Define where each box lies, and return the number of groups. Boxes are `advances` apart.
+
+    Two neighbouring boxes share the memory sectors at their edge, which are fetched or written once if both
+    run while those are cached. So boxes go in patches: a few along the axis `lead`, then a few along the source.
+    The function also gives the box's number along `lead`.
+    """
+    counts = box_counts(tuple(axis.size for axis in copy.axes), box, advances)
+    second = next((at for at in copy.source_order() if counts[at] > 1), 0)
+    order = list(dict.fromkeys([lead, second, *range(len(box))]))
+    patch = [ceil_div(counts[at], ceil_div(counts[at], most)) for at, most in zip(order, _PATCH)]
+    sizes = [*patch, *(ceil_div(counts[at], inner) for at, inner in zip(order, [*patch, *[1] * len(box)]))]
+    lines, digits = source.digits("box", sizes)
+    numbers, corners = digits[len(patch) :], [f"corners[{axis}]" for axis in order]
+    for at, inner in enumerate(patch):
+        numbers[at] = f"({numbers[at]} * {source.scalar(('patch', at), inner)} + {digits[at]})"
+        lines.append(f"if ({numbers[at]} >= {source.scalar(('count', at), counts[order[at]])}) return false;")
+    axes = [copy.axes[at] for at in order]
+    for at, (corner, number, axis) in enumerate(zip(corners, numbers, axes)):
+        advance = source.scalar(("advance", at), advances[order[at]])
+        last = source.scalar(("last", at), axis.size - box[order[at]])
+        lines.append(f"{corner} = min({number} * {advance}, {last});")
+    lines += [
+        f"*from = {weighted_sum(source, 'from', corners, [axis.source for axis in axes], copy.source_offset)};",
+        f"*to = {weighted_sum(source, 'to', corners, [axis.target for axis in axes], copy.target_offset)};",
+        f"*number = {numbers[0]};",
+        "return true;",
+    ]
+    source.define(RANK=len(box))
+    source.function("bool", "box_start", "const idx box, idx *corners, idx *from, idx *to, idx *number", lines)
+    return math.prod(sizes)

@@ -6,8 +6,9 @@ import math
 from collections.abc import Sequence
 
 from clflow.compiler.access import alignment
+from clflow.compiler.boxes import SECTOR
 from clflow.compiler.emit import Body
-from clflow.compiler.nest import Nest, access, crossing_loop
+from clflow.compiler.nest import Nest, access, crossing_loop, spread
 from clflow.compiler.source import Digit, Kernel, Source, coordinates, remaining_digits
 from clflow.compiler.target import Target
 from clflow.ir import index as ix
@@ -16,6 +17,14 @@ from clflow.ir.index import Index, extent
 from clflow.tensor import ceil_div
 
 _MAX_STORES = 64
+# The items that a GPU runs in step, whose accesses it joins.
+_WARP = 32
+
+
+def _merges(nest: Nest) -> bool:
+    """Whether conditions choose among several tensors, as in a blit. Instructions then limit it, not memory."""
+    chooses = any(expr.op == "within" for expr in nest.expressions)
+    return chooses and not nest.gathers and len({read.memory for read in nest.reads}) > 1
 
 
 def widen(nest: Nest, target: Target) -> Nest:
@@ -29,6 +38,8 @@ def widen(nest: Nest, target: Target) -> Nest:
         stored, narrowest, widest = store.step(loop) * width, min(steps) * width, max(steps) * width
         if nest.gathers:
             grow = stored < target.tuning.resample_bytes
+        elif crossing_loop(nest) and _merges(nest):
+            grow = stored < 8 or (width < 4 and stored < 16)
         else:
             grow = widest <= 8 or (widest <= 16 and narrowest < (8 if stored < 16 else 4))
         if not grow:
@@ -53,17 +64,65 @@ def _repeat(nest: Nest, loop: Expr, target: Target) -> tuple[Nest, Expr]:
     count = min(target.tuning.flight_bytes // (elements * itemsize), 8, _MAX_STORES // elements)
     if count < 2 or nest.gathers or extent(loop) < 16 * count:
         return nest, loop
-    part = ix.variable(ceil_div(extent(loop), count * 2) * 2)
-    # The last part steps back and overlaps the one before, so none needs a bounds check.
-    starts = [min(at * extent(part), extent(loop) - extent(part)) for at in range(count)]
-    return nest.swap(loop, [part], [ix.of(part) + start for start in starts]), part
+    return spread(nest, loop, count, ceil_div(extent(loop), count * 2) * 2)
 
 
-def _flatten(nest: Nest, index: Index) -> Nest:
+def _in_turns(nest: Nest, loop: Expr, count: int, apart: int = 1) -> tuple[Nest, Expr]:
+    """Give each item `count` turns of a loop, `apart` from each other. Also gives the loop over those sets."""
+    near, sets = ix.variable(apart), ix.variable(ceil_div(extent(loop), count * apart))
+    # The last set steps back and overlaps the one before.
+    start = ix.clamp(ix.of(sets) * count * apart, extent(loop) - count * apart + 1)
+    start, loops = (start + ix.of(near), [near, sets]) if apart > 1 else (start, [sets])
+    return nest.swap(loop, loops, [start + at * apart for at in range(count)]), sets
+
+
+def _share_conditions(nest: Nest, crossing: Expr | None) -> tuple[Nest, Expr, Expr] | None:
+    """Give each item neighbours along the loop that shares the most work. Also gives that loop, old and new."""
+    count = 2 if nest.uses_images else min(max(32 // (len(nest.stores) * nest.target.memory.itemsize), 2), 4)
+    loops = [
+        loop
+        for loop in ([crossing] if crossing else nest.loops[1:])
+        if extent(loop) % count == 0 or extent(loop) > 8 * count
+    ]
+    if not loops or count * len(nest.stores) > _MAX_STORES:
+        return None
+    ways = [(*_in_turns(nest, loop, count), loop) for loop in loops]
+    shared, new, old = min(ways, key=lambda way: len(way[0].expressions))
+    return shared, old, new
+
+
+def is_ragged(nest: Nest) -> bool:
+    """Whether the target is a buffer whose rows start inside memory sectors."""
+    memory, offset, row = nest.target
+    starts = [offset.constant, *(offset.stride(loop) for loop in nest.loops[1:])]
+    return not row and math.gcd(*starts) * memory.itemsize % SECTOR != 0
+
+
+def _in_ragged_rows(nest: Nest) -> Nest | None:
+    """A layout for a ragged target, or None if it would not help.
+
+    A sector that is written in parts costs little if they follow at once. So items go in the buffer's own
+    order, and each warp writes a long stretch.
+    """
+    memory, offset, _ = nest.target
+    if nest.target.step(nest.loops[0]) > memory.itemsize and not nest.uses_images:
+        return None
+    count = min(2 if memory.itemsize >= 4 else 4, _MAX_STORES // 4 // len(nest.stores))
+    # Flattening costs a division per element, which only pays where an image's rows would be short.
+    flat = _flatten(nest, offset, 8192) if nest.uses_images else nest
+    length, stretch = extent(flat.loops[0]), _WARP * count
+    if count < 2 or length < stretch or -length % stretch * 8 > length:
+        return flat if nest.uses_images else None
+    return _in_turns(flat, flat.loops[0], count, _WARP)[0]
+
+
+def _flatten(nest: Nest, index: Index, enough: float = math.inf) -> Nest:
     """One loop in place of those that run on through `index`, so that groups need not stop at their ends."""
     loops = nest.fastest(index)
-    while len(loops) > 1 and index.stride(loops[1]) == index.stride(loops[0]) * extent(loops[0]):
+    while len(loops) > 1 and extent(loops[0]) < enough:
         inner, outer = loops[:2]
+        if index.stride(outer) != index.stride(inner) * extent(inner):
+            break
         # Vague, so that the source is the same whether or not one of the two has a single turn.
         both = ix.variable(extent(inner) * extent(outer), vague=True)
         nest = nest.join(inner, outer, both, *reversed(ix.divide(ix.of(both), extent(inner))))
@@ -80,8 +139,11 @@ def _row_loop(nest: Nest, others: Sequence[Expr | None]) -> Expr | None:
 
 def _group_shape(first: Expr, crossing: Expr | None, row: Expr | None, to_image: bool) -> list[Digit]:
     """The fastest digits of an item's number. The first 32 items cover whole memory sectors on both sides."""
-    if crossing and row:
+    if crossing and row and to_image:
         return [(first, 4), (crossing, 4), (row, 2), (first, 2), (crossing, 4)]
+    if crossing and row:
+        # An image is read fastest where each four items take neighbouring pixels.
+        return [(crossing, 4), (first, 8), (row, 2), (crossing, 4)]
     if crossing:
         return [(first, 4), (crossing, 32), (first, extent(first))]
     if row and to_image:
@@ -94,6 +156,15 @@ def _lay_out(nest: Nest, target: Target) -> tuple[Nest, list[Digit]]:
     """The nest's final loops, and the shape of a work-group within them."""
     first, crossing = nest.loops[0], crossing_loop(nest)
     row = _row_loop(nest, (first, crossing))
+    in_order = not nest.gathers and (crossing is None or extent(first) <= 16)
+    if in_order and is_ragged(nest) and (ragged := _in_ragged_rows(nest)):
+        return ragged, []
+    # An image is written fastest in its own blocks, so its loops are flattened unless they fit those anyway.
+    fits = not nest.target.row or (row is not None and extent(first) % 32 == extent(row) % 8 == 0)
+    if fits and (crossing or nest.uses_images) and _merges(nest) and (shared := _share_conditions(nest, crossing)):
+        nest, old, new = shared
+        crossing, row = (new if loop is old else loop for loop in (crossing, row))
+        return nest, _group_shape(first, crossing, row, nest.target.memory.image)
     _, columns, rows = nest.target
     if rows and crossing not in rows.args and first not in rows.args:
         nest = _flatten(nest, rows)

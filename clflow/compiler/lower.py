@@ -6,11 +6,13 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
-from clflow.compiler import blocks, direct, rows, tile
+from clflow.compiler import blocks, boxes, direct, rows, tile
 from clflow.compiler.access import alignment
 from clflow.compiler.fusion import Fuser
 from clflow.compiler.nest import Nest, crossing_loop, simplify, unroll_short
-from clflow.compiler.permutation import as_permutation
+from clflow.compiler.permutation import Permutation, as_permutation
+from clflow.compiler.sector_copy import sector_copy
+from clflow.compiler.sector_nest import sector_nest
 from clflow.compiler.source import Kernel
 from clflow.compiler.storage import Guard, Storage
 from clflow.compiler.target import Target
@@ -50,14 +52,26 @@ def lower(node: Node, fuser: Fuser, storage: Storage, target: Target, *, in_plac
     if not specialised:
         return rows.rows(nest, target) if target.kind == "cpu" else direct.direct(nest, target)
 
-    nest = simplify(nest)
-    copy, nest = as_permutation(nest), unroll_short(nest)
+    final = simplify(nest)
+    copy, final = as_permutation(final), unroll_short(final)
     if target.kind == "cpu":
-        return (copy and not _flows(nest, 64) and blocks.blocks(copy, target)) or rows.rows(nest, target)
-    nest = direct.widen(nest, target)
-    return (copy and not (_flows(nest, 256) and _moves_words(nest)) and tile.tile(copy, target)) or direct.direct(
-        nest, target
-    )
+        return (copy and not _flows(final, 64) and blocks.blocks(copy, target)) or rows.rows(final, target)
+    wide, kernel = direct.widen(final, target), None
+    if copy and not (_flows(wide, 256) and _moves_words(wide)):
+        kernel = _in_boxes(copy, target)
+    elif direct.is_ragged(final) and not final.gathers and (crossing := crossing_loop(final)):
+        kernel = sector_nest(nest, final, crossing, target)
+    return kernel or direct.direct(wide, target)
+
+
+def _in_boxes(copy: Permutation, target: Target) -> Kernel | None:
+    """`tile` is the leaner, where it can move words and write whole sectors."""
+    if copy.source.aligned and copy.target.aligned:
+        copy = copy.widened(16)
+    writer = boxes.sides_of(copy)[1]
+    whole = writer.aligned and copy.target_offset * copy.target_size % boxes.SECTOR == 0
+    lean = tile.packing(copy) > 1 or (whole and min(copy.source_size, copy.target_size) >= 4)
+    return (not lean and sector_copy(copy, target)) or tile.tile(copy, target)
 
 
 def _flows(nest: Nest, least_bytes: int) -> bool:

@@ -105,6 +105,10 @@ def simplify(nest: Nest) -> Nest:
     """Remove divisions by splitting loops, then merge the loops that run through memory as one."""
     while len(nest.loops) < _MAX_LOOPS and (cut := _find_cut(nest)):
         nest = _split(nest, *cut)
+    return merge_loops(nest)
+
+
+def merge_loops(nest: Nest) -> Nest:
     at = 0
     while at < len(nest.loops) - 1:
         inner = nest.loops[at]
@@ -154,7 +158,8 @@ def unroll_short(nest: Nest) -> Nest:
     for expr in nest.expressions:
         if expr.op == "choose" or (expr.op in ("quotient", "remainder") and expr.data[1]):
             wanted += [loop for loop in nest.fastest(cast(Index, expr.args[0])) if extent(loop) <= _SHORT]
-    wanted += _short_run(list(nest.loops))
+    # Pixels are better shared among items than stored by one of them in several halves of a sector.
+    wanted += [loop for loop in _short_run(list(nest.loops)) if not _stores_far(nest, loop)]
     for read in nest.reads:
         for index in (read.offset, read.row or read.offset):
             wanted += _short_run([loop for loop in nest.fastest(index) if abs(index.stride(loop)) <= 2 * _SHORT])
@@ -166,8 +171,20 @@ def unroll_short(nest: Nest) -> Nest:
     return nest
 
 
+def _stores_far(nest: Nest, loop: Expr) -> bool:
+    return nest.uses_images and not nest.target.row and nest.target.step(loop) * extent(loop) > 32
+
+
 def _short_run(loops: list[Expr]) -> list[Expr]:
     return loops[: next((at for at, loop in enumerate(loops) if extent(loop) > _SHORT), len(loops))]
+
+
+def spread(nest: Nest, loop: Expr, count: int, length: int) -> tuple[Nest, Expr]:
+    """Cut a loop into `count` parts of `length`, which one new loop runs through at once. Also gives that loop."""
+    part = ix.variable(length)
+    # The last part steps back and overlaps the one before, so none needs a bounds check.
+    starts = [min(at * length, extent(loop) - length) for at in range(count)]
+    return nest.swap(loop, [part], [ix.of(part) + start for start in starts]), part
 
 
 def crossing_loop(nest: Nest) -> Expr | None:

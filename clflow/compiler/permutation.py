@@ -24,6 +24,11 @@ class Axis(NamedTuple):
     target: int
 
 
+def by_stride(strides: Sequence[int]) -> list[int]:
+    """Axes from the fastest to the slowest, and then those that repeat one element."""
+    return sorted(range(len(strides)), key=lambda axis: abs(strides[axis]) or math.inf)
+
+
 @dataclass(frozen=True)
 class Permutation:
     # Fastest in the target first.
@@ -39,7 +44,7 @@ class Permutation:
     magnitude: int
 
     def source_order(self) -> list[int]:
-        return sorted(range(len(self.axes)), key=lambda at: abs(self.axes[at].source) or math.inf)
+        return by_stride([axis.source for axis in self.axes])
 
     def common_factor(self, but_source: int, but_target: int) -> int:
         """What divides both offsets and every stride, but the source's of one axis and the target's of one."""

@@ -15,10 +15,9 @@ import numpy as np
 from clflow import resources
 from clflow.compiler.target import Target
 from clflow.errors import DeviceError
-from clflow.ir.expr import BITS, Expr, Memory
+from clflow.ir.expr import Expr, Memory
 from clflow.tensor import Array, Shape, ceil_div
 
-_SCALARS = {"int": "i4", "long": "i8"} | {name: f"u{size}" for size, name in BITS.items()}
 _HELPER = re.compile(r"\b(from_half|round_to_half|to_half|to_odd_float|divide)(\d*)\(")
 
 # A loop, and how many of its values one digit of a work-item's number picks among.
@@ -34,7 +33,7 @@ class Kernel:
     function: str
     memories: tuple[Memory, ...]
     table: Array | None
-    scalars: tuple[np.generic, ...]
+    scalars: tuple[np.generic | Array, ...]
     global_size: Shape
     local_size: Shape | None
     options: str = ""
@@ -62,6 +61,8 @@ class Source:
         return self._scalars.setdefault(key, (f"p{len(self._scalars)}", self.idx if type == "idx" else type, value))[0]
 
     def pointer(self, memory: Memory) -> str:
+        if memory.local:
+            return "staged"
         if memory.table is not None:
             if memory not in self._tables:
                 self._tables[memory] = self._table_size
@@ -111,10 +112,9 @@ class Source:
         for memory, start in self._tables.items():
             assert memory.table is not None
             table[start : start + len(memory.table)] = memory.table
-        scalars, spilled, table = self._spill(table, self.target.argument_bytes - 8 * (len(parameters) + 2))
-        parameters += ["__global const uint *restrict tables"] * bool(table.size)
-        parameters += [f"const {type} {name}" for name, type, _ in scalars]
-        code = "\n".join([*spilled, *self._lines])
+        definitions, numbers, table = self._pack(table, self.target.argument_bytes - 8 * (len(parameters) + 2))
+        parameters += ["__global const uint *restrict tables"] * bool(table.size) + ["const Numbers numbers"]
+        code = "\n".join([*definitions, *self._lines])
         text = [
             *self._preamble(code),
             f"#define PARAMETERS {', '.join(parameters)}",
@@ -129,7 +129,7 @@ class Source:
             skeleton,
             tuple(self._memories),
             table if table.size else None,
-            tuple(np.dtype(_SCALARS[type]).type(value) for _, type, value in scalars),
+            (numbers,),
             (ceil_div(items, group) * group,),
             (group,),
             self.target.build_options + " -cl-fp32-correctly-rounded-divide-sqrt" * exact,
@@ -140,19 +140,26 @@ class Source:
             return f"{'__write_only' if memory is self._output else '__read_only'} image2d_t {name}"
         return f"__global {'' if memory is self._output else 'const '}{memory.ctype} *restrict {name}"
 
-    def _spill(self, table: Array, room: int) -> tuple[list[tuple[str, str, int]], list[str], Array]:
-        """Scalars that the device has no room to take as arguments are read from the table instead."""
-        scalars = list(self._scalars.values())
-        wide = any(type.endswith("long") for _, type, _ in scalars)
-        kept, extra = scalars[: room // (8 if wide else 4)], scalars[room // (8 if wide else 4) :]
-        if not extra:
-            return kept, [], table
-        macros = [
-            f"#define {name} (({type})upsample(tables[spilled + {2 * at + 1}], tables[spilled + {2 * at}]))"
-            for at, (name, type, _) in enumerate(extra)
-        ]
-        words = np.array([value % (1 << 64) for _, _, value in extra], np.uint64).view(np.uint32)
-        return [*kept, ("spilled", "int", len(table))], macros, np.concatenate([table, words])
+    def _pack(self, table: Array, room: int) -> tuple[list[str], Array, Array]:
+        """The scalars as one argument of 32-bit words, since each argument adds to the cost of every launch.
+
+        Gives their definitions, that argument, and the table with the words that the device has no room for in it.
+        """
+        # The first word says where in the table those start.
+        words, most = [len(table)], max(room // 4, 1)
+
+        def word(bits: int) -> str:
+            at = len(words)
+            words.append(bits % (1 << 32))
+            return f"numbers.words[{at}]" if at < most else f"tables[numbers.words[0] + {at - most}]"
+
+        macros = []
+        for name, type, value in self._scalars.values():
+            bits = f"upsample({word(value >> 32)}, {word(value)})" if type.endswith("long") else word(value)
+            macros.append(f"#define {name} (({type}){bits})")
+        numbers, spilled = np.array(words[:most], np.uint32), np.array(words[most:], np.uint32)
+        definitions = [f"typedef struct {{ uint words[{len(numbers)}]; }} Numbers;", *macros]
+        return definitions, numbers, np.concatenate([table, spilled])
 
     def _preamble(self, code: str) -> list[str]:
         target, lines = self.target, []

@@ -2,146 +2,103 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from clflow.compiler import boxes
-from clflow.compiler.permutation import Axis, Permutation, weighted_sum
+from clflow.compiler.boxes import SECTOR, Sharing, Side
+from clflow.compiler.permutation import Axis, Permutation
 from clflow.compiler.source import Kernel, Source
 from clflow.compiler.target import Target
-from clflow.ir.expr import Memory
-from clflow.tensor import Array, Shape, ceil_div
+from clflow.ir.expr import breathe
+from clflow.tensor import Shape, ceil_div
 
 _MAX_STEPS = 32
-# The most boxes in a patch, along the target and along the source.
-_PATCH = (64, 16)
 
 
-def _as_words(copy: Permutation) -> tuple[Permutation, int, int, int]:
-    """Small elements regrouped into square blocks of 32-bit words, where both sides' alignment allows.
-
-    Also gives the words in a block, and the distance between them in the source and in the target.
-    """
+def packing(copy: Permutation) -> int:
+    """The side of the square blocks in which small elements can move as 32-bit words, or 1."""
     pack, along = 4 // copy.source_size, copy.source_order()[0]
-    if (
-        pack < 2
-        or copy.change
-        or along == 0
-        or (copy.axes[0].target, copy.axes[along].source) != (1, 1)
-        or copy.common_factor(along, 0) % pack
-    ):
-        return copy, 1, 0, 0
+    crosses = along != 0 and (copy.axes[0].target, copy.axes[along].source) == (1, 1)
+    plain = copy.source.aligned and copy.target.aligned and not copy.change
+    return pack if pack > 1 and plain and crosses and copy.common_factor(along, 0) % pack == 0 else 1
+
+
+def _as_words(copy: Permutation, pack: int) -> tuple[Permutation, int, int]:
+    """The permutation of those blocks, and the distance between a block's words in the source and the target."""
+    along = copy.source_order()[0]
     axes = tuple(
         Axis(size // pack, source, target) if at in (0, along) else Axis(size, source // pack, target // pack)
         for at, (size, source, target) in enumerate(copy.axes)
     )
     words = replace(copy, axes=axes, source_size=4, target_size=4)
     words = replace(words, source_offset=copy.source_offset // pack, target_offset=copy.target_offset // pack)
-    return words, pack, copy.axes[0].source // pack, copy.axes[along].target // pack
+    return words, copy.axes[0].source // pack, copy.axes[along].target // pack
 
 
-def _sides(copy: Permutation, pack: int, target: Target) -> tuple[boxes.Side, boxes.Side, bool]:
-    """The source and the target, and whether they differ in order, so that elements must change hands."""
-    sizes, source_strides, target_strides = zip(*copy.axes)
-    first, items = copy.source_order()[0], target.group
-    staged = first != 0 or sizes[0] * copy.source_size < 512
-    # Small elements that cannot move as blocks are still fetched as words, or too few would be in flight.
-    grain = max(4 // copy.source_size, 1) if staged and copy.source.aligned and source_strides[first] == 1 else 1
-    steps = min(target.tuning.tile_bytes, target.local_bytes * 2 // 3) // (items * copy.source_size * pack)
-    steps = min(1 << max(steps.bit_length() - 1, 0), _MAX_STEPS * min(grain, 2))
-    reads = steps if grain == 1 else max(steps * 3 // 2 // grain, 1)
-    source = boxes.Side(sizes, source_strides, copy.source_size, items, reads, grain)
-    return source, boxes.Side(sizes, target_strides, copy.target_size, items, steps), staged
+def _cost(box: Shape, reader: Side, writer: Side, items: int, steps: int) -> float:
+    """The weights were fitted to the timings of 3,000 boxes, over 120 random permutations, on an NVIDIA H100."""
+    breathe()
+    fill = math.prod(box) / (items * steps)
+    overlap = math.prod(ceil_div(size, side) * side / size for size, side in zip(reader.sizes, box)) - 1
+    read, written = (side.run(box)[0] * side.element_bytes for side in (reader, writer))
+    if reader.aligned and writer.aligned and read % SECTOR == written % SECTOR == 0:
+        return overlap + 20 / read + 24 / written + 0.15 / fill
+    # Writing part of a sector, at the end of each run, costs the most. The other part should follow soon, so
+    # a half-empty tile does better than a full one.
+    idle = items / math.prod(writer.share(box, items).counts) - 1
+    return 1.6 * overlap + 3.5 / read + (10 / read) ** 2 + 100 / written + 0.33 / fill + 1.8 * fill + 0.3 * idle
+
+
+def _local_strides(box: Shape, reader: Side, writer: Side, phases: list[Sharing], room: int) -> list[int]:
+    """The tile has the source's order, padded so that few items of a phase meet in one memory bank."""
+    axes = [axis for axis in writer.order if box[axis] > 1 and axis != reader.order[0]][:2]
+    layouts = []
+    for pads in itertools.product(range(4), repeat=len(axes)):
+        breathe()
+        strides, size = [0] * len(box), 1
+        for axis in reader.order:
+            strides[axis] = size + dict(zip(axes, pads)).get(axis, 0) * max(4 // reader.element_bytes, 1)
+            size = strides[axis] * box[axis]
+        if size <= room:
+            layouts.append(strides)
+    return min(layouts, key=lambda own: sum(boxes.conflicts(each.items(own), reader.element_bytes) for each in phases))
 
 
 def tile(copy: Permutation, target: Target) -> Kernel | None:
-    """None if offsets inside a box would not fit 32 bits, or the device has too little local memory."""
-    pack, source_pitch, target_pitch = 1, 0, 0
-    if copy.source.aligned and copy.target.aligned:
-        copy, pack, source_pitch, target_pitch = _as_words(copy.widened(16))
-    reader, writer, staged = _sides(copy, pack, target)
-    room = writer.items * writer.most_steps * (10 if reader.grain > 1 else 9) // 8 + 8
-    box = boxes.choose_box(reader, writer, room)
-    spans = [sum(abs(stride) * (side - 1) for stride, side in zip(each.strides, box)) for each in (reader, writer)]
-    if max(spans) >= 1 << 30 or room * copy.source_size * pack > target.local_bytes:
+    """None if the device has too little local memory."""
+    pack, items = packing(copy), target.group
+    copy, source_pitch, target_pitch = _as_words(copy, pack) if pack > 1 else (copy, 0, 0)
+    most = min(target.tuning.tile_bytes, target.local_bytes * 2 // 3) // (items * copy.source_size * pack)
+    most = min(1 << max(most.bit_length() - 1, 0), _MAX_STEPS)
+    room = items * most * 9 // 8 + 8
+    if room * copy.source_size * pack > target.local_bytes:
         return None
+    reader, writer = boxes.sides_of(copy)
+    found = sorted(boxes.candidates(reader, writer, items * most), key=lambda b: _cost(b, reader, writer, items, most))
+    box = next(box for box in found if all(side.share(box, items).step_count <= most for side in (reader, writer)))
+    reading, writing = reader.share(box, items), writer.share(box, items)
+    local = _local_strides(box, reader, writer, [reading, writing], room)
 
-    writing, local = writer.share(box), boxes.local_strides(box, reader, writer, room)
-    reading = reader.share(box) if staged else writing
     source = Source(target, copy.target, copy.magnitude)
     copy.write_map(source)
-    source.define(PACK=pack, GRAIN=reader.grain, TILE_SIZE=room, STAGED=int(staged))
-    places = [
-        _define_steps(source, "SOURCE", reading, reader.strides, reader),
-        _define_steps(source, "PUT", reading, local, reader),
-        _define_steps(source, "GET", writing, local, writer),
-        _define_steps(source, "TARGET", writing, writer.strides, writer),
-    ]
-    source.define(PLACES=source.pointer(Memory(4, table=np.stack(places, axis=1).reshape(-1).view(np.uint32))))
-    for name, phase, side in (("LOAD", reading, reader), ("STORE", writing, writer)):
-        source.define(
-            **{
-                f"MOST_{name}S": side.most_steps,
-                f"{name}_BURST": math.gcd(side.most_steps, max(writer.most_steps // 8, 1), 4),
-            }
-        )
-        source.define_sizes(
-            **{f"{name}_ITEMS": math.prod(map(len, phase.items)), f"{name}S": math.prod(map(len, phase.steps))}
-        )
-    ends = [max(axis.source, 0) * (axis.size - 1) for axis in copy.axes]
-    source.define_sizes(
-        PUTS=math.prod(map(len, reading.steps)),
-        SOURCE_PITCH=source_pitch,
-        TARGET_PITCH=target_pitch,
-        SOURCE_END=copy.source_offset + sum(ends) + 1,
-        BOX_SPAN=spans[0] + 1,
-    )
-    return source.finish("tile", _write_box_start(source, copy, box) * writer.items, writer.items)
-
-
-def _define_steps(source: Source, name: str, phase: boxes.Sharing, strides: Sequence[int], side: boxes.Side) -> Array:
-    """Define a phase's offsets per step, and give those per item.
-
-    Steps count up from the lowest, so that adding one to a pointer needs no sign extension.
-    """
-    steps = phase.offsets(phase.steps, strides)
-    counted = _padded(steps - steps.min(), side.most_steps).tolist()
-    names = [source.scalar((name, step), offset, "uint") for step, offset in enumerate(counted)]
-    source.define(**{f"{name}_STEPS": f"{{{', '.join(names)}}}"})
-    return _padded(phase.offsets(phase.items, strides) + steps.min(), side.items)
-
-
-def _padded(offsets: Array, length: int) -> Array:
-    return np.pad(offsets, (0, length - len(offsets)), "edge").astype(np.int32)
-
-
-def _write_box_start(source: Source, copy: Permutation, box: Shape) -> int:
-    """Define where each box lies, and return the number of groups.
-
-    Two neighbouring boxes share the memory sectors at their edge, which are fetched or written once if both
-    run while those are cached. So boxes go in patches: a few along the target, then a few along the source.
-    """
-    counts = [ceil_div(axis.size, side) for axis, side in zip(copy.axes, box)]
-    neighbours = [next((at for at in order if counts[at] > 1), 0) for order in (range(len(box)), copy.source_order())]
-    order = list(dict.fromkeys([*neighbours, *range(len(box))]))
-    patch = [ceil_div(counts[at], ceil_div(counts[at], most)) for at, most in zip(order, _PATCH)]
-    sizes = [*patch, *(ceil_div(counts[at], inner) for at, inner in zip(order, [*patch, *[1] * len(box)]))]
-    lines, digits = source.digits("box", sizes)
-    numbers, corner = digits[len(patch) :], [f"corner{at}" for at in range(len(box))]
-    for at, inner in enumerate(patch):
-        numbers[at] = f"({numbers[at]} * {source.scalar(('patch', at), inner)} + {digits[at]})"
-        lines.append(f"if ({numbers[at]} >= {source.scalar(('count', at), counts[order[at]])}) return false;")
-    axes = [copy.axes[at] for at in order]
-    for at, (name, number, axis) in enumerate(zip(corner, numbers, axes)):
-        side, last = (
-            source.scalar(("side", at), box[order[at]]),
-            source.scalar(("last", at), axis.size - box[order[at]]),
-        )
-        lines.append(f"const idx {name} = min({number} * {side}, {last});")
-    lines.append(f"*from = {weighted_sum(source, 'from', corner, [axis.source for axis in axes], copy.source_offset)};")
-    lines.append(f"*to = {weighted_sum(source, 'to', corner, [axis.target for axis in axes], copy.target_offset)};")
-    source.function("bool", "box_start", "const idx box, idx *from, idx *to", [*lines, "return true;"])
-    return math.prod(sizes)
+    source.define(PACK=pack, TILE_SIZE=room, MOST_STEPS=most, BURST=min(max(most // 8, 1), 4))
+    places = []
+    for name, phase, strides in (
+        ("SOURCE", reading, reader.strides),
+        ("PUT", reading, local),
+        ("GET", writing, local),
+        ("TARGET", writing, writer.strides),
+    ):
+        steps = phase.steps(strides)
+        boxes.define_steps(source, f"{name}_STEPS", steps - steps.min(), most)
+        places.append(boxes.padded(phase.items(strides) + steps.min(), items))
+    boxes.define_table(source, "PLACES", np.stack(places, axis=1))
+    source.define_sizes(LOAD_ITEMS=math.prod(reading.counts), LOADS=reading.step_count, PUTS=reading.step_count)
+    source.define_sizes(STORE_ITEMS=math.prod(writing.counts), STORES=writing.step_count)
+    source.define_sizes(SOURCE_PITCH=source_pitch, TARGET_PITCH=target_pitch)
+    lead = next((at for at, axis in enumerate(copy.axes) if box[at] < axis.size), 0)
+    return source.finish("tile", boxes.define_box_start(source, copy, box, box, lead) * items, items)

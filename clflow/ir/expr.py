@@ -34,6 +34,8 @@ class Memory:
     length: int = 0
     # A caller's `out=` target, whose place in host memory is unknown.
     borrowed: bool = False
+    # A work-group's tile, which a kernel writes on the way to its target.
+    local: bool = False
 
     @property
     def ctype(self) -> str:

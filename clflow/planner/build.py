@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+from functools import cache, partial
 
 from clflow.compiler import fusion
 from clflow.compiler.lower import lower
+from clflow.compiler.positions import needed_positions
 from clflow.compiler.source import Kernel
 from clflow.compiler.storage import BufferStorage, ImageStorage, Storage
 from clflow.compiler.target import Target
@@ -58,6 +60,7 @@ class _Builder:
         results = [*graph.outputs.values(), *self.outputs.values()]
         self.stored = fusion.stored_nodes(self.order, results if fuse else [*results, *graph.results])
         self.boxes = fusion.needed_boxes(self.order, self.stored, results)
+        self.positions = cache(partial(needed_positions, self.order, self.boxes, results))
 
     def _copy_awkward_operands(self) -> None:
         """A user's kernel is promised dense buffers, which a strided view is not."""
@@ -95,10 +98,8 @@ class _Builder:
         plain = {source.input for node in self.order if node.kernel for source in node.sources}
         for name, source in self.graph.sources.items():
             if any(plane.node in self.boxes for plane in source.planes):
-                snapshot = self.request.snapshot
-                self._add_feed(
-                    *feeds.plan_feed(name, source, self.boxes, self.target, snapshot=snapshot, plain=name in plain)
-                )
+                options = {"snapshot": self.request.snapshot, "plain": name in plain}
+                self._add_feed(*feeds.plan_feed(name, source, self.boxes, self.positions, self.target, **options))
         for node in self.order:
             if node.derive and node.input and node in self.boxes:
                 feed = Feed(node.input, -1, node.type.nbytes, 4, "upload", derive=node.derive)

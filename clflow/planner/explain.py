@@ -30,6 +30,7 @@ def _slot(slot: Slot) -> str:
 
 def _feed(feed: Feed) -> str:
     what = " of tables" if feed.derive else " (a region)" if feed.pieces else ""
+    what += f" ({feed.rows.wanted.mean():.0%} of its rows are read)" if feed.rows else ""
     return f"{feed.nbytes:,} bytes{what} {_WAYS[feed.way]}, slot {feed.slot}"
 
 

@@ -73,8 +73,18 @@ class Piece(NamedTuple):
     target: int
 
 
+class Rows(NamedTuple):
+    """An input cut into rows of `size` bytes, and which of those a run reads. What is left over counts as read."""
+
+    size: int
+    wanted: Array
+
+
 class Feed(NamedTuple):
-    """How an input gets into its slot. `pieces` are the parts that are needed, or None for all of it."""
+    """How an input gets into its slot. `pieces` are the parts that are needed, or None for all of it.
+
+    With `rows`, the input keeps its layout, but a copy on the host leaves out the rows that nothing reads.
+    """
 
     name: str
     slot: int
@@ -82,6 +92,7 @@ class Feed(NamedTuple):
     itemsize: int
     way: Literal["on_device", "upload", "in_place", "staged"]
     pieces: tuple[Piece, ...] | None = None
+    rows: Rows | None = None
     derive: Callable[[Array], Array] | None = None
 
 

@@ -14,13 +14,13 @@ import pyopencl as cl
 
 from clflow.compiler.target import Target
 from clflow.errors import DeviceError
-from clflow.patience import Patience, TooSlow, hand_over
+from clflow.patience import Patience, TooSlow
 from clflow.planner.plan import DOWNLOAD, UPLOAD
 from clflow.result import Stats
 from clflow.runtime import devices, process
 from clflow.runtime.hostpool import HostPool
 from clflow.runtime.ordering import Writers
-from clflow.runtime.plans import Loaded, Plans
+from clflow.runtime.plans import FRAME_BYTES, Loaded, Plans
 from clflow.runtime.pools import DevicePool, Kit
 from clflow.runtime.programs import Programs
 from clflow.runtime.run import Run
@@ -28,12 +28,14 @@ from clflow.runtime.trace import Span, new_trace
 from clflow.runtime.winners import Winners
 from clflow.settings import Settings
 from clflow.tensor import Array, Shape
+from clflow.workers import hand_over
 
 # The inbox of runs that failed or have nothing to wait for, which must not queue behind the others.
 _ASIDE = -3
 _EXPRESS_QUEUES = 4
-# A run of about one camera frame, which is over in well under a millisecond on a GPU.
-_FRAME_BYTES = 16 << 20
+_DEPTH = 4
+# Across a bus, this many runs go at once if they fit these bytes. A stream then has few hand-overs between threads.
+_DEEPEST, _DEEP_BYTES = 16, 128 << 20
 _STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
 _OUT_OF_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
 
@@ -59,7 +61,8 @@ class Executor:
         self.context, self.device, self.settings = context, device, settings
         self.target: Target = devices.target_of(device)
         self.compute_queues = settings.compute_queues
-        self.depth = settings.depth or (8 if self.target.memory == "device" else 4)
+        self.depth = settings.depth or _DEPTH
+        self._deepest = settings.depth or (_DEEPEST if self.target.memory == "device" else _DEPTH)
         properties: Any = cl.command_queue_properties.PROFILING_ENABLE if settings.profile else 0
         # Across a bus, a polled run goes whole on one of these. Runs overlap as well as on queues by role, and
         # need no events between queues, which take a fifth of the host's time for a frame.
@@ -86,7 +89,7 @@ class Executor:
         )
         self.trace = new_trace()
         # The largest run that is worth polling. On a CPU, polling would take a core from all but the smallest.
-        self._poll_bytes = -1 if settings.profile else 64 << 10 if self.target.memory == "host" else _FRAME_BYTES
+        self._poll_bytes = -1 if settings.profile else 64 << 10 if self.target.memory == "host" else FRAME_BYTES
         # Why no more runs are taken, once that is so.
         self.refusal: str | None = None
         self.lost = False
@@ -113,6 +116,10 @@ class Executor:
     def load(self) -> int:
         return self._running + len(self._waiting)
 
+    def depth_for(self, nbytes: int) -> int:
+        """How many runs of this size are admitted at once."""
+        return min(max(_DEEP_BYTES // max(nbytes, 1), self.depth), self._deepest)
+
     def trim(self) -> None:
         self.pool.trim()
         self.host.trim()
@@ -137,7 +144,7 @@ class Executor:
                     self._watch_all()
                     return
             if admitted:
-                self._launch(run, patience, may_poll=True)
+                self._launch(run, patience, run.job.polled and run.loaded.nbytes <= self._poll_bytes)
             else:
                 self._end(run, DeviceError(refusal))
         except BaseException:
@@ -193,12 +200,13 @@ class Executor:
         return self._inboxes[run.queue_of(run.loaded.plan.steps[tails[-1]]) if waits else _ASIDE]
 
     def _admit(self, run: Run) -> bool:
-        if self._running >= self.depth or self._reserved + run.loaded.nbytes > self.pool.limit:
+        reserved = self._reserved + run.loaded.nbytes
+        if self._running >= (self._deepest if reserved <= _DEEP_BYTES else self.depth) or reserved > self.pool.limit:
             return False
         run.lane = self._lane_loads.index(min(self._lane_loads))
         run.admitted = True
         self._running += 1
-        self._reserved += run.loaded.nbytes
+        self._reserved = reserved
         self._lane_loads[run.lane] += 1
         return True
 
@@ -210,12 +218,11 @@ class Executor:
                 try:
                     run.acquire(patience)
                 except TooSlow:
-                    small = run.loaded.launched and run.loaded.nbytes <= _FRAME_BYTES and not job.touches_device
-                    hand_over("frame" if small else "copy", self._launch, run, Patience.COPY)
+                    small = run.loaded.launched and job.is_frame
+                    hand_over("frame" if small else "copy", self._launch, run, Patience.COPY, may_poll)
                     return
             if job.done or self.lost:
                 raise DeviceError(self.refusal or "the run was cancelled")
-            may_poll = may_poll and job.polled and run.loaded.nbytes <= self._poll_bytes
             if job.touches_device:
                 self._writers.enqueue(run)
             elif may_poll and self._express and run.loaded.one_lane:

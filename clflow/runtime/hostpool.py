@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import threading
 from collections import deque
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -30,31 +32,38 @@ def _page_aligned(nbytes: int) -> Array:
 class Block:
     """Host memory, and the OpenCL buffer behind it or over it. Only a `pooled` one is counted and reused."""
 
-    __slots__ = ("address", "array", "buffer", "interface", "pooled", "size")
+    __slots__ = ("address", "array", "buffer", "lease_type", "pooled", "size")
 
     def __init__(self, array: Array, buffer: cl.Buffer | None, pooled: bool) -> None:
         self.buffer, self.array, self.pooled, self.address = buffer, array, pooled, address_of(array)
-        self.size = array.size
-        self.interface = {"version": 3, "shape": (self.size,), "typestr": "|u1", "data": (self.address, False)}
+        self.size, self.lease_type = array.size, _lease_type(array.size)
 
 
 class Lease:
     """The base of every array that is lent out, so the block returns only when the last view of it is gone."""
 
-    __slots__ = ("__array_interface__", "block", "for_input", "pool")
-
-    def __init__(self, pool: HostPool, block: Block, for_input: bool) -> None:
-        self.pool, self.block, self.for_input = pool, block, for_input
-        self.__array_interface__ = block.interface
+    pool: HostPool
+    block: Block
+    for_input: bool
 
     def __del__(self) -> None:
         self.pool.give(self.block)
 
 
+@cache
+def _lease_type(size: int) -> Any:
+    """A lease that is also a ctypes array, which is the quickest thing for numpy to make a view of."""
+    return type("Lease", (Lease, ctypes.c_char * size), {})
+
+
 def lease_of(array: Any) -> Lease | None:
-    while array is not None and type(array) is not Lease:
+    while array is not None and not isinstance(array, Lease):
         array = array.obj if type(array) is memoryview else getattr(array, "base", None)
     return array
+
+
+def is_for_input(value: Any) -> bool:
+    return type(value) is np.ndarray and (lease := lease_of(value)) is not None and lease.for_input
 
 
 class HostPool:
@@ -106,7 +115,9 @@ class HostPool:
             self._returned.append(block)
 
     def lend(self, block: Block, shape: Shape, dtype: np.dtype[Any], for_input: bool = False) -> Array:
-        return np.ndarray(shape, dtype, np.asarray(Lease(self, block, for_input)))
+        lease = block.lease_type.from_address(block.address)
+        lease.pool, lease.block, lease.for_input = self, block, for_input
+        return np.ndarray(shape, dtype, lease)
 
     def trim(self) -> None:
         with self._lock:

@@ -11,15 +11,17 @@ import numpy as np
 import pyopencl as cl
 
 from clflow.errors import ClflowError, DeviceError, InputError
-from clflow.patience import Patience, TooSlow, hand_over, role_for
+from clflow.patience import Patience, TooSlow, role_for
 from clflow.pipeline import Pipeline, box_inputs
 from clflow.planner.plan import Delivery
 from clflow.result import Result
 from clflow.runtime import batch, binding
 from clflow.runtime.binding import Bound, OnDevice
+from clflow.runtime.hostpool import is_for_input
 from clflow.runtime.run import Run
 from clflow.signature import Signature
 from clflow.tensor import Array
+from clflow.workers import hand_over
 
 if TYPE_CHECKING:
     from clflow.runtime.executor import Executor
@@ -83,6 +85,10 @@ class Job:
     def started(self) -> bool:
         return any(run.admitted for run in self.runs)
 
+    @property
+    def is_frame(self) -> bool:
+        return len(self.runs) == 1 and self.runs[0].loaded.is_frame and not self.touches_device
+
     def start(self, patience: Patience) -> None:
         """Plan and submit here, or else on a worker that has the patience for it."""
         if self.done:
@@ -93,10 +99,7 @@ class Job:
                 self.plan(patience)
         except TooSlow as slow:
             self.polled = False
-            try:
-                hand_over(role_for(slow.needed), self.start, slow.needed)
-            except RuntimeError as error:
-                self.fail(error)
+            hand_over(role_for(slow.needed), self.start, slow.needed)
             return
         except Exception as error:
             self.fail(error)
@@ -134,11 +137,21 @@ class Job:
             raise
         return self.outcome()
 
-    def snapshot(self, patience: Patience) -> None:
-        """Copy the inputs, so that the caller may reuse them at once. Raises TooSlow, and can then be resumed."""
-        self.plan(patience, snapshot=True)
+    def stage(self, patience: Patience, snapshot: bool = False) -> None:
+        """Plan, and copy inputs to where the device can fetch them. Raises TooSlow, and can then be resumed.
+
+        After a `snapshot`, the caller may reuse the inputs at once.
+        """
+        self.plan(patience, snapshot)
         for run in self.runs:
-            run.stage(patience, snapshot=True)
+            run.stage(patience, snapshot)
+
+    def can_wait(self) -> bool:
+        """Whether every input is an array from `Engine.empty`, which the caller leaves alone anyway."""
+        if type(self._inputs) is not dict:
+            return is_for_input(self._inputs)
+        self._inputs = dict(self._inputs)
+        return all(map(is_for_input, self._inputs.values()))
 
     def discard(self) -> None:
         """Release the runs of a job that will never be started."""

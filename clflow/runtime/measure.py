@@ -5,16 +5,17 @@ from __future__ import annotations
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import wait
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyopencl as cl
 
-from clflow.patience import cores, workers
 from clflow.pipeline import Pipeline, box_inputs
 from clflow.planner.plan import Plan
 from clflow.runtime.warming import examples
 from clflow.tensor import Array
+from clflow.workers import cores, hand_over
 
 if TYPE_CHECKING:
     from clflow.engine import Engine
@@ -54,8 +55,8 @@ def bytes_moved(plan: Plan) -> int:
 def threaded_copy_seconds(nbytes: int, repeats: int = 9) -> float:
     """A copy in host memory, split among the cores, which is the limit for a CPU device."""
     source, target, parts = random_bytes(nbytes), np.ones(nbytes, np.uint8), min(cores(), 8)
-    halves = np.array_split(target, parts), np.array_split(source, parts)
-    return median_seconds(lambda: list(workers("split").map(np.copyto, *halves)), repeats)
+    pairs = list(zip(np.array_split(target, parts), np.array_split(source, parts)))
+    return median_seconds(lambda: wait([hand_over("split", np.copyto, *pair) for pair in pairs]), repeats)
 
 
 def device_copy_seconds(engine: Engine, nbytes: int, repeats: int = 9) -> float:

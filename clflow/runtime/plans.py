@@ -20,6 +20,8 @@ from clflow.runtime.programs import GroupTooLarge, Programs
 from clflow.runtime.winners import Winners
 from clflow.signature import Signature
 
+# A run of about one camera frame, which is over in well under a millisecond on a GPU.
+FRAME_BYTES = 16 << 20
 _MOST_PLANS = 256
 _MOST_COLD_PLANS = 5
 _MOST_TABLE_BYTES = 256 << 20
@@ -43,6 +45,7 @@ class Loaded:
             if self.kit.nbytes <= limit:
                 break
         self.nbytes = self.kit.nbytes
+        self.is_frame = self.nbytes <= FRAME_BYTES
         self.gives_away = any(slot.kind == "given" for slot in plan.slots)
         self.table_bytes = sum(slot.nbytes for slot in plan.slots if slot.kind == "table")
         self.launchers = [programs.load(step.kernel, step.label) if step.kernel else None for step in plan.steps]

@@ -1,6 +1,6 @@
 """Builds programs, and makes kernels whose constant arguments are already set.
 
-pyopencl's private names are used here and nowhere else, for three reasons: its public build warns about
+pyopencl's private names are used here, and in `transfers` alone besides, for three reasons: its public build warns about
 every log that a driver writes, its binary cache holds the GIL and needs a writable home, and its public
 `set_arg` takes 20 microseconds to recognise a number.
 """

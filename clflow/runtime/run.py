@@ -12,6 +12,7 @@ import pyopencl.array as cla
 from clflow.errors import InputError
 from clflow.patience import NONE, Patience, TooSlow
 from clflow.planner.plan import Output, Step
+from clflow.runtime import transfers
 from clflow.runtime.binding import Bound, OnDevice
 from clflow.runtime.hostpool import Block
 from clflow.runtime.plans import Loaded
@@ -171,7 +172,7 @@ class Run:
             return cl.enqueue_copy(
                 queue, memory, staged.array, origin=(0, 0), region=region, is_blocking=False, wait_for=waits
             )
-        return cl.enqueue_copy(queue, memory, staged.array, is_blocking=False, wait_for=waits)
+        return transfers.write_buffer(queue, memory, staged.array, 0, waits, False)
 
     def _download(self, queue: cl.CommandQueue, step: Step, waits: list[cl.Event] | None) -> cl.Event:
         plan, nbytes = self.loaded.plan, self.loaded.layouts[step.subject][1]
@@ -194,7 +195,7 @@ class Run:
         self.downloaded += 0 if slot.kind == "host" else nbytes
         if region:
             return cl.enqueue_copy(queue, to, memory, origin=(0, 0), region=region, is_blocking=False, wait_for=waits)
-        return cl.enqueue_copy(queue, to, memory, is_blocking=False, wait_for=waits)
+        return transfers.read_buffer(queue, memory, to, 0, waits, False)
 
     def outputs(self, on_device: bool) -> dict[str, Any]:
         """Hand the results over. What they lie in stops being the run's."""

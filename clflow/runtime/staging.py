@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyopencl as cl
 
-from clflow.patience import Patience, TooSlow, cores, hand_over
+from clflow.patience import Patience, TooSlow
 from clflow.planner.plan import Feed
 from clflow.runtime.hostpool import Block, HostPool, address_of, lease_of
 from clflow.tensor import Array
+from clflow.workers import cores, hand_over
 
 # A copy this small takes less time than handing it to a thread, or than wrapping the array in a buffer.
 _QUICK_BYTES = 128 << 10
@@ -31,18 +32,22 @@ class Staged(NamedTuple):
     block: Block | None = None
 
 
-def copy(target: Array, source: Array) -> None:
-    """One core cannot fill a memory bus, so a large copy is split among threads."""
+def copy(target: Array, source: Array, wanted: Array | None = None) -> None:
+    """One core cannot fill a memory bus, so a large copy is split among threads. `wanted` picks elements."""
     parts = min(source.nbytes // _PART_BYTES, cores() // 2, 8)
-    axis = next((axis for axis, size in enumerate(source.shape) if size >= parts), None)
-    if parts < 2 or axis is None:
-        np.copyto(target, source)
+    axis = next((axis for axis, size in enumerate(source.shape) if size >= parts), None) if parts > 1 else None
+
+    def copy_part(cut: Any) -> None:
+        np.copyto(target[cut], source[cut], where=True if wanted is None else wanted[cut])
+
+    if axis is None:
+        copy_part(...)
         return
     edges = [source.shape[axis] * part // parts for part in range(parts + 1)]
     cuts = [(*[slice(None)] * axis, slice(*pair)) for pair in itertools.pairwise(edges)]
-    others = [hand_over("split", np.copyto, target[cut], source[cut]) for cut in cuts[1:]]
+    others = [hand_over("split", copy_part, cut) for cut in cuts[1:]]
     try:
-        np.copyto(target[cuts[0]], source[cuts[0]])
+        copy_part(cuts[0])
     finally:
         # Even after Ctrl-C, the block must not go back to its pool while a part is being written.
         for other in others:
@@ -62,7 +67,7 @@ def _wrap(context: cl.Context, span: Array, itemsize: int) -> Staged | None:
 
 def _in_place(feed: Feed, span: Array, pool: HostPool, context: cl.Context, snapshot: bool) -> Staged | None:
     lease = lease_of(span)
-    if snapshot and not (lease and lease.for_input):
+    if snapshot and (lease is None or not lease.for_input):
         return None
     if feed.pieces is not None:
         piece = feed.pieces[0]
@@ -76,7 +81,7 @@ def _in_place(feed: Feed, span: Array, pool: HostPool, context: cl.Context, snap
         if len(feed.pieces) > 1 or not view.flags.c_contiguous:
             return None
         span = span[piece.source * feed.itemsize :][: feed.nbytes]
-    if lease and lease.pool is pool and lease.block.pooled:
+    if lease is not None and lease.pool is pool and lease.block.pooled:
         if feed.way == "upload":
             return Staged(span)
         start = address_of(span) - lease.block.address
@@ -106,6 +111,11 @@ def _fill(block: Array, feed: Feed, data: Any) -> None:
         for part in data:
             copy(np.ndarray(part.shape, part.dtype.newbyteorder("="), block, offset), part)
             offset += part.nbytes
+    elif feed.rows is not None:
+        size, wanted = feed.rows
+        whole = size * len(wanted)
+        copy(block[:whole].view(f"V{size}"), data[:whole].view(f"V{size}"), wanted)
+        block[whole : feed.nbytes] = data[whole:]
     elif feed.pieces is None:
         copy(block[: feed.nbytes], data)
     else:

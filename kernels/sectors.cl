@@ -1,0 +1,97 @@
+// GPU, for targets whose rows start anywhere within a 32-byte memory sector. Writing part of a sector costs
+// several times as much as writing all of it.
+//
+//     source --(elements, scattered)--> local tile --(aligned vectors)--> target
+//
+// A work-group moves one box. The tile has the target's order, and each run lies in it at the same place
+// within a vector as in the target. With a halo, boxes overlap by a sector and write whole sectors alone, so
+// only the two ends of a row go element by element. Without one, the ends of every run do.
+//
+// A permutation fills the tile as `tile.cl` does. Any other expression comes as a generated `unit`.
+
+#define SECTOR (32 / (int)sizeof(TARGET_TYPE))
+#define LANES ((int)(sizeof(VECTOR) / sizeof(TARGET_TYPE)))
+
+#ifndef UNITS
+#define EACH_IN_GRAIN _Pragma("unroll") for (int at = 0; at < GRAIN; at++)
+
+INLINE void load_box(PARAMETERS, const int item, const idx source_start, __local TARGET_TYPE *staged) {
+    const uint source_steps[MOST_STEPS] = SOURCE_STEPS, put_steps[MOST_STEPS] = PUT_STEPS;
+    const idx first = source_start + (int)SOURCE_PLACES[item];
+    __global const SOURCE_TYPE *from = (__global const SOURCE_TYPE *)SOURCE + first;
+    __local TARGET_TYPE *places[GRAIN];
+    EACH_IN_GRAIN places[at] = staged + PUT_PLACES[at * GROUP + item];
+#if GRAIN == 1
+    SOURCE_TYPE held[MOST_STEPS];
+    EACH_STEP(LOADS) held[step] = from[source_steps[step]];
+    EACH_STEP(PUTS) places[0][put_steps[step]] = map(ARGUMENTS, held[step]);
+#else
+    // Fetched singly, too few small elements would be in flight. So GRAIN of them come from two aligned words.
+    if (source_start <= LAST_WITH_ROOM) {
+        // The shifts follow from the steps, but a compiler that saw as much would keep them all in registers.
+        const uint skew = first & (GRAIN - 1), shift_steps[MOST_STEPS] = SHIFT_STEPS;
+        ulong held[MOST_STEPS];
+        EACH_STEP(LOADS) {
+            __global const uint *pair = (__global const uint *)(from - skew) + (skew + source_steps[step]) / GRAIN;
+            held[step] = as_ulong((uint2)(pair[0], pair[1]));
+        }
+        EACH_STEP(PUTS) {
+            const uint bits = held[step] >> ((skew * (32 / GRAIN) + shift_steps[step]) & 31);
+            EACH_IN_GRAIN places[at][put_steps[step]] = map(ARGUMENTS, (SOURCE_TYPE)(bits >> at * (32 / GRAIN)));
+        }
+    } else {
+        // At the very end of the source, the second word may not exist.
+#pragma unroll 1
+        for (int step = 0; step < LOADS; step++)
+            EACH_IN_GRAIN places[at][STEPS[2 * step + 1]] = map(ARGUMENTS, from[STEPS[2 * step] + at]);
+    }
+#endif
+}
+#endif
+
+__kernel void sectors(PARAMETERS) {
+    const int item = get_local_id(0);
+    idx corners[RANK], source_start, target_start, box;
+    if (!box_start(ARGUMENTS, get_group_id(0), corners, &source_start, &target_start, &box))
+        return;
+    __local VECTOR tile[TILE_SIZE / LANES];
+    __local TARGET_TYPE *staged = (__local TARGET_TYPE *)tile + (target_start & (LANES - 1));
+#ifdef UNITS
+#pragma unroll 1
+    for (idx number = item; number < UNITS; number += GROUP)
+        unit(ARGUMENTS, number, corners, staged);
+#else
+    if (item < LOAD_ITEMS)
+        load_box(ARGUMENTS, item, source_start, staged);
+#endif
+    barrier(CLK_LOCAL_MEM_FENCE);
+
+    // Where each run starts. x: in the target; y: in the tile.
+    __global const int2 *runs = (__global const int2 *)RUNS;
+    __global TARGET_TYPE *to = (__global TARGET_TYPE *)TARGET + target_start;
+    const int skew = target_start & (SECTOR - 1);
+    // The box before has written the sectors that start below this.
+    const int written = box == 0 ? 0 : box == LAST_BOX ? LAST_WRITTEN : WRITTEN;
+#pragma unroll 1
+    for (uint slot = item; slot < SLOTS; slot += GROUP) {
+        const uint number = mul_hi(slot, RUN_RECIPROCAL);
+        const int2 run = runs[number];
+        const int head = -(skew + run.x) & (SECTOR - 1), at = (slot - number * RUN_SLOTS) * LANES;
+        const int sector = head + (at & -SECTOR);
+        if (sector >= written && sector + SECTOR <= RUN_LENGTH)
+            *(__global VECTOR *)(to + (run.x + head + at)) = *(__local const VECTOR *)(staged + (run.y + head + at));
+    }
+
+    const bool heads = !HAS_HALO || box == 0, tails = !HAS_HALO || box == LAST_BOX;
+#pragma unroll 1
+    for (int tail = !heads; tail <= tails; tail++) {
+#pragma unroll 1
+        for (uint slot = item; slot < RUN_COUNT * SECTOR; slot += GROUP) {
+            const int2 run = runs[slot / SECTOR];
+            const int edge = tail ? RUN_LENGTH : 0, cut = (skew + run.x + edge) & (SECTOR - 1);
+            const int at = edge - cut + slot % SECTOR;
+            if (cut && (uint)at < RUN_LENGTH)
+                to[run.x + at] = staged[run.y + at];
+        }
+    }
+}
