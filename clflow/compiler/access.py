@@ -20,6 +20,7 @@ K = TypeVar("K", bound=Hashable)
 WORDS = {1: "uchar", 2: "ushort", 4: "uint", 8: "uint2", 16: "uint4"}
 # A CPU vector whose elements are at most this far apart is loaded whole and shuffled, not gathered.
 _NEAR = 8
+_AHEAD_BYTES = 2048
 
 
 def grouped(exprs: Iterable[Expr], key: Callable[[Expr], K]) -> dict[K, list[Expr]]:
@@ -108,6 +109,10 @@ class Accesses:
             start = lowest + min(step * (width - 1), 0)
             span = max(together) - lowest + abs(step) * (width - 1) + 1
             pointer = body.declare(f"__global {run.memory.ctype} *", self._address(run.memory, run.at(start)))
+            if self._stream and step > 0:
+                # The work on each line would leave a core too few of them in flight.
+                for at in range(0, span * run.memory.itemsize, 64):
+                    body.line(f"PREFETCH((__global const uchar *){pointer} + {at + _AHEAD_BYTES});")
             starts = [min(at, span - width) for at in range(0, span, width)]
             chunks = [body.declare(vector, f"*(__global const loose_{vector} *)({pointer} + {at})") for at in starts]
             for offset, load in together.items():

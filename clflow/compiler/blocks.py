@@ -11,8 +11,10 @@ from clflow.ir.expr import BITS
 from clflow.tensor import ceil_div
 
 _LINE = 64
-# Lines a multiple of this apart compete for the same few places in a second-level cache.
-_CACHE_WAY = 64 << 10
+# The block of a tensor that fits the outer caches, which needs no long runs and can stay in the innermost.
+_SMALL_BLOCK_BYTES = 16384
+# Enough to share among the cores. Each pays for one block whose reads and writes do not overlap.
+_ITEMS = 32
 
 
 def _length(axes: list[Axis]) -> int:
@@ -33,60 +35,67 @@ def _groups(copy: Permutation, lanes: int, wanted: tuple[int, int]) -> tuple[lis
             rest.remove(axis)
             group.append(axis)
 
-    for across_goal, along_goal in ((2, 2), (lanes, lanes), wanted, (0, math.inf), (math.inf, 0)):
+    for across_goal, along_goal in ((2, 2), (lanes, 2 * lanes), wanted, (0, math.inf), (math.inf, 0)):
         extend(across, "target", across_goal)
         extend(along, "source", along_goal)
     return across, along, rest
 
 
-def blocks(copy: Permutation, target: Target) -> Kernel | None:
-    """None unless both sides have runs of at least one register, on different axes."""
-    copy = copy.widened(8)
-    lanes = 16 // copy.source_size
-    # Crowded runs evict each other's prefetched lines, so each is read for longer at a time.
-    crowded = copy.axes[0].source * copy.source_size % _CACHE_WAY == 0
-    wanted = max(target.tuning.line_bytes // copy.target_size, lanes), _LINE * (4 if crowded else 1) // copy.source_size
-    across, along, rest = _groups(copy, lanes, wanted)
-    lengths = _length(across), _length(along)
-    if min(lengths) < lanes:
-        return None
-    sides = [min(goal, 1 << (length.bit_length() - 1)) for goal, length in zip(wanted, lengths)]
-    # An item reads long runs, and takes as many of them as make up about 256 KB.
-    item_along = min(16384 // copy.source_size, ceil_div(lengths[1], sides[1]) * sides[1])
-    item_across = ceil_div(262144 // copy.source_size, item_along * sides[0]) * sides[0]
-    starts = [lengths[0], copy.target_offset, *(axis.target for axis in along + rest)]
-    streaming = (
-        math.prod(axis.size for axis in copy.axes) * copy.target_size >= target.stream_from
-        and not copy.target.borrowed
-        and math.gcd(sides[0], *starts) * copy.target_size % max(_LINE, lanes * copy.target_size) == 0
-    )
+def _side(length: int, most: int, unit: int) -> int:
+    """A multiple of `unit`, near `most` or under it, that covers `length` with little overlap."""
+    count = ceil_div(length, max(min(most, length) // unit, 1) * unit)
+    return ceil_div(length, count * unit) * unit
 
-    source = Source(target, copy.target, copy.magnitude)
-    copy.write_map(source, lanes)
-    vectors = [f"{BITS[size]}{lanes}" for size in (copy.source_size, copy.target_size)]
-    source.define(
-        LANES=lanes, ACROSS=sides[0], ALONG=sides[1], AHEAD=sides[1] * (1 if crowded else 2), STREAMING=int(streaming)
-    )
-    source.define(VECTOR=vectors[0], LOOSE_VECTOR=f"loose_{vectors[0]}")
-    source.define(TARGET_VECTOR=vectors[1], LOOSE_TARGET_VECTOR=f"loose_{vectors[1]}")
-    source.define_sizes(
-        ACROSS_LENGTH=lengths[0], ALONG_LENGTH=lengths[1], ITEM_ACROSS=item_across, ITEM_ALONG=item_along
-    )
+
+def _define_offsets(source: Source, across: list[Axis], along: list[Axis]) -> None:
     for side, number, group in (("source", "across", across), ("target", "along", along)):
         lines, digits = source.digits(number, [axis.size for axis in group])
         offset = weighted_sum(source, number, digits, [getattr(axis, side) for axis in group])
         source.function("idx", f"{side}_offset", f"const idx {number}", [*lines, f"return {offset};"])
-    counts = [
-        ceil_div(lengths[1], item_along),
-        ceil_div(lengths[0], item_across),
-        *(axis.size for axis in rest),
-    ]
-    lines, digits = source.digits("item", counts)
+
+
+def _define_block_start(source: Source, copy: Permutation, counts: list[int], rest: list[Axis]) -> None:
+    lines, digits = source.digits("block", counts)
     lines += [
-        f"*along = {digits[0]} * ITEM_ALONG;",
-        f"*across = {digits[1]} * ITEM_ACROSS;",
+        f"*along = MIN({digits[0]} * ALONG, LAST_ALONG);",
+        f"*across = MIN({digits[1]} * ACROSS, LAST_ACROSS);",
         f"*from = {weighted_sum(source, 'from', digits[2:], [axis.source for axis in rest], copy.source_offset)};",
         f"*to = {weighted_sum(source, 'to', digits[2:], [axis.target for axis in rest], copy.target_offset)};",
     ]
-    source.function("void", "item_start", "const idx item, idx *from, idx *to, idx *across, idx *along", lines)
-    return source.finish("blocks", math.prod(counts), 1)
+    source.function("void", "block_start", "const idx block, idx *from, idx *to, idx *across, idx *along", lines)
+
+
+def blocks(copy: Permutation, target: Target) -> Kernel | None:
+    """None unless both sides have runs of at least one register, on different axes."""
+    copy, tuning = copy.widened(8), target.tuning
+    lanes, elements = 16 // copy.source_size, math.prod(axis.size for axis in copy.axes)
+    large = elements * copy.target_size >= target.stream_from
+    capacity = (tuning.block_bytes if large else min(tuning.block_bytes, _SMALL_BLOCK_BYTES)) // copy.source_size
+    line = max(tuning.line_bytes // copy.target_size, lanes)
+    across, along, rest = _groups(copy, lanes, (line, capacity // line))
+    across_length, along_length = _length(across), _length(along)
+    if across_length < lanes or along_length < 2 * lanes:
+        return None
+    unit = max(_LINE // copy.target_size, lanes)
+    starts = [across_length, copy.target_offset, *(axis.target for axis in along + rest)]
+    streaming = large and not copy.target.borrowed and math.gcd(*starts) % unit == 0
+    along_side = _side(along_length, capacity // min(line, across_length), 2 * lanes)
+    # The spare line keeps strips out of each other's places in the cache.
+    pitch, buffer_size = along_side + _LINE // 16, tuning.block_bytes * 9 // 8 // 16
+    most = min(capacity // along_side, buffer_size // pitch * lanes)
+    across_side = _side(across_length, most, unit if streaming else lanes)
+    counts = [ceil_div(along_length, along_side), ceil_div(across_length, across_side), *(axis.size for axis in rest)]
+    batch = ceil_div(math.prod(counts), _ITEMS)
+
+    source = Source(target, copy.target, 2 * copy.magnitude)
+    copy.write_map(source, lanes)
+    vectors = [f"{BITS[size]}{lanes}" for size in (copy.source_size, copy.target_size)]
+    source.define(LANES=lanes, STREAMING=int(streaming), SAME_SIZE=int(copy.source_size == copy.target_size))
+    source.define(VECTOR=vectors[0], LOOSE_VECTOR=f"loose_{vectors[0]}", BUFFER_SIZE=buffer_size)
+    source.define(TARGET_VECTOR=vectors[1], LOOSE_TARGET_VECTOR=f"loose_{vectors[1]}")
+    source.define_sizes(ACROSS=across_side, ALONG=along_side, PITCH=pitch, BATCH=batch, BLOCKS=math.prod(counts))
+    source.define_sizes(LAST_ACROSS=across_length - across_side, LAST_ALONG=along_length - along_side)
+    source.define(ZERO=source.scalar("zero", 0, "uint"), LARGE=int(large))
+    _define_offsets(source, across, along)
+    _define_block_start(source, copy, counts, rest)
+    return source.finish("blocks", ceil_div(math.prod(counts), batch), 1)
