@@ -15,9 +15,10 @@ from clflow.workers import hand_over
 if TYPE_CHECKING:
     from clflow.runtime.job import Job
 
-K = {"low": 0.5, "hand": 200e-6, "last": 0.25}
 # The longest that a consumer whose results are always ready goes without letting the loop's other tasks run.
 _TURN_SECONDS = 1e-3
+# The longest that such a consumer stands aside for the reader thread.
+_ASIDE_SECONDS = 100e-6
 
 
 class Window:
@@ -178,17 +179,19 @@ class Window:
 
     def _make_room(self, now: float) -> None:
         brisk, self._brisk_until = now < self._brisk_until, now + POLL_SECONDS
-        if not brisk or len(self._jobs) <= self.capacity * K["low"]:
-            if self._feeder:
-                self._feeder.set_here()
-                self._turn_due = now
-            else:
-                self._room.notify()
-                if brisk and self._reader_waits and K["hand"] and len(self._jobs) <= self.capacity * K["last"]:
-                    # A busy loop lets go of the interpreter too briefly for the reader ever to get it.
-                    self._reader_waits = False
-                    self._filled.wait(K["hand"])
-                    self._brisk_until = perf_counter() + POLL_SECONDS
+        if brisk and len(self._jobs) > self.capacity // 2:
+            return
+        if self._feeder:
+            self._feeder.set_here()
+            self._turn_due = now
+            return
+        self._room.notify()
+        # A busy loop lets go of the interpreter too briefly for the reader to get it. That thread has been
+        # waking since the window was half empty, so by now it is quick to take its turn.
+        if brisk and self._reader_waits and len(self._jobs) <= self.capacity // 4:
+            self._reader_waits = False
+            self._filled.wait(_ASIDE_SECONDS)
+            self._brisk_until = perf_counter() + POLL_SECONDS
 
     def _stalest(self) -> Job | None:
         """If there is no room, take out the oldest frame that is finished or has not begun, unless it is due.

@@ -1,6 +1,10 @@
+import gc
+
 import pytest
 
 import clflow
+from clflow.runtime import staging
+from tests.runtime_support import as_async, assert_balanced, engine_in
 
 
 def pytest_report_header():
@@ -13,3 +17,31 @@ def engine():
     """One engine for the tests that need no options, so that they share its builds."""
     with clflow.Engine() as shared:
         yield shared
+
+
+@pytest.fixture(scope="module")
+def discrete():
+    """An engine that uploads and downloads, as on a GPU across a bus."""
+    with engine_in("device") as engine:
+        yield engine
+        gc.collect()
+        assert_balanced(engine)
+
+
+@pytest.fixture
+def copies(monkeypatch):
+    """The sizes of the copies made on the host."""
+    sizes, copy = [], staging.copy
+
+    def noting(target, source, wanted=None):
+        sizes.append(source.nbytes if wanted is None else source[wanted].nbytes)
+        copy(target, source, wanted)
+
+    monkeypatch.setattr(staging, "copy", noting)
+    return sizes
+
+
+@pytest.fixture(params=["sync", "async"])
+def kind(request):
+    """Makes a source of that kind from a generator."""
+    return as_async if request.param == "async" else lambda items: items

@@ -12,7 +12,7 @@ import pyopencl as cl
 
 import clflow
 from clflow import stages
-from tests.support import ROOT, engine_with, pipeline
+from tests.support import ROOT, assert_same, engine_with, pipeline
 
 # The device as it is, as a GPU across a bus, and as one that shares the host's memory.
 MODES = {"native": {}, "device": {"memory": "device"}, "shared": {"memory": "shared"}}
@@ -41,6 +41,17 @@ def engine_in(mode, **options):
 def numbered(number, shape=(6, 10)):
     """A frame that no other number gives."""
     return np.arange(np.prod(shape), dtype=np.int32).reshape(shape) + np.int32(number * 1000)
+
+
+def check(result, shape=(6, 10)):
+    """The index of a stream's result, once it is found to be that numbered frame, transposed."""
+    assert_same(result["output"], numbered(result.index, shape).T)
+    return result.index
+
+
+async def as_async(items):
+    for item in items:
+        yield item
 
 
 def leftovers(engine):

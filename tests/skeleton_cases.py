@@ -1,8 +1,10 @@
 """Small cases of every skeleton and of each way it moves data. As a module, it runs them all (for Oclgrind)."""
 
+import dataclasses
 from typing import NamedTuple
 from unittest import mock
 
+from clflow.compiler.target import TUNINGS
 from tests import reference
 from tests.support import assert_same, engine_with, noise, pipeline
 
@@ -24,6 +26,8 @@ def _permute(*axes):
 
 _HALF = {"op": "cast", "dtype": "float16"}
 _SCALE = {"op": "normalize", "scale": 0.5, "mean": [1, 2, 3], "std": 3}
+_PER_CHANNEL = {"op": "normalize", "mean": list(range(40))}
+_STORED_IMAGE = {"op": "to_image", "materialize": True}
 CASES = [
     Case("odd bytes", (131, 149), "uint8", _permute(1, 0), "sectors", "blocks"),
     Case("bytes as words", (128, 196), "uint8", _permute(1, 0), "tile", "blocks"),
@@ -36,6 +40,8 @@ CASES = [
     Case("shared odd rows", (5, 7, 301), "uint8", _permute(1, 0, 2), "sectors", "rows"),
     Case("transposed and cast", (48, 70), "float32", [*_permute(1, 0), _HALF], "sectors", "blocks"),
     Case("reversed", (40, 70), "float32", [{"op": "flip", "axes": [1]}, *_permute(1, 0)], "tile", "rows"),
+    Case("odd halves", (301, 37), "uint16", _permute(1, 0), "sectors", "blocks"),
+    Case("scaled across", (15, 7, 40), "uint8", [_PER_CHANNEL, _HALF, *_permute(2, 0, 1)], "sectors", "rows", "HWC"),
     Case("to planes", (2, 16, 32, 3), "uint8", _permute(0, 3, 1, 2), "direct", "rows"),
     Case("from planes", (2, 3, 16, 32), "uint8", _permute(0, 2, 3, 1), "direct", "rows"),
     Case("normalized planes", (9, 37, 3), "uint8", [_SCALE, _HALF, *_permute(2, 0, 1)], "direct", "rows", "HWC"),
@@ -48,12 +54,14 @@ CASES = [
         "channel blocks", (2, 6, 8, 20), "float16", [{"op": "to_layout", "layout": "NC4HW4"}], "direct", "rows", "NCHW"
     ),
     Case("image", (2, 19, 21, 26), "float32", [{"op": "to_image"}], "direct", "rows", "NHWC"),
+    Case("odd planes", (1, 6, 15, 17), "float16", [_STORED_IMAGE, {"op": "from_image"}], "direct", "rows", "NCHW"),
+    Case("odd pixels", (1, 5, 41, 22), "float16", [_STORED_IMAGE, {"op": "from_image"}], "sectors", "rows", "NHWC"),
     Case(
         "through an image",
         (2, 7, 9, 34),
         "float16",
         [
-            {"op": "to_image", "materialize": True},
+            _STORED_IMAGE,
             {"op": "space_to_batch", "block": [2, 2], "padding": [[1, 0], [1, 1]]},
         ],
         "direct",
@@ -63,9 +71,12 @@ CASES = [
 ]
 
 
-def forced_facts(kind):
+def forced_facts(kind, tuning=TUNINGS["gpu"][0]):
+    # Small tensors then take several of a CPU's blocks, and a GPU has room to keep one for every item.
+    tuning = dataclasses.replace(tuning, block_bytes=tuning.block_bytes // 16)
+    facts = {"kind": kind, "specialise_from": 0, "stream_from": 0, "tuning": tuning}
     # Only uploaded inputs are known to be aligned, which the GPU skeletons' wide accesses need.
-    return {"kind": kind, "specialise_from": 0, "stream_from": 0} | ({"memory": "device"} if kind == "gpu" else {})
+    return facts | ({"memory": "device"} if kind == "gpu" else {})
 
 
 def forced(kind, memory=None, **options):

@@ -119,6 +119,24 @@ def test_with_no_device_the_error_says_how_to_install_one(usable, monkeypatch, s
         clflow.Engine().run_sync(TRANSPOSE, numbered(0))
 
 
+@pytest.mark.parametrize("how", ["by default", "refused", "under a mask"])
+def test_pocls_threads_get_a_core_each_where_the_process_has_them_all(usable, how):
+    if not any("Portable" in device.platform and device.kind == "cpu" for device in usable):
+        pytest.skip("needs PoCL")
+    if not drivers._has_every_core() or os.cpu_count() < 2:
+        pytest.skip("needs the whole of a machine with several cores")
+    source = f"""
+        if {how == "under a mask"}:
+            os.sched_setaffinity(0, {{1}})
+        engine = clflow.Engine("pocl")
+        engine.run_sync(T, x)
+        masks = [os.sched_getaffinity(int(thread)) for thread in os.listdir("/proc/self/task")]
+        print(sorted({{min(mask) for mask in masks if len(mask) == 1}})[:2], os.environ.get("POCL_AFFINITY"))
+    """
+    output = run_script(source, os.environ | ({"POCL_AFFINITY": "0"} if how == "refused" else {}))
+    assert output == {"by default": "[0, 1] None", "refused": "[] 0", "under a mask": "[1] None"}[how]
+
+
 def test_a_pocl_that_would_abort_is_passed_over(usable, tmp_path):
     """With no linker to be found, the PoCL of the wheel aborts at its first launch."""
     if not any(device.driver.startswith("3.0") and "Portable" in device.platform for device in usable):

@@ -15,25 +15,6 @@ SHAPE = (256, 256)
 TENSOR = 256 * 256 * 4
 
 
-@pytest.fixture(scope="module")
-def discrete():
-    with engine_in("device") as engine:
-        yield engine
-
-
-@pytest.fixture
-def copies(monkeypatch):
-    """The sizes of the copies made on the host."""
-    sizes, copy = [], staging.copy
-
-    def noting(target, source, wanted=None):
-        sizes.append(source.nbytes if wanted is None else source[wanted].nbytes)
-        copy(target, source, wanted)
-
-    monkeypatch.setattr(staging, "copy", noting)
-    return sizes
-
-
 @pytest.mark.parametrize("mode", MODES)
 def test_an_unfused_chain_of_twenty_peaks_at_three_tensors(mode):
     frame = noise(SHAPE)

@@ -10,6 +10,10 @@ from tests.oclgrind import oclgrind_log, run_under_oclgrind
 from tests.support import assert_same, engine_with, noise, pipeline
 
 
+def named(*names):
+    return map({case.name: case for case in skeleton_cases.CASES}.__getitem__, names)
+
+
 @pytest.fixture(scope="module", params=["gpu", "cpu"])
 def forced(request):
     with skeleton_cases.forced(request.param) as engine:
@@ -41,8 +45,8 @@ def test_random_permute(forced, seed):
 
 @pytest.mark.parametrize(("kind", "tuning"), [(kind, tuning) for kind, each in TUNINGS.items() for tuning in each[1:]])
 def test_tuning_changes_no_result(kind, tuning):
-    with engine_with(skeleton_cases.forced_facts(kind) | {"tuning": tuning}) as engine:
-        for case in skeleton_cases.CASES[1], skeleton_cases.CASES[13]:
+    with engine_with(skeleton_cases.forced_facts(kind, tuning)) as engine:
+        for case in named("odd bytes", "bytes as words", "normalized planes"):
             skeleton_cases.check(engine, kind, case)
 
 
@@ -50,7 +54,7 @@ def test_a_small_gpu():
     """Groups of 32, 1 KB of local memory and 256 bytes of arguments, which spills scalars into a table."""
     facts = skeleton_cases.forced_facts("gpu") | {"max_group": 32, "local_bytes": 1024, "argument_bytes": 256}
     with engine_with(facts) as engine:
-        for case in skeleton_cases.CASES[0], skeleton_cases.CASES[5], skeleton_cases.CASES[-1]:
+        for case in named("odd bytes", "floats", "rank 6", "through an image"):
             skeleton_cases.check(engine, "gpu", case)
 
 

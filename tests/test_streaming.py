@@ -10,7 +10,18 @@ import pyopencl.array as cla
 import pytest
 
 import clflow
-from tests.runtime_support import MODES, SLOW_COPY, TRANSPOSE, assert_balanced, engine_in, gate, numbered, until
+from tests.runtime_support import (
+    MODES,
+    SLOW_COPY,
+    TRANSPOSE,
+    as_async,
+    assert_balanced,
+    check,
+    engine_in,
+    gate,
+    numbered,
+    until,
+)
 from tests.support import assert_same
 
 
@@ -28,22 +39,6 @@ def shallow():
         yield engine
         gc.collect()
         assert_balanced(engine)
-
-
-async def as_async(items):
-    for item in items:
-        yield item
-
-
-@pytest.fixture(params=["sync", "async"])
-def kind(request):
-    """Makes a source of that kind from a generator."""
-    return as_async if request.param == "async" else lambda items: items
-
-
-def check(result, shape=(6, 10)):
-    assert_same(result["output"], numbered(result.index, shape).T)
-    return result.index
 
 
 @pytest.mark.parametrize("shape", [(6, 10), (150, 256)])

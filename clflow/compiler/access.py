@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
+from clflow.compiler.neighbours import growth
 from clflow.compiler.nest import access
 from clflow.ir import index as ix
 from clflow.ir.expr import BITS, Expr, Memory
@@ -56,8 +57,8 @@ class _Run:
 
 
 class Accesses:
-    def __init__(self, body: Body, join: bool, stream: bool) -> None:
-        self._body, self._join, self._stream = body, join, stream
+    def __init__(self, body: Body, join: bool, stream: bool, rows: Expr | None) -> None:
+        self._body, self._join, self._stream, self._rows = body, join, stream, rows
         self._shared: dict[tuple[Memory, Index], str] = {}
 
     def share_pointers(self, loads: Sequence[Expr]) -> None:
@@ -109,16 +110,31 @@ class Accesses:
             start = lowest + min(step * (width - 1), 0)
             span = max(together) - lowest + abs(step) * (width - 1) + 1
             pointer = body.declare(f"__global {run.memory.ctype} *", self._address(run.memory, run.at(start)))
-            if self._stream and step > 0:
-                # The work on each line would leave a core too few of them in flight.
-                for at in range(0, span * run.memory.itemsize, 64):
-                    body.line(f"PREFETCH((__global const uchar *){pointer} + {at + _AHEAD_BYTES});")
+            self._prefetch(run, pointer, span if step > 0 else 0)
             starts = [min(at, span - width) for at in range(0, span, width)]
             chunks = [body.declare(vector, f"*(__global const loose_{vector} *)({pointer} + {at})") for at in starts]
             for offset, load in together.items():
                 places = [offset - start + step * lane for lane in range(width)]
                 picks = [(chunks[at // width], at - starts[at // width]) for at in places]
                 body.bind(load, self._shuffled(vector, picks))
+
+    def _prefetch(self, run: _Run, pointer: str, span: int) -> None:
+        """Ask for what will be read later in the place of these `span` elements."""
+        body, size = self._body, run.memory.itemsize
+        even = ix.linear(body.split(run.index)[0])
+        if run.memory.table is not None or any(atom in body.taps for atom in even.args):
+            return
+        if self._stream:
+            # The work on each line would leave a core too few of them in flight.
+            ahead = str(_AHEAD_BYTES)
+        elif self._rows is not None:
+            # A core cannot foresee which row a resize takes next.
+            distance = growth(even, self._rows, 1) * size
+            ahead = body.source.scalar((run.memory, even.terms, "ahead"), int(distance) if distance < 1 << 30 else 0)
+        else:
+            return
+        for at in range(0, span * size, 64):
+            body.line(f"PREFETCH((__global const uchar *)({pointer}) + {ahead} + {at});")
 
     def _shuffled(self, vector: str, picks: Sequence[tuple[str, int]]) -> str:
         """A vector whose lanes are these lanes of other vectors, taking in one of those at a time."""
@@ -133,7 +149,8 @@ class Accesses:
             )
         return result
 
-    def _lane_addresses(self, run: _Run, start: int) -> list[str]:
+    def _lanes(self, run: _Run, start: int) -> tuple[str, str | None, list[str]]:
+        """The pointer that all lanes share, the vector of their uneven offsets if any, and each one's address."""
         body = self._body
         even, uneven, step = body.split(run.index)
         type = f"__global {run.memory.ctype} *"
@@ -141,7 +158,7 @@ class Accesses:
         if any(atom in body.taps for atom, _ in even):
             # Seeing through this, a compiler would step a pointer per lane, and run out of registers.
             pointer = body.declare(f"{type} volatile", pointer, qualifier="")
-        pointer = body.declare(type, pointer, qualifier="")
+        pointer, offsets = body.declare(type, pointer, qualifier=""), None
         lanes = [pointer] * body.width
         if step:
             stride = body.source.scalar((run.memory, run.index.terms, "lane"), step)
@@ -152,7 +169,7 @@ class Accesses:
                 # An unsigned lane needs no sign extension to be added to a pointer.
                 offsets = f"as_u{body.ctype('idx', True)}({offsets})"
             lanes = [f"{address} + {offsets}.s{lane:x}" for lane, address in enumerate(lanes)]
-        return lanes
+        return pointer, offsets, lanes
 
     def _gather(self, run: _Run) -> None:
         """Lanes that lie anywhere. Small neighbours, such as U and V, are fetched as one word."""
@@ -164,22 +181,37 @@ class Accesses:
                 count += 1
             piece, word = [left.pop(start + at) for at in range(count)], BITS.get(size * count, "uint")
             if count == 3:
-                self._require_room(run, start + 3)
-            lanes = ", ".join(f"*(__global const loose_{word} *)({at})" for at in self._lane_addresses(run, start))
-            words = body.declare(word, f"({body.ctype(word, True)})({lanes})", True)
+                # An RGB pixel is fetched with the byte after it, so lanes near the buffer's end go singly.
+                body.line(f"if (!({self._has_room(run, start + 3)})) return false;")
+            pointer, offsets, addresses = self._lanes(run, start)
+            for address in addresses[::8] if start == next(iter(run.by_offset)) and offsets else ():
+                self._prefetch(run, address, 1)
+            lanes = ", ".join(f"*(__global const loose_{word} *)({at})" for at in addresses)
+            text = f"({body.ctype(word, True)})({lanes})"
+            if near := self._are_near(run, start, count):
+                word, text = "uint", f"WINDOWS && {near} ? pick_words({pointer}, {offsets}) : convert_uint16({text})"
+            words = body.declare(word, text, True)
             for at, load in enumerate(piece):
                 text = f"convert_{body.ctype(load.type, True)}({words} >> {at * size * 8})"
-                body.bind(load, body.declare(load.type, text, True) if count > 1 else words)
+                body.bind(load, body.declare(load.type, text, True) if word != load.type else words)
 
-    def _require_room(self, run: _Run, offset: int) -> None:
-        """An RGB pixel is fetched with the byte after it, so lanes near the buffer's end go singly."""
+    def _are_near(self, run: _Run, start: int, count: int) -> str | None:
+        """The condition under which 16 bytes hold what four lanes want, or None if they never could."""
+        body = self._body
+        even, uneven, step = body.split(run.index)
+        plain = (run.memory.itemsize, body.width, body.source.idx, step) == (1, 16, "int", 0)
+        if not plain or body.lane is None or ix.linear(uneven).low < 0 or any(atom in body.taps for atom, _ in even):
+            return None
+        # It is a number, not code, so that a new ratio costs no build.
+        return self._has_room(run, start + 15, growth(ix.linear(uneven), body.lane, 3) + count <= 16)
+
+    def _has_room(self, run: _Run, offset: int, ever: bool = True) -> str:
+        """The condition under which every lane may read as far as `offset`."""
         body = self._body
         even, uneven, step = body.split(run.index)
         farthest = ix.linear(uneven).high + max(step, 0) * (body.width - 1) + offset
-        limit = body.source.scalar(
-            (run.memory, run.at(offset), "room"), min(run.memory.length - farthest, body.source.largest)
-        )
-        body.line(f"if ({body.sum_of(even, run.memory)} >= {limit}) return false;")
+        room = min(run.memory.length - farthest, body.source.largest) if ever else -body.source.largest
+        return f"{body.sum_of(even, run.memory)} < {body.source.scalar((run.memory, run.at(offset), 'room'), room)}"
 
     def store(self, stores: Sequence[Expr]) -> None:
         body = self._body
@@ -218,7 +250,7 @@ class Accesses:
             start = next(iter(left))
             if not 0 < step <= len(left) or any(start + k not in left for k in range(step)):
                 value = body.declare(vector, body.name(left.pop(start).args[2], True))
-                for lane, address in enumerate(self._lane_addresses(run, start)):
+                for lane, address in enumerate(self._lanes(run, start)[2]):
                     body.line(f"*({address}) = {value}.s{lane:x};")
                 continue
             parts = [body.declare(vector, body.name(left.pop(start + k).args[2], True)) for k in range(step)]

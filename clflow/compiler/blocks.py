@@ -66,11 +66,12 @@ def _define_block_start(source: Source, copy: Permutation, counts: list[int], re
 
 
 def blocks(copy: Permutation, target: Target) -> Kernel | None:
-    """None unless both sides have runs of at least one register, on different axes."""
+    """None unless the target has runs of 16 bytes of the source, and the source has runs of 32, on other axes."""
     copy, tuning = copy.widened(8), target.tuning
     lanes, elements = 16 // copy.source_size, math.prod(axis.size for axis in copy.axes)
     large = elements * copy.target_size >= target.stream_from
-    capacity = (tuning.block_bytes if large else min(tuning.block_bytes, _SMALL_BLOCK_BYTES)) // copy.source_size
+    block_bytes = tuning.block_bytes if large else min(tuning.block_bytes, _SMALL_BLOCK_BYTES)
+    capacity = block_bytes // copy.source_size
     line = max(tuning.line_bytes // copy.target_size, lanes)
     across, along, rest = _groups(copy, lanes, (line, capacity // line))
     across_length, along_length = _length(across), _length(along)
@@ -81,7 +82,7 @@ def blocks(copy: Permutation, target: Target) -> Kernel | None:
     streaming = large and not copy.target.borrowed and math.gcd(*starts) % unit == 0
     along_side = _side(along_length, capacity // min(line, across_length), 2 * lanes)
     # The spare line keeps strips out of each other's places in the cache.
-    pitch, buffer_size = along_side + _LINE // 16, tuning.block_bytes * 9 // 8 // 16
+    pitch, buffer_size = along_side + _LINE // 16, block_bytes * 9 // 8 // 16 + 128
     most = min(capacity // along_side, buffer_size // pitch * lanes)
     across_side = _side(across_length, most, unit if streaming else lanes)
     counts = [ceil_div(along_length, along_side), ceil_div(across_length, across_side), *(axis.size for axis in rest)]

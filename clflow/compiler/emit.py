@@ -29,7 +29,8 @@ class Body:
 
     With a `lane`, every expression that depends on it is a vector of `width`, and conditions stay scalar:
     the function returns false where one differs among the lanes. The options are to `join` neighbouring
-    accesses into aligned words, to `stream` stores past the cache, and to keep the code `straight`, with no branches.
+    accesses into aligned words, to `stream` stores past the cache, to keep the code `straight`, with no branches,
+    and to prefetch for the next turn of the loop `rows`.
     """
 
     def __init__(
@@ -42,11 +43,12 @@ class Body:
         join: bool = False,
         stream: bool = False,
         straight: bool = False,
+        rows: Expr | None = None,
     ) -> None:
         self.source, self.lane, self.width = source, lane, width
         self.lines: list[str] = []
         self._names: ChainMap[Hashable, str] = ChainMap(dict(bound.items()))
-        self._accesses = Accesses(self, join, stream)
+        self._accesses = Accesses(self, join, stream, rows)
         self._straight = straight
         self._count = 0
         # The variables of the sums that are written as loops.

@@ -1,9 +1,12 @@
-"""Lets one gather serve two neighbouring pixels whose chroma is either the same sample or the one before."""
+"""Lets one fetch serve several neighbouring pixels of a resize on a CPU."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import cast
+
+import numpy as np
 
 from clflow.ir import index as ix
 from clflow.ir import values
@@ -34,3 +37,27 @@ def pair_chroma(stores: Sequence[Expr], lane: Expr) -> Sequence[Expr]:
             if following in loads and following not in changes and offset.low >= factor:
                 changes[load] = values.choose(odd, [values.load(load.data, offset - factor), following])
     return replace(stores, changes) if changes else stores
+
+
+def growth(index: Index, lane: Expr, lanes: int) -> float:
+    """The most that `index` grows from one lane to that `lanes` further on; infinite if it may ever shrink."""
+    total = 0.0
+    for atom, factor in index.terms:
+        if lane in atom.variables:
+            total += factor * _atom_growth(atom, lane, lanes) if factor > 0 else math.inf
+    return total
+
+
+def _atom_growth(atom: Expr, lane: Expr, lanes: int) -> float:
+    if atom is lane:
+        return lanes
+    if atom.op == "quotient":
+        return float(np.ceil(growth(cast(Index, atom.args[0]), lane, lanes) / atom.data[0]))
+    load = atom.args[0].args[0] if atom.op == "position" else atom
+    if load.op != "load" or load.data.table is None:
+        return math.inf
+    at = cast(Index, load.args[0])
+    entries = load.data.table.view(np.int32)[max(at.low, 0) : max(at.high + 1, 0)]
+    if growth(at, lane, 1) != 1 or len(entries) <= lanes or (np.diff(entries) < 0).any():
+        return math.inf
+    return float((entries[lanes:] - entries[:-lanes]).max())

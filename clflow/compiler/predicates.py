@@ -71,3 +71,22 @@ def without_branches(stores: Sequence[Expr]) -> list[Expr] | None:
         elif not isinstance(expr, Index) and args != list(expr.args):
             done[expr] = make(expr.op, expr.type, *args, data=expr.data)
     return [done.get(store, store) for store in stores]
+
+
+def into_branches(stores: Sequence[Expr]) -> list[Expr]:
+    """Equal stores in which arithmetic on a padded value is done on each side of the condition.
+
+    A CPU then works the padding's value out once, and the other side's stays in wide registers.
+    """
+    done: dict[Expr, Expr] = {}
+    for expr in walk(stores):
+        args = [done.get(arg, arg) for arg in expr.args]
+        varying = {arg for arg in args if arg.variables}
+        padded = next((arg for arg in varying if arg.op == "select" and not arg.args[2].variables), None)
+        if expr.op == "apply" and padded and len(varying) == 1:
+            condition, *sides = padded.args
+            sides = [values.apply(expr.data, expr.type, *(side if a is padded else a for a in args)) for side in sides]
+            done[expr] = values.select(condition, *sides)
+        elif not isinstance(expr, Index) and expr.type != "idx" and args != list(expr.args):
+            done[expr] = make(expr.op, expr.type, *args, data=expr.data)
+    return [done.get(store, store) for store in stores]

@@ -7,6 +7,7 @@ import math
 from clflow.compiler.emit import Body
 from clflow.compiler.neighbours import pair_chroma
 from clflow.compiler.nest import Nest, crossing_loop
+from clflow.compiler.predicates import into_branches
 from clflow.compiler.source import Digit, Kernel, Source, coordinates, remaining_digits
 from clflow.compiler.target import Target
 from clflow.ir import index as ix
@@ -71,7 +72,8 @@ def rows(nest: Nest, target: Target) -> Kernel:
     one.stores(nest.stores)
     source.function("void", "one", "const idx piece, const idx x", [*lines, *one.lines])
     if width > 1:
-        many = Body(source, {**bound, lane: "x"}, lane, width, stream=_streams(nest, target, width))
-        many.stores(pair_chroma(nest.stores, lane) if nest.gathers else nest.stores)
+        down = nest.loops[1] if nest.gathers and len(nest.loops) > 1 else None
+        many = Body(source, {**bound, lane: "x"}, lane, width, stream=_streams(nest, target, width), rows=down)
+        many.stores(into_branches(pair_chroma(nest.stores, lane) if nest.gathers else nest.stores))
         source.function("bool", "many", "const idx piece, const idx x", [*lines, *many.lines, "return true;"])
     return source.finish("rows", ceil_div(pieces, batch), 1)

@@ -175,6 +175,7 @@ class Source:
         }
         lines += [f"#define {name}" for name, on in flags.items() if on]
         lines += [f"#define idx {self.idx}", f"#define uidx u{self.idx}", resources.kernel_source("common")]
+        lines += [resources.kernel_source("windows")] * ("pick_words" in code)
         called = set(_HELPER.findall(code))
         if helpers := sorted(called | {("round_to_half", width) for name, width in called if name == "to_half"}):
             lines += [

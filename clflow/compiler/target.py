@@ -31,7 +31,7 @@ TUNINGS = {
         Tuning(tile_bytes=8192, resample_bytes=1),
         Tuning(group=512, tile_bytes=32768, resample_bytes=16),
     ),
-    "cpu": (Tuning(), Tuning(line_bytes=64), Tuning(line_bytes=128)),
+    "cpu": (Tuning(), Tuning(line_bytes=64), Tuning(block_bytes=32768, line_bytes=128), Tuning(block_bytes=131072)),
 }
 
 

@@ -29,6 +29,8 @@ def platforms() -> list[cl.Platform]:
                     _platforms = list(cl.get_platforms())
                 except cl.Error:
                     _platforms = []
+                for platform in _platforms:
+                    _devices_of(platform)
         return _platforms
 
 

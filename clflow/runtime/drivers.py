@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
+_POCL_THREADS = ("POCL_AFFINITY", "POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT", "POCL_CPU_MIN_CU_COUNT")
 _PROBE = """
 import sys, numpy, pyopencl as cl
 platforms = [p for p in cl.get_platforms() if p.version == sys.argv[1]]
@@ -74,9 +75,32 @@ def _vendor_files() -> list[Path]:
     return [file for folder in folders for file in sorted(Path(folder).glob("*.icd")) if os.access(file, os.R_OK)]
 
 
+def _has_every_core() -> bool:
+    """Whether neither an affinity mask nor a container's quota leaves this process only part of the machine."""
+    if not hasattr(os, "sched_getaffinity") or os.sched_getaffinity(0) != set(range(os.cpu_count() or 0)):
+        return False
+    for quota in ("/sys/fs/cgroup/cpu.max", "/sys/fs/cgroup/cpu/cpu.cfs_quota_us"):
+        with contextlib.suppress(OSError):
+            return Path(quota).read_text().startswith(("max", "-1"))
+    return True
+
+
+@contextlib.contextmanager
+def _variable(name: str, value: str) -> Iterator[None]:
+    before = os.environ.get(name)
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = before
+
+
 @contextlib.contextmanager
 def embedded_runtimes() -> Iterator[None]:
-    """The environment for the first look at the platforms, which is when the loader reads its list.
+    """The environment for the first look at the devices, when the loader reads its list and PoCL starts its threads.
 
     The driver file in Intel's wheel names a path that does not exist, so the loader is shown a private
     folder that holds the system's files and a right one.
@@ -84,25 +108,20 @@ def embedded_runtimes() -> Iterator[None]:
     if "POCL_CACHE_DIR" not in os.environ and not can_cache("pocl"):
         # With nowhere to write, PoCL lists no device at all.
         os.environ["POCL_CACHE_DIR"] = str(cache_folder() / "pocl")
-    library, chosen = _intel_library(), os.environ.get("OCL_ICD_VENDORS")
-    # A variable that names one driver rather than a folder asks for that driver alone.
-    if library is None or (chosen and not os.path.isdir(chosen)):
+    with contextlib.ExitStack() as stack:
+        # Woken for a millisecond, PoCL's threads often share a core. It ties thread n to core n, whatever the mask.
+        if not any(name in os.environ for name in _POCL_THREADS) and _has_every_core():
+            stack.enter_context(_variable("POCL_AFFINITY", "1"))
+        library, chosen = _intel_library(), os.environ.get("OCL_ICD_VENDORS")
+        # A variable that names one driver rather than a folder asks for that driver alone.
+        if library is not None and (not chosen or os.path.isdir(chosen)):
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="clflow-"))
+            for number, file in enumerate(_vendor_files()):
+                shutil.copyfile(file, Path(folder, f"{number}-{file.name}"))
+            Path(folder, "embedded-intel.icd").write_text(f"{library}\n")
+            setting = ("OCL_ICD_FILENAMES", str(library)) if os.name == "nt" else ("OCL_ICD_VENDORS", folder)
+            stack.enter_context(_variable(*setting))
         yield
-        return
-    with tempfile.TemporaryDirectory(prefix="clflow-") as folder:
-        for number, file in enumerate(_vendor_files()):
-            shutil.copyfile(file, Path(folder, f"{number}-{file.name}"))
-        Path(folder, "embedded-intel.icd").write_text(f"{library}\n")
-        variable, value = ("OCL_ICD_FILENAMES", str(library)) if os.name == "nt" else ("OCL_ICD_VENDORS", folder)
-        before = os.environ.get(variable)
-        os.environ[variable] = value
-        try:
-            yield
-        finally:
-            if before is None:
-                del os.environ[variable]
-            else:
-                os.environ[variable] = before
 
 
 @cache

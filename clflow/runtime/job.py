@@ -32,7 +32,7 @@ _numbers = itertools.count()
 def as_clflow_error(error: BaseException) -> BaseException:
     if isinstance(error, ClflowError) or not isinstance(error, cl.Error | MemoryError | RuntimeError | OSError):
         return error
-    wrapped = DeviceError(f"the device failed: {error or type(error).__name__}")
+    wrapped = DeviceError(f"the device failed: {str(error) or type(error).__name__}")
     wrapped.__cause__ = error
     return wrapped
 

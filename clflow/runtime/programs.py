@@ -1,8 +1,8 @@
 """Builds programs, and makes kernels whose constant arguments are already set.
 
-pyopencl's private names are used here, and in `transfers` alone besides, for three reasons: its public build warns about
-every log that a driver writes, its binary cache holds the GIL and needs a writable home, and its public
-`set_arg` takes 20 microseconds to recognise a number.
+Only this module and `transfers` use pyopencl's private names. Here there are three reasons: its public build
+warns about every log that a driver writes, its binary cache holds the GIL and needs a writable home, and its
+public `set_arg` takes 20 microseconds to recognise a number.
 """
 
 from __future__ import annotations
