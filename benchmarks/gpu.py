@@ -6,10 +6,10 @@ import numpy as np
 
 import clflow
 from benchmarks import cases, peers
-from benchmarks.harness import Table, check, cuda_seconds, cuda_torch, geometric_mean, noise, peer, to_device, to_host
+from benchmarks.harness import Table, check, cuda_seconds, cuda_torch, geometric_mean, noise, peer
 from clflow.runtime.measure import device_copy_seconds, kernel_seconds, median_seconds
 from tests import reference
-from tests.support import pipeline
+from tests.support import pipeline, to_device, to_host
 
 _COPY = "The copy is the driver's own, of 256 MB, in the same run; bytes count as read plus written."
 

@@ -6,10 +6,6 @@ import math
 from dataclasses import dataclass, field
 
 import numpy as np
-import pyopencl as cl
-import pyopencl.array as cla
-
-from clflow.runtime.pools import image_format
 
 
 @dataclass
@@ -87,18 +83,3 @@ def check(name, actual, expected, tolerance=0):
         right = np.array_equal(actual.view(f"u{actual.itemsize}"), expected.view(f"u{actual.itemsize}"))
     if not right:
         raise AssertionError(f"{name}: the output is wrong")
-
-
-def to_device(engine, array, image=False):
-    if not image:
-        return cla.to_device(engine.queue, array)
-    flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
-    return cl.create_image(engine.context, flags, image_format(array.dtype), array.shape[1::-1], hostbuf=array)
-
-
-def to_host(engine, value, dtype):
-    if isinstance(value, cla.Array):
-        return value.get()
-    array = np.empty((value.height, value.width, 4), dtype)
-    cl.enqueue_copy(engine.queue, array, value, origin=(0, 0), region=(value.width, value.height))
-    return array

@@ -62,11 +62,12 @@ INLINE ushort pixel_to_half(float pixel) {
 #else
 // The steps of an item through its group's box come in bursts, the last one filled up with repeats: a test
 // per step would cost more instructions than the step itself.
-//
-// All LOADS come before any of the PUTS, so that they are in flight together. The two counts are equal, but a
+#define EACH_STEP(most, count, size)                                    \
+    _Pragma("unroll") for (int burst = 0; burst < most; burst += size)  \
+        if (burst < count)                                              \
+            _Pragma("unroll") for (int step = burst; step < burst + size; step++)
+// All loads come before any of the puts, so that they are in flight together. The two counts are equal, but a
 // compiler that knew it would fuse the loops and wait for each burst in turn.
-#define EACH_STEP(count)                                                        \
-    _Pragma("unroll") for (int burst = 0; burst < MOST_STEPS; burst += BURST)   \
-        if (burst < count)                                                      \
-            _Pragma("unroll") for (int step = burst; step < burst + BURST; step++)
+#define EACH_LOAD EACH_STEP(MOST_LOADS, LOADS, LOAD_BURST)
+#define EACH_PUT EACH_STEP(MOST_LOADS, PUTS, LOAD_BURST)
 #endif

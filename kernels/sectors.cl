@@ -16,26 +16,26 @@
 #define EACH_IN_GRAIN _Pragma("unroll") for (int at = 0; at < GRAIN; at++)
 
 INLINE void load_box(PARAMETERS, const int item, const idx source_start, __local TARGET_TYPE *staged) {
-    const uint source_steps[MOST_STEPS] = SOURCE_STEPS, put_steps[MOST_STEPS] = PUT_STEPS;
+    const uint source_steps[MOST_LOADS] = SOURCE_STEPS, put_steps[MOST_LOADS] = PUT_STEPS;
     const idx first = source_start + (int)SOURCE_PLACES[item];
     __global const SOURCE_TYPE *from = (__global const SOURCE_TYPE *)SOURCE + first;
     __local TARGET_TYPE *places[GRAIN];
     EACH_IN_GRAIN places[at] = staged + PUT_PLACES[at * GROUP + item];
 #if GRAIN == 1
-    SOURCE_TYPE held[MOST_STEPS];
-    EACH_STEP(LOADS) held[step] = from[source_steps[step]];
-    EACH_STEP(PUTS) places[0][put_steps[step]] = map(ARGUMENTS, held[step]);
+    SOURCE_TYPE held[MOST_LOADS];
+    EACH_LOAD held[step] = from[source_steps[step]];
+    EACH_PUT places[0][put_steps[step]] = map(ARGUMENTS, held[step]);
 #else
-    // Fetched singly, too few small elements would be in flight. So GRAIN of them come from two aligned words.
+    // GRAIN small elements that start anywhere come from two aligned words.
     if (source_start <= LAST_WITH_ROOM) {
         // The shifts follow from the steps, but a compiler that saw as much would keep them all in registers.
-        const uint skew = first & (GRAIN - 1), shift_steps[MOST_STEPS] = SHIFT_STEPS;
-        ulong held[MOST_STEPS];
-        EACH_STEP(LOADS) {
+        const uint skew = first & (GRAIN - 1), shift_steps[MOST_LOADS] = SHIFT_STEPS;
+        ulong held[MOST_LOADS];
+        EACH_LOAD {
             __global const uint *pair = (__global const uint *)(from - skew) + (skew + source_steps[step]) / GRAIN;
             held[step] = as_ulong((uint2)(pair[0], pair[1]));
         }
-        EACH_STEP(PUTS) {
+        EACH_PUT {
             const uint bits = held[step] >> ((skew * (32 / GRAIN) + shift_steps[step]) & 31);
             EACH_IN_GRAIN places[at][put_steps[step]] = map(ARGUMENTS, (SOURCE_TYPE)(bits >> at * (32 / GRAIN)));
         }

@@ -6,9 +6,12 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pyopencl as cl
+import pyopencl.array as cla
 
 import clflow
 from clflow.runtime import devices
+from clflow.runtime.pools import image_format
 
 ROOT = Path(__file__).resolve().parent.parent
 # For child processes: this checkout, then wherever else packages are being found.
@@ -48,3 +51,18 @@ def assert_same(actual, expected, note=""):
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), note
     bits = f"u{actual.itemsize}"
     np.testing.assert_array_equal(actual.view(bits), expected.copy().view(bits), err_msg=str(note))
+
+
+def to_device(engine, array, image=False):
+    if not image:
+        return cla.to_device(engine.queue, array)
+    flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
+    return cl.create_image(engine.context, flags, image_format(array.dtype), array.shape[1::-1], hostbuf=array)
+
+
+def to_host(engine, value, dtype):
+    if isinstance(value, cla.Array):
+        return value.get()
+    array = np.empty((value.height, value.width, 4), dtype)
+    cl.enqueue_copy(engine.queue, array, value, origin=(0, 0), region=(value.width, value.height))
+    return array

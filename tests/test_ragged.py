@@ -3,14 +3,13 @@
 import math
 
 import numpy as np
-import pyopencl.array as cla
 import pytest
 
 from tests import reference
 from tests.generate import pick
 from tests.reference import Tensor
 from tests.skeleton_cases import forced
-from tests.support import assert_same, noise, pipeline
+from tests.support import assert_same, noise, pipeline, to_device, to_host
 
 FORMS = ["NCHW", "NHWC", "NC4HW4", "activation"]
 
@@ -26,6 +25,8 @@ def check_permute(engine, seed):
     rng = np.random.default_rng(seed)
     rank, dtype = int(rng.integers(2, 6)), ["uint8", "int16", "float32", "int64"][seed % 4]
     shape = [math.ceil(60_000**share) + int(rng.integers(2)) for share in rng.dirichlet([2] * rank)]
+    if rng.random() < 0.3:
+        shape = [side + -side % 16 if at == np.argmin(shape) else side for at, side in enumerate(shape)]
     axis = str(rng.integers(rank))
     stages = [
         *pick(rng, [[], [], [{"op": "slice", "axes": {axis: [1, None]}}], [{"op": "flip", "axes": [int(axis)]}]]),
@@ -47,7 +48,7 @@ def check_paste(engine, seed):
         {"op": "permute", "input": "x", "axes": [2, 1, 0]},
         {"op": "blit", "into": "canvas", "target_offset": corner},
     ]
-    target = cla.to_device(engine.queue, canvas)
+    target = to_device(engine, canvas)
     engine.run_sync(pipeline(stages, x={}, canvas={}), {"x": patch, "canvas": target}, out={"output": target})
     canvas[tuple(slice(at, at + side) for at, side in zip(corner, size))] = patch.T
     assert_same(target.get(), canvas, (size, corner))
@@ -62,17 +63,19 @@ def _in_form(nchw, form):
     return reference.apply({"op": "to_layout", "layout": form}, x, {}), {"layout": form, **channels}
 
 
-def check_move(engine, seed, blit):
-    """From each form to each other, as a change of layout or as a blit."""
+def check_move(engine, seed, how):
+    """From each form to each other: as a change of layout, as a blit, or as a blit in place."""
     rng = np.random.default_rng(seed)
     source, target = FORMS[seed % 4], FORMS[seed // 4 % 4]
     dtype = pick(rng, ["uint8", "float16", "float32"])
-    shape = [2, pick(rng, [6, 13, 16, 30, 62]), pick(rng, [7, 8, 17]), pick(rng, [23, 32, 64, 131, 257])]
+    shape = [2, pick(rng, [6, 10, 13, 16, 30, 62]), pick(rng, [7, 8, 17]), pick(rng, [23, 32, 64, 131, 257])]
     given = {"x": _in_form(noise(shape, dtype, seed), source)}
     stage = {"op": "to_image"} if target == "activation" else {"op": "to_layout", "layout": target}
-    if blit:
+    if how != "layout":
         given["into"] = _in_form(noise(shape, dtype, seed + 1), target)
-        offsets = [[0, *rng.integers(0, 4, 3).tolist()] for _ in range(2)]
+        # Whole blocks of channels, and regions that leave most of a row out, take paths of their own.
+        channel, column = pick(rng, [[0, 0], [4, 4], [1, 2]]), pick(rng, [3, shape[3] // 2])
+        offsets = [[0, first, int(rng.integers(4)), int(rng.integers(column))] for first in channel]
         size = [side - max(pair) for side, *pair in zip(shape, *offsets)]
         forms = {"source_offset": source, "target_offset": target, "size": source}
         stage = {"op": "blit", "input": "x", "into": "into"}
@@ -80,8 +83,14 @@ def check_move(engine, seed, blit):
             stage[field] = [numbers[axis] for axis in ([0, 2, 3, 1] if form == "NHWC" else range(4))]
     tensors = {name: x for name, (x, _) in given.items()}
     described = pipeline([stage], **{name: spec for name, (_, spec) in given.items()})
-    result = engine.run_sync(described, {name: np.ascontiguousarray(x.stored()) for name, x in tensors.items()})
-    assert_same(result["output"], reference.apply(stage, tensors["x"], tensors).stored(), (source, shape, stage))
+    inputs = {name: x.stored().copy() for name, x in tensors.items()}
+    if how == "in place":
+        inputs["into"] = to_device(engine, inputs["into"], image=target == "activation")
+        engine.run_sync(described, inputs, out={"output": inputs["into"]})
+        actual = to_host(engine, inputs["into"], dtype)
+    else:
+        actual = engine.run_sync(described, inputs)["output"]
+    assert_same(actual, reference.apply(stage, tensors["x"], tensors).stored(), (source, shape, stage))
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -94,8 +103,16 @@ def test_paste(skeletons, seed):
     check_paste(skeletons, seed)
 
 
-@pytest.mark.parametrize("blit", [False, True], ids=["layout", "blit"])
+@pytest.mark.parametrize("how", ["layout", "blit", "in place"])
 @pytest.mark.parametrize("seed", range(16))
 @pytest.mark.parametrize("skeletons", ["gpu"], indirect=True)
-def test_move(skeletons, seed, blit):
-    check_move(skeletons, seed, blit)
+def test_move(skeletons, seed, how):
+    check_move(skeletons, seed, how)
+
+
+@pytest.mark.parametrize(("layout", "first"), [("NHWC", []), ("NCHW", [{"op": "to_image", "materialize": True}])])
+def test_a_large_space_to_batch_whose_offsets_take_turns(skeletons, layout, first):
+    stages = [*first, {"op": "space_to_batch", "block": [3, 3], "padding": [[0, 2], [1, 0]]}]
+    x = noise((9, 250, 251, 10) if layout == "NHWC" else (40, 12, 250, 251), "uint8")
+    actual = skeletons.run_sync(pipeline(stages, x={"layout": layout}), x)["output"]
+    assert_same(actual, reference.chain(stages[-1:], x, layout))

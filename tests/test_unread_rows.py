@@ -9,10 +9,8 @@ from tests.support import assert_same, noise, pipeline
 
 
 def shrinking(format, height, width, filter="linear", *more):
-    stages = [{"op": "convert_color", "to": "rgb"}, *more]
-    return pipeline(
-        [*stages, {"op": "resize", "height": height, "width": width, "filter": filter}], x={"format": format}
-    )
+    resize = {"op": "resize", "height": height, "width": width, "filter": filter}
+    return pipeline([{"op": "convert_color", "to": "rgb"}, *more, resize], x={"format": format})
 
 
 @pytest.mark.parametrize(

@@ -111,6 +111,18 @@ def sides_of(copy: Permutation) -> tuple[Side, Side]:
     return Side(sizes, source_strides, copy.source_size), Side(sizes, target_strides, copy.target_size)
 
 
+def grain_of(copy: Permutation) -> int:
+    """The source's elements that an item fetches as one word. Singly, too few small ones would be in flight."""
+    reader = sides_of(copy)[0]
+    in_words = copy.source.aligned and reader.strides[reader.order[0]] == 1 and reader.run(reader.sizes)[0] >= 4
+    return max(4 // copy.source_size, 1) if in_words else 1
+
+
+def last_start(copy: Permutation, box: Shape) -> int:
+    """Where in the source the box starts that reaches its end."""
+    return copy.source_offset + sum(max(axis.source, 0) * (axis.size - side) for axis, side in zip(copy.axes, box))
+
+
 def candidates(reader: Side, writer: Side, capacity: int) -> list[Shape]:
     """Boxes of up to `capacity` elements, with runs of many lengths on each side, whose offsets fit 32 bits."""
     runs = {round(2 ** (half // 2) * (1.5 if half % 2 else 1)) for half in range(2 * capacity.bit_length())}

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import operator
 from collections.abc import Sequence
 
 from clflow.compiler.access import alignment
@@ -19,6 +21,8 @@ from clflow.tensor import ceil_div
 _MAX_STORES = 64
 # The items that a GPU runs in step, whose accesses it joins.
 _WARP = 32
+# The items after which what they read is still sure to be in the cache.
+_SOON = 32768
 
 
 def _merges(nest: Nest) -> bool:
@@ -179,9 +183,28 @@ def _lay_out(nest: Nest, target: Target) -> tuple[Nest, list[Digit]]:
     return nest, _group_shape(first, crossing, row, nest.target.memory.image)
 
 
+def _revisit_soon(nest: Nest, digits: list[Digit]) -> list[Digit]:
+    """Bring forward the short loops whose turns read the same memory sectors, while those are still cached."""
+
+    def revisits(loop: Expr) -> bool:
+        steps = [abs(read.row.stride(loop)) * 64 if read.row else 0 for read in nest.reads]
+        return extent(loop) <= 8 and any(0 < step <= 128 for step in [*steps, *(at.step(loop) for at in nest.reads)])
+
+    items = list(itertools.accumulate((size for _, size in digits), operator.mul, initial=1))
+    late = [at for at, (loop, size) in enumerate(digits) if size > 1 and items[at] > 16 * _SOON and revisits(loop)]
+    if not late:
+        return digits
+    cut = next(at for at in range(len(digits)) if items[at + 1] > _SOON)
+    (loop, size), near = digits[cut], _SOON // items[cut]
+    near = ceil_div(size, ceil_div(size, near))
+    rest = [digit for at, digit in enumerate(digits) if at > cut and at not in late]
+    return [*digits[:cut], (loop, near), *(digits[at] for at in late), (loop, ceil_div(size, near)), *rest]
+
+
 def direct(nest: Nest, target: Target) -> Kernel:
     nest, inner = _lay_out(nest, target) if nest.specialised else (nest, [])
     digits = remaining_digits(nest.loops, inner)
+    digits = _revisit_soon(nest, digits) if nest.specialised else digits
     items = math.prod(size for _, size in digits)
     source = Source(target, nest.target.memory, max(items, nest.magnitude()))
     lines, bound, past = coordinates(source, "item", digits)

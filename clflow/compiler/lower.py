@@ -20,7 +20,10 @@ from clflow.ir import index as ix
 from clflow.ir import values
 from clflow.ir.expr import Expr
 from clflow.ir.index import Indices
-from clflow.ir.node import Box, Node, Reader
+from clflow.ir.node import Box, Node, Patch, Reader
+
+# The share of a copy's time that `tile` loses on small elements, where it writes whole sectors. Elsewhere it is double.
+_TILE_LOSS = 0.15
 
 
 def _worth_specialising(members: Sequence[Node], box: Box, target: Target) -> bool:
@@ -36,6 +39,27 @@ def _everywhere(index: Indices) -> Expr:
     return values.TRUE
 
 
+def _in_place(node: Node, patch: Patch) -> tuple[Box, Guard]:
+    """What to loop over in order to write a patch, and where in that to write."""
+    type = node.type
+    if not type.packing:
+        # The lanes past the last channel are zeros, and writing them too keeps a block's store in one piece.
+        in_blocks = type.block and patch.solid and patch.fills_blocks(1, type.shape[1], type.block)
+        return patch.box, _everywhere if in_blocks else patch.covers
+    # An image is stored in small two-dimensional blocks, which groups fit only if they start where those do.
+    axes = [axis for axis, letter in enumerate(type.image_letters()) if letter in "HW"]
+    box = list(patch.box)
+    for axis in axes:
+        (start, stop), size = box[axis], type.shape[axis]
+        box[axis] = (0, size) if 4 * (stop - start) >= 3 * size else (start - start % 16, stop)
+
+    def guard(index: Indices) -> Expr:
+        sides = ((index[axis], *patch.box[axis]) for axis in axes)
+        return values.every(*(values.within(at - start, stop - start) for at, start, stop in sides))
+
+    return tuple(box), guard
+
+
 def lower(node: Node, fuser: Fuser, storage: Storage, target: Target, *, in_place: bool = False) -> Kernel:
     """With `in_place`, only the node's patch is written, as `storage` already holds the rest."""
     box: Box = fuser.boxes[node]
@@ -43,9 +67,9 @@ def lower(node: Node, fuser: Fuser, storage: Storage, target: Target, *, in_plac
     guard: Guard = _everywhere
     if in_place:
         assert node.patch is not None
-        box, copied, read = node.patch.box, node.patch.value, partial(fuser.read, node.sources[-1])
+        copied, read = node.patch.value, partial(fuser.read, node.sources[-1])
         value = lambda index: copied(index, read)  # noqa: E731
-        guard = _everywhere if storage.memory.image else node.patch.covers
+        box, guard = _in_place(node, node.patch)
     specialised = _worth_specialising(fuser.members(node), box, target)
     loops, store = storage.fill(box, value, guard, vague=not specialised)
     nest = Nest(tuple(loops) or (ix.variable(1),), (store,), specialised)
@@ -59,19 +83,27 @@ def lower(node: Node, fuser: Fuser, storage: Storage, target: Target, *, in_plac
     wide, kernel = direct.widen(final, target), None
     if copy and not (_flows(wide, 256) and _moves_words(wide)):
         kernel = _in_boxes(copy, target)
-    elif direct.is_ragged(final) and not final.gathers and (crossing := crossing_loop(final)):
-        kernel = sector_nest(nest, final, crossing, target)
+    elif not final.gathers and (along := (direct.is_ragged(final) and crossing_loop(final)) or _scatters(final)):
+        kernel = sector_nest(nest, final, along, target)
     return kernel or direct.direct(wide, target)
 
 
+def _scatters(nest: Nest) -> Expr | None:
+    """The fastest loop, if each turn of it stores more than one word can hold, and no whole number of words."""
+    loop = nest.loops[0]
+    step = 0 if nest.target.row else nest.target.step(loop)
+    return loop if step > 16 and step % 16 and any(read.step(loop) for read in nest.reads) else None
+
+
 def _in_boxes(copy: Permutation, target: Target) -> Kernel | None:
-    """`tile` is the leaner, where it can move words and write whole sectors."""
+    """`sectors` writes a ragged target well. `tile` is the leaner, and its tile has the source's order, so that
+    round strides in the target never make its items meet in a memory bank."""
     if copy.source.aligned and copy.target.aligned:
         copy = copy.widened(16)
     writer = boxes.sides_of(copy)[1]
     whole = writer.aligned and copy.target_offset * copy.target_size % boxes.SECTOR == 0
-    lean = tile.packing(copy) > 1 or (whole and min(copy.source_size, copy.target_size) >= 4)
-    return (not lean and sector_copy(copy, target)) or tile.tile(copy, target)
+    lean = tile.packing(copy) > 1 or (whole and (copy.source_size == 1 or min(copy.source_size, copy.target_size) >= 4))
+    return (not lean and sector_copy(copy, target, _TILE_LOSS * (1 if whole else 2))) or tile.tile(copy, target)
 
 
 def _flows(nest: Nest, least_bytes: int) -> bool:

@@ -94,27 +94,25 @@ def _define_loads(source: Source, copy: Permutation, box: Box, loading: _Loading
     if grain > 1:
         boxes.define_steps(source, "SHIFT_STEPS", reads % grain * (32 // grain), most)
         boxes.define_table(source, "STEPS", np.stack([reads, puts], axis=1))
-        slack = sum(max(axis.source, 0) * (axis.size - side) for axis, side in zip(copy.axes, box.sides))
-        source.define_sizes(LAST_WITH_ROOM=copy.source_offset + slack - grain)
+        source.define_sizes(LAST_WITH_ROOM=boxes.last_start(copy, box.sides) - grain)
 
 
-def sector_copy(copy: Permutation, target: Target) -> Kernel | None:
-    """None unless the target's place within a vector is known, and its fastest axis has no gaps."""
+def sector_copy(copy: Permutation, target: Target, worst: float) -> Kernel | None:
+    """None unless the target's place within a vector is known, its fastest axis has no gaps, and the local tile
+    costs no more than `worst`."""
     if not copy.target.aligned or copy.axes[0].target != 1:
         return None
-    reader = boxes.sides_of(copy)[0]
-    in_words = copy.source.aligned and reader.strides[reader.order[0]] == 1 and reader.run(reader.sizes)[0] >= 4
-    grain = max(4 // copy.source_size, 1) if in_words else 1
+    grain = boxes.grain_of(copy)
     step_bytes = target.group * grain * max(copy.source_size, copy.target_size)
     steps = min(sectors.tile_bytes(target) // step_bytes, _MAX_STEPS)
     burst = 2 if steps > 6 else 1
     most = ceil_div(steps * 7, 6 * burst) * burst
     chosen = _choose(copy, target.group, grain, steps, most)
-    if chosen is None:
+    if chosen is None or chosen[2].cost > worst:
         return None
     box, loading, tile = chosen
     source = Source(target, copy.target, copy.magnitude)
     copy.write_map(source)
-    source.define(GRAIN=grain, MOST_STEPS=most, BURST=burst)
+    source.define(GRAIN=grain, MOST_LOADS=most, LOAD_BURST=burst)
     _define_loads(source, copy, box, loading, tile, most)
     return sectors.finish(source, copy, box, tile)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -53,52 +54,95 @@ def _cost(box: Shape, reader: Side, writer: Side, items: int, steps: int) -> flo
     return 1.6 * overlap + 3.5 / read + (10 / read) ** 2 + 100 / written + 0.33 / fill + 1.8 * fill + 0.3 * idle
 
 
-def _local_strides(box: Shape, reader: Side, writer: Side, phases: list[Sharing], room: int) -> list[int]:
-    """The tile has the source's order, padded so that few items of a phase meet in one memory bank."""
+def _fetching(reader: Side, box: Shape, items: int, grain: int) -> Sharing:
+    """How items share the loads. With a `grain`, the first axis counts the aligned words that cover each run."""
+    if grain == 1:
+        return reader.share(box, items)
+    length, spanned = reader.run(box)
+    axes = [reader.order[0], *reader.order[spanned:]]
+    # A run may start anywhere in a word, so it can touch one more than it fills.
+    sides = [ceil_div(length - 1, grain) + 1, *(box[axis] for axis in axes[1:])]
+    return Sharing(axes, sides, boxes.deal(sides, items))
+
+
+def _layout(box: Shape, reader: Side, grain: int, pads: Mapping[int, int]) -> tuple[list[int], int]:
+    """Strides in the local tile, which has the source's order, and its size.
+
+    When words are fetched, each run lies in the tile as it does in its words, with room for their spare ends.
+    """
+    strides, size = [0] * len(box), 1
+    spanned, spare = (reader.run(box)[1], 3 * grain) if grain > 1 else (0, 0)
+    for at, axis in enumerate(reader.order):
+        size += spare * (at == spanned)
+        if at >= spanned and box[axis] > 1:
+            size += pads.get(axis, 0) * max(4 // reader.element_bytes, 1)
+            size += (reader.strides[axis] - size) % grain
+        strides[axis] = size
+        size *= box[axis]
+    return strides, size + spare
+
+
+def _in_words(strides: Sequence[int], reader: Side, grain: int) -> list[int]:
+    return [stride * (grain if axis == reader.order[0] else 1) for axis, stride in enumerate(strides)]
+
+
+def _local_strides(box: Shape, reader: Side, writer: Side, items: int, grain: int, room: int) -> list[int]:
+    """The tile's layout, padded so that few items of a phase meet in one memory bank."""
     axes = [axis for axis in writer.order if box[axis] > 1 and axis != reader.order[0]][:2]
-    layouts = []
-    for pads in itertools.product(range(4), repeat=len(axes)):
+    reading, writing = _fetching(reader, box, items, grain), writer.share(box, items)
+
+    def conflicts(strides: list[int]) -> float:
         breathe()
-        strides, size = [0] * len(box), 1
-        for axis in reader.order:
-            strides[axis] = size + dict(zip(axes, pads)).get(axis, 0) * max(4 // reader.element_bytes, 1)
-            size = strides[axis] * box[axis]
-        if size <= room:
-            layouts.append(strides)
-    return min(layouts, key=lambda own: sum(boxes.conflicts(each.items(own), reader.element_bytes) for each in phases))
+        phases = reading.items(_in_words(strides, reader, grain)), writing.items(strides)
+        return sum(boxes.conflicts(offsets, reader.element_bytes) for offsets in phases)
+
+    pads = itertools.product(range(4), repeat=len(axes))
+    layouts = (_layout(box, reader, grain, dict(zip(axes, each))) for each in pads)
+    return min((strides for strides, size in layouts if size <= room), key=conflicts)
 
 
 def tile(copy: Permutation, target: Target) -> Kernel | None:
     """None if the device has too little local memory."""
     pack, items = packing(copy), target.group
     copy, source_pitch, target_pitch = _as_words(copy, pack) if pack > 1 else (copy, 0, 0)
-    most = min(target.tuning.tile_bytes, target.local_bytes * 2 // 3) // (items * copy.source_size * pack)
-    most = min(1 << max(most.bit_length() - 1, 0), _MAX_STEPS)
-    room = items * most * 9 // 8 + 8
+    (reader, writer), grain = boxes.sides_of(copy), boxes.grain_of(copy)
+    stores = min(target.tuning.tile_bytes, target.local_bytes * 2 // 3) // (items * copy.source_size * pack)
+    stores = min(1 << max(stores.bit_length() - 1, 0), _MAX_STEPS * min(grain, 2))
+    loads = stores if grain == 1 else max(stores * 3 // 2 // grain, 1)
+    room = items * stores * (10 if grain > 1 else 9) // 8 + 32
     if room * copy.source_size * pack > target.local_bytes:
         return None
-    reader, writer = boxes.sides_of(copy)
-    found = sorted(boxes.candidates(reader, writer, items * most), key=lambda b: _cost(b, reader, writer, items, most))
-    box = next(box for box in found if all(side.share(box, items).step_count <= most for side in (reader, writer)))
-    reading, writing = reader.share(box, items), writer.share(box, items)
-    local = _local_strides(box, reader, writer, [reading, writing], room)
+    found = boxes.candidates(reader, writer, items * stores)
+    box = next(
+        box
+        for box in sorted(found, key=lambda box: _cost(box, reader, writer, items, stores))
+        if _fetching(reader, box, items, grain).step_count <= loads
+        and writer.share(box, items).step_count <= stores
+        and _layout(box, reader, grain, {})[1] <= room
+    )
+    reading, writing = _fetching(reader, box, items, grain), writer.share(box, items)
+    local = _local_strides(box, reader, writer, items, grain, room)
 
     source = Source(target, copy.target, copy.magnitude)
     copy.write_map(source)
-    source.define(PACK=pack, TILE_SIZE=room, MOST_STEPS=most, BURST=min(max(most // 8, 1), 4))
+    source.define(PACK=pack, GRAIN=grain, TILE_SIZE=room)
     places = []
-    for name, phase, strides in (
-        ("SOURCE", reading, reader.strides),
-        ("PUT", reading, local),
-        ("GET", writing, local),
-        ("TARGET", writing, writer.strides),
+    for name, phase, strides, most in (
+        ("SOURCE", reading, _in_words(reader.strides, reader, grain), loads),
+        ("PUT", reading, _in_words(local, reader, grain), loads),
+        ("GET", writing, local, stores),
+        ("TARGET", writing, writer.strides, stores),
     ):
         steps = phase.steps(strides)
         boxes.define_steps(source, f"{name}_STEPS", steps - steps.min(), most)
         places.append(boxes.padded(phase.items(strides) + steps.min(), items))
     boxes.define_table(source, "PLACES", np.stack(places, axis=1))
-    source.define_sizes(LOAD_ITEMS=math.prod(reading.counts), LOADS=reading.step_count, PUTS=reading.step_count)
-    source.define_sizes(STORE_ITEMS=math.prod(writing.counts), STORES=writing.step_count)
-    source.define_sizes(SOURCE_PITCH=source_pitch, TARGET_PITCH=target_pitch)
+    for name, phase, most in (("LOAD", reading, loads), ("STORE", writing, stores)):
+        source.define(**{f"MOST_{name}S": most, f"{name}_BURST": math.gcd(most, max(stores // 8, 1), 4)})
+        source.define_sizes(**{f"{name}_ITEMS": math.prod(phase.counts), f"{name}S": phase.step_count})
+    source.define_sizes(PUTS=reading.step_count, SOURCE_PITCH=source_pitch, TARGET_PITCH=target_pitch)
+    if grain > 1:
+        end = copy.source_offset + sum(max(axis.source, 0) * (axis.size - 1) for axis in copy.axes) + 1
+        source.define_sizes(SOURCE_END=end, LAST_WITH_ROOM=boxes.last_start(copy, box) - 2 * grain)
     lead = next((at for at, axis in enumerate(copy.axes) if box[at] < axis.size), 0)
     return source.finish("tile", boxes.define_box_start(source, copy, box, box, lead) * items, items)

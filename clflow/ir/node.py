@@ -32,6 +32,11 @@ class Patch:
     # Whether the region is all of `box`, with no gaps between steps.
     solid: bool
 
+    def fills_blocks(self, axis: int, size: int, block: int) -> bool:
+        """Whether, on an axis of `size` that is stored in blocks, it takes all of each block that it touches."""
+        start, stop = self.box[axis]
+        return start % block == 0 and (stop % block == 0 or stop == size)
+
 
 @dataclass(frozen=True)
 class UserKernel:

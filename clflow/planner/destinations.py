@@ -33,8 +33,7 @@ def check_destination(destination: Destination, type: TensorType) -> None:
 def _fills_pixels(node: Node, patch: Patch) -> bool:
     """An image is written a pixel at a time, and cannot be read by the kernel that writes it."""
     axis = node.type.image_letters().find(PACKINGS[node.type.packing or ""].lane)
-    start, stop = patch.box[axis]
-    return patch.solid and (axis < 0 or (start % 4 == 0 and (stop % 4 == 0 or stop == node.type.shape[axis])))
+    return patch.solid and (axis < 0 or patch.fills_blocks(axis, node.type.shape[axis], 4))
 
 
 def route(destination: Destination, graph: Graph, order: list[Node]) -> tuple[Node, Written]:
