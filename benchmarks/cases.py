@@ -63,6 +63,17 @@ class Move(NamedTuple):
     inputs: dict
     stages: list
     group: str = "packing"
+    in_place: bool = False
+
+
+def _blit(dtype, shape, source, target, note=""):
+    def along(form, nchw):
+        return [nchw[axis] for axis in ([0, 2, 3, 1] if form == "NHWC" else range(4))]
+
+    stage = {"op": "blit", "into": "into", "target_offset": along(target, [0, 1, 5, 3])}
+    stage |= {"source_offset": along(source, [0, 2, 1, 2]), "size": along(source, [shape[0], 61, 250, 251])}
+    name = f"blit {source} to {target}{note}".replace("activation", "image")
+    return Move(name, dtype, {"x": (shape, source), "into": (shape, target)}, [stage], "blit")
 
 
 def moves():
@@ -81,12 +92,18 @@ def moves():
         found.append(Move("image to NCHW, odd sizes", dtype, {"x": (odd, "activation")}, [{"op": "from_image"}]))
         blocks = [{"op": "to_layout", "layout": "NC4HW4"}]
         found.append(Move("NCHW to NC4HW4, odd sizes", dtype, {"x": (odd, "NCHW")}, blocks))
+        for form in ("activation", "NC4HW4"):
+            name = form.replace("activation", "image")
+            pack = [{"op": "to_image"} if form == "activation" else {"op": "to_layout", "layout": form}]
+            found.append(Move(f"NHWC to {name}, odd sizes", dtype, {"x": (odd, "NHWC")}, pack))
+            unpack = [{"op": "to_layout", "layout": "NHWC"}]
+            found.append(Move(f"{name} to NHWC, odd sizes", dtype, {"x": (odd, form)}, unpack))
         for source, target in (("NCHW", "NCHW"), ("activation", "NCHW"), ("NCHW", "activation"), ("NHWC", "NCHW")):
-            order = [0, 2, 3, 1] if source == "NHWC" else [0, 1, 2, 3]
-            blit = {"op": "blit", "into": "into", "target_offset": [0, 1, 5, 3]}
-            blit |= {"source_offset": [[0, 2, 1, 2][a] for a in order], "size": [[n, 61, 250, 251][a] for a in order]}
-            name = f"blit {source} to {target}".replace("activation", "image")
-            found.append(Move(name, dtype, {"x": (shape, source), "into": (shape, target)}, [blit], "blit"))
+            found.append(_blit(dtype, shape, source, target))
+        found.append(_blit(dtype, shape, "activation", "NHWC"))
+        for source in ("NCHW", "NHWC"):
+            found.append(_blit(dtype, (n, 63, 255, 257), source, "NCHW", ", odd sizes"))
+        found.append(_blit(dtype, shape, "NCHW", "NCHW", ", in place")._replace(in_place=True))
         tiles = [{"op": "space_to_batch", "block": [2, 2], "padding": [[1, 1], [1, 1]]}]
         for form in ("NCHW", "NHWC"):
             found.append(Move(f"space_to_batch {form}", dtype, {"x": (shape, form)}, tiles, "space_to_batch"))

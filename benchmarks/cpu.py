@@ -64,8 +64,9 @@ def permutes(device):
     table = Table(
         "Permutes",
         "About 64 MB each, host to host through `await engine.run`; medians. The limit is a copy split among the "
-        "cores. Peers write into memory that already exists.",
-        ["shape, axes, dtype", "ms", "of a threaded copy", "best peer", "its ms", "times the best peer"],
+        "cores. Peers write into memory that already exists. The last column is a run that only copies the tensor, "
+        "past the cache, which no permute can beat.",
+        ["shape, axes, dtype", "ms", "of a threaded copy", "best peer", "its ms", "times the best peer", "copy, ms"],
     )
     with clflow.Engine(device) as engine:
         for case in cases.CPU_PERMUTES:
@@ -73,9 +74,10 @@ def permutes(device):
             expected = x.transpose(case.axes).copy()
             check(str(case), engine.run_sync(pipeline, x)["output"], expected)
             ours, limit = run_seconds(engine, pipeline, x), threaded_copy_seconds(x.nbytes)
+            floor = run_seconds(engine, permute_pipeline(tuple(range(x.ndim))), x)
             others = _peer_seconds(x, case.axes, expected)
             name = min(others, key=others.get)
-            table.add(str(case), ours * 1e3, limit / ours, name, others[name] * 1e3, others[name] / ours)
+            table.add(str(case), ours * 1e3, limit / ours, name, others[name] * 1e3, others[name] / ours, floor * 1e3)
             if case is cases.CPU_PERMUTES[0]:
                 table.at_least("4096x4096 float32 transpose / numpy", others["numpy"] / ours, 10)
     table.at_least("permutes / threaded copy, geometric mean", geometric_mean([row[2] for row in table.rows]), 0.55)

@@ -1,5 +1,6 @@
 """A GPU's kernels, timed by device events on data that is already there, against a device copy and torch."""
 
+import math
 import statistics
 
 import numpy as np
@@ -18,9 +19,9 @@ def _copy_rate(engine):
     return 2 * (256 << 20) / device_copy_seconds(engine, 256 << 20)
 
 
-def _timed(engine, name, described, inputs, expected, tolerance=0):
+def _timed(engine, name, described, inputs, expected, tolerance=0, out=None):
     """The kernel time of a pipeline with one output, once that is found right."""
-    ((key, output),) = engine.run_sync(described, inputs, on_device=True).items()
+    ((key, output),) = engine.run_sync(described, inputs, on_device=True, out=out).items()
     check(name, to_host(engine, output, expected.dtype), expected, tolerance)
     return kernel_seconds(engine, described, inputs, {key: output})
 
@@ -120,7 +121,8 @@ def _given(shape, form, dtype, reverse):
     array = array[::-1] if reverse else array
     if form.isupper():
         x = reference.Tensor(array, form if form in ("OIHW", "MIHW") else "NCHW")
-        return reference.apply({"op": "to_layout", "layout": form}, x, {}), {"layout": form}
+        channels = {"channels": shape[1]} if form == "NC4HW4" else {}
+        return reference.apply({"op": "to_layout", "layout": form}, x, {}), {"layout": form, **channels}
     layout = {"activation": "NCHW", "conv_filter": "OIHW", "depthwise_filter": "MIHW"}[form]
     return reference.Tensor(array, layout, packing=form), {"image": form, "shape": shape}
 
@@ -146,9 +148,10 @@ def _stored(x):
 def moves(device):
     table = Table(
         "Packings, blits and space_to_batch",
-        "About 268 MB each (16x64x256x256 in float32, twice the batch in float16; odd sizes are 62x255x257). Kernel "
-        "time as a share of the speed of a device copy of the output. The blits move 61x250x251 of each item, at "
-        "unequal channel offsets, and copy the rest of the target too.",
+        "About 268 MB each (16x64x256x256 in float32, twice the batch in float16; odd sizes are 62x255x257, with 63 "
+        "channels for a blit). Kernel time as a share of the speed of a device copy of the output. The blits move "
+        "61x250x251 of each item, at unequal channel offsets, and copy the rest of the target too; the one in place "
+        "counts its region alone.",
         ["job", "float32", "float16"],
     )
     shares, groups = {}, {}
@@ -165,7 +168,9 @@ def moves(device):
                 pipeline(move.stages, **{name: spec for name, (_, spec) in given.items()}),
                 _stored(result),
             )
-            share = 2 * expected.nbytes / _timed(engine, move.name, described, inputs, expected) / limit
+            out = {"output": inputs["into"]} if move.in_place else None
+            moved = math.prod(move.stages[0]["size"]) * expected.itemsize if out else expected.nbytes
+            share = 2 * moved / _timed(engine, move.name, described, inputs, expected, out=out) / limit
             shares.setdefault(move.name, {})[move.dtype] = share
             groups.setdefault((move.group, move.dtype), []).append(share)
     for name, by_dtype in shares.items():

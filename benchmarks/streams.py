@@ -37,8 +37,8 @@ async def stream_rate(engine, frames, count, asynchronous=False, **options):
     return statistics.median(rates)
 
 
-def ordinary_frames(count=16):
-    return list(np.random.default_rng(0).integers(0, 256, (count, *SHAPE), np.uint8))
+def ordinary_frames(count=16, shape=SHAPE):
+    return list(np.random.default_rng(0).integers(0, 256, (count, *shape), np.uint8))
 
 
 def pinned_frames(engine, frames):
@@ -76,10 +76,11 @@ async def _camera_streams(device, count):
     table = Table(
         "camera_nv12, host to host",
         "1080p NV12 frames in (3.1 MB), float16 tensors out (2.5 MB), through `stream` at the default depth. "
-        f"The median of 5 streams of {count:,} frames, a fifth as many from ordinary arrays.",
+        f"The median of 5 streams of {count:,} frames, a fifth as many from ordinary arrays. The letterbox reads 44% "
+        "of a 1080p frame's rows, and only those are staged; of a 1280x1280 one (2.5 MB) it reads all.",
         ["source", "frames/s", "of transfers alone"],
     )
-    frames = ordinary_frames()
+    frames, square = ordinary_frames(), ordinary_frames(shape=(1920, 1280))
     async with clflow.Engine(device) as engine, clflow.Engine(device, depth=1) as serial:
         pinned = pinned_frames(engine, frames)
         rates = {
@@ -90,8 +91,10 @@ async def _camera_streams(device, count):
             "clflow, pinned frames, depth=1": await stream_rate(serial, pinned_frames(serial, frames), count // 2),
             "clflow, ordinary arrays, copy=False": await stream_rate(engine, frames, count // 5, copy=False),
             "clflow, ordinary arrays, default": await stream_rate(engine, frames, count // 5),
+            "clflow, ordinary 1280x1280 arrays, copy=False": await stream_rate(engine, square, count // 5, copy=False),
+            "clflow, ordinary 1280x1280 arrays, default": await stream_rate(engine, square, count // 5),
         }
-    alone, plain, asynchronous, depth_one, in_place, _ = rates.values()
+    alone, plain, asynchronous, depth_one, in_place, *_ = rates.values()
     slower = min(plain, asynchronous)
     table.at_least("pinned stream / transfers alone", slower / alone, 0.8)
     table.at_least("pinned stream / the same at depth 1", plain / depth_one, 1.5)

@@ -67,10 +67,11 @@ class Engine:
     `CLFLOW_DEVICE`, else `PYOPENCL_CTX`, else the best GPU, else a CPU. `context` is a `pyopencl.Context` to
     share with your own code.
 
-    Per device: `depth` bounds the runs on it at once (by default 4, or 8 on a GPU across a bus), and the rest
-    wait their turn. `memory_limit` bounds the device memory that the engine holds (by default, three quarters of
-    the device's), not counting what it has handed to you. `pinned_limit` bounds its pool of host blocks (by
-    default, a quarter of the machine's memory up to 4 GiB); past that it uses ordinary memory, which is slower.
+    Per device: `depth` bounds the runs on it at once, and the rest wait their turn. By default it is 4, and on a
+    GPU across a bus up to 16 while the runs total under 128 MiB. `memory_limit` bounds the device memory that the
+    engine holds (by default, three quarters of the device's), not counting what it has handed to you.
+    `pinned_limit` bounds its pool of host blocks (by default, a quarter of the machine's memory up to 4 GiB); past
+    that it uses ordinary memory, which is slower.
 
     The device is opened on first use, or by `with` or `async with`, which also close it.
     """

@@ -31,7 +31,7 @@ _STORED_IMAGE = {"op": "to_image", "materialize": True}
 CASES = [
     Case("odd bytes", (131, 149), "uint8", _permute(1, 0), "sectors", "blocks"),
     Case("bytes as words", (128, 196), "uint8", _permute(1, 0), "tile", "blocks"),
-    Case("halves as words", (3, 66, 70), "uint16", _permute(0, 2, 1), "tile", "blocks"),
+    Case("halves as words", (3, 130, 38), "uint16", _permute(0, 2, 1), "tile", "blocks"),
     Case("floats", (64, 131), "float32", _permute(1, 0), "tile", "blocks"),
     Case("doubles", (67, 5), "int64", _permute(1, 0), "sectors", "blocks"),
     Case("rank 6", (5, 3, 7, 5, 3, 9), "float32", _permute(5, 3, 1, 4, 0, 2), "sectors", "blocks"),

@@ -8,7 +8,9 @@ import pytest
 
 import clflow
 from clflow import workers
+from clflow.patience import Patience
 from clflow.runtime import staging
+from clflow.runtime.job import Job
 from tests.runtime_support import TRANSPOSE, assert_balanced, check, engine_in, numbered, until
 from tests.support import assert_same, pipeline
 
@@ -105,6 +107,23 @@ async def test_a_brisk_source_may_reuse_its_dict_and_its_ordinary_arrays(discret
             assert_same(result["output"][:6], numbered(result.index))
             assert_same(result["output"][6:], numbered(-result.index))
     assert result.index == 199
+
+
+async def test_a_plan_whose_first_run_is_polled_needs_no_worker_after_it(discrete):
+    job = Job(discrete._executors, TRANSPOSE, numbered(0, (7, 13)))
+    job.plan(Patience.BUILD)
+    job.polled = True
+    job.start(Patience.NONE)
+    await until(lambda: not job.poll() and job.done)
+    assert check(job.outcome(), (7, 13)) == 0 and job.runs[0].loaded.launched
+
+
+async def test_a_stream_of_pinned_frames_pins_no_staging_blocks():
+    async with engine_in("device") as engine:
+        frame = engine.empty((512, 512), "int32")
+        async with engine.stream(pipeline([{"op": "slice", "axes": {"0": [0, None, 64]}}]), [frame]) as results:
+            await anext(results)
+        assert frame.nbytes < engine.stats().pinned_bytes < 2 * frame.nbytes
 
 
 async def test_a_consumer_that_never_waits_lets_other_tasks_run(discrete):

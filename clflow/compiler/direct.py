@@ -25,7 +25,7 @@ _WARP = 32
 _SOON = 32768
 
 
-def _merges(nest: Nest) -> bool:
+def merges(nest: Nest) -> bool:
     """Whether conditions choose among several tensors, as in a blit. Instructions then limit it, not memory."""
     chooses = any(expr.op == "within" for expr in nest.expressions)
     return chooses and not nest.gathers and len({read.memory for read in nest.reads}) > 1
@@ -42,7 +42,7 @@ def widen(nest: Nest, target: Target) -> Nest:
         stored, narrowest, widest = store.step(loop) * width, min(steps) * width, max(steps) * width
         if nest.gathers:
             grow = stored < target.tuning.resample_bytes
-        elif crossing_loop(nest) and _merges(nest):
+        elif crossing_loop(nest) and merges(nest):
             grow = stored < 8 or (width < 4 and stored < 16)
         else:
             grow = widest <= 8 or (widest <= 16 and narrowest < (8 if stored < 16 else 4))
@@ -109,7 +109,7 @@ def _in_ragged_rows(nest: Nest) -> Nest | None:
     order, and each warp writes a long stretch.
     """
     memory, offset, _ = nest.target
-    if nest.target.step(nest.loops[0]) > memory.itemsize and not nest.uses_images:
+    if nest.target.step(nest.loops[0]) > memory.itemsize:
         return None
     count = min(2 if memory.itemsize >= 4 else 4, _MAX_STORES // 4 // len(nest.stores))
     # Flattening costs a division per element, which only pays where an image's rows would be short.
@@ -165,7 +165,7 @@ def _lay_out(nest: Nest, target: Target) -> tuple[Nest, list[Digit]]:
         return ragged, []
     # An image is written fastest in its own blocks, so its loops are flattened unless they fit those anyway.
     fits = not nest.target.row or (row is not None and extent(first) % 32 == extent(row) % 8 == 0)
-    if fits and (crossing or nest.uses_images) and _merges(nest) and (shared := _share_conditions(nest, crossing)):
+    if fits and (crossing or nest.uses_images) and merges(nest) and (shared := _share_conditions(nest, crossing)):
         nest, old, new = shared
         crossing, row = (new if loop is old else loop for loop in (crossing, row))
         return nest, _group_shape(first, crossing, row, nest.target.memory.image)
@@ -188,7 +188,7 @@ def _revisit_soon(nest: Nest, digits: list[Digit]) -> list[Digit]:
 
     def revisits(loop: Expr) -> bool:
         steps = [abs(read.row.stride(loop)) * 64 if read.row else 0 for read in nest.reads]
-        return extent(loop) <= 8 and any(0 < step <= 128 for step in [*steps, *(at.step(loop) for at in nest.reads)])
+        return extent(loop) <= 8 and any(0 < step < 256 for step in [*steps, *(at.step(loop) for at in nest.reads)])
 
     items = list(itertools.accumulate((size for _, size in digits), operator.mul, initial=1))
     late = [at for at, (loop, size) in enumerate(digits) if size > 1 and items[at] > 16 * _SOON and revisits(loop)]

@@ -83,16 +83,21 @@ def lower(node: Node, fuser: Fuser, storage: Storage, target: Target, *, in_plac
     wide, kernel = direct.widen(final, target), None
     if copy and not (_flows(wide, 256) and _moves_words(wide)):
         kernel = _in_boxes(copy, target)
-    elif not final.gathers and (along := (direct.is_ragged(final) and crossing_loop(final)) or _scatters(final)):
+    elif along := _worth_staging(final):
         kernel = sector_nest(nest, final, along, target)
     return kernel or direct.direct(wide, target)
 
 
-def _scatters(nest: Nest) -> Expr | None:
-    """The fastest loop, if each turn of it stores more than one word can hold, and no whole number of words."""
-    loop = nest.loops[0]
-    step = 0 if nest.target.row else nest.target.step(loop)
-    return loop if step > 16 and step % 16 and any(read.step(loop) for read in nest.reads) else None
+def _worth_staging(nest: Nest) -> Expr | None:
+    """The loop that runs along the source, if items that follow it would write memory sectors in small parts."""
+    (memory, offset, row), first = nest.target, nest.loops[0]
+    # A blit has no instructions to spare, so it goes through local memory only if it cannot store wide words.
+    if row or nest.gathers or (direct.merges(nest) and alignment(memory, offset) * memory.itemsize >= 8):
+        return None
+    if direct.is_ragged(nest) and (crossing := crossing_loop(nest)):
+        return crossing
+    step = nest.target.step(first)
+    return first if step > 16 and step % 16 and any(read.step(first) for read in nest.reads) else None
 
 
 def _in_boxes(copy: Permutation, target: Target) -> Kernel | None:

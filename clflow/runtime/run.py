@@ -149,6 +149,7 @@ class Run:
         for step, launcher, _ in self.loaded.commands:
             events.append(self._command(queue, step, launcher, starts, None))
         queue.flush()
+        self.loaded.launched = True
 
     def _command(
         self,

@@ -51,7 +51,9 @@ def examples(pipeline: Pipeline, inputs: Any) -> dict[str, Any]:
 def fill_pools(run: Run, runs: int, staging: bool) -> None:
     """Host blocks get spares, for the frame that waits its turn and the results that are changing hands."""
     loaded = run.loaded
-    staged = [feed.nbytes for feed in loaded.plan.feeds if feed.way != "on_device" and (staging or feed.derive)]
+    # An input that needed no block this time came from `Engine.empty`, as the next ones will.
+    feeds = [feed for at, feed in loaded.host_feeds if at not in run.staged or run.staged[at].block]
+    staged = [feed.nbytes for feed in feeds if staging or feed.derive]
     sizes = [*staged, *([] if run.sinks else loaded.blocks.values())]
     run.executor.fill_pools(loaded, runs, sizes * (runs + 3))
 
