@@ -33,8 +33,8 @@ def permute_pipeline(axes):
     return clflow.Pipeline(inputs={"x": clflow.Input()}, stages=[clflow.stages.Permute(axes=axes)])
 
 
-def _peer_seconds(x, axes, expected):
-    """Each peer writes into an array that already exists, so that none pays for fresh pages."""
+def _peer_ways(x, axes, expected):
+    """Each peer's quickest way. All write into an array that already exists, so that none pays for fresh pages."""
     out = np.empty_like(expected)
     ways = {"numpy": [lambda: np.copyto(out, x.transpose(axes))]}
     bits, out_bits = (array.view(f"i{x.itemsize}") for array in (x, out))
@@ -50,22 +50,20 @@ def _peer_seconds(x, axes, expected):
     if torch:
         source, target = torch.from_numpy(x).permute(axes), torch.from_numpy(out)
         ways["torch"] = [lambda: target.copy_(source)]
-    best = {}
     for name, each in ways.items():
         for work in each:
             out.fill(0)
             work()
             check(name, out, expected)
-            best[name] = min(median_seconds(work, 5, 0), best.get(name, np.inf))
-    return best
+    return {name: min(each, key=lambda work: median_seconds(work, 3, 0)) for name, each in ways.items() if each}
 
 
 def permutes(device):
     table = Table(
         "Permutes",
-        "About 64 MB each, host to host through `await engine.run`; medians. The limit is a copy split among the "
-        "cores. Peers write into memory that already exists. The last column is a run that only copies the tensor, "
-        "past the cache, which no permute can beat.",
+        "About 64 MB each, host to host through `await engine.run`; medians of 5 rounds. The limit is a copy split "
+        "among the cores. Peers write into memory that already exists. The last column is a run that only copies the "
+        "tensor, past the cache, which is about the most that the memory gives.",
         ["shape, axes, dtype", "ms", "of a threaded copy", "best peer", "its ms", "times the best peer", "copy, ms"],
     )
     with clflow.Engine(device) as engine:
@@ -73,9 +71,18 @@ def permutes(device):
             x, pipeline = noise(case.shape, case.dtype), permute_pipeline(case.axes)
             expected = x.transpose(case.axes).copy()
             check(str(case), engine.run_sync(pipeline, x)["output"], expected)
-            ours, limit = run_seconds(engine, pipeline, x), threaded_copy_seconds(x.nbytes)
-            floor = run_seconds(engine, permute_pipeline(tuple(range(x.ndim))), x)
-            others = _peer_seconds(x, case.axes, expected)
+            ways, copy = _peer_ways(x, case.axes, expected), permute_pipeline(tuple(range(x.ndim)))
+            # They take turns, so that a slow spell of the machine falls on all.
+            rounds = [
+                (
+                    *(run_seconds(engine, each, x, 5) for each in (pipeline, copy)),
+                    threaded_copy_seconds(x.nbytes, 5),
+                    *(median_seconds(work, 3, 1) for work in ways.values()),
+                )
+                for _ in range(5)
+            ]
+            ours, floor, limit, *theirs = np.median(rounds, axis=0).tolist()
+            others = dict(zip(ways, theirs))
             name = min(others, key=others.get)
             table.add(str(case), ours * 1e3, limit / ours, name, others[name] * 1e3, others[name] / ours, floor * 1e3)
             if case is cases.CPU_PERMUTES[0]:

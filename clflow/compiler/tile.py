@@ -25,10 +25,10 @@ def packing(copy: Permutation) -> int:
     pack, along = 4 // copy.source_size, copy.source_order()[0]
     crosses = along != 0 and (copy.axes[0].target, copy.axes[along].source) == (1, 1)
     plain = copy.source.aligned and copy.target.aligned and not copy.change
-    # A block's words go to different rows, so no store could run on from the end of a short one into the next.
-    row = copy.axes[0].size * copy.target_size
-    long = row % SECTOR == 0 or row >= 256
-    return pack if pack > 1 and plain and crosses and long and copy.common_factor(along, 0) % pack == 0 else 1
+    # A block's words go to different rows, so no store can run on from the end of a short, ragged one.
+    row = abs(copy.axes[along].target) * copy.target_size
+    tidy = row >= 256 or row % SECTOR == 0 or SECTOR % row == 0
+    return pack if pack > 1 and plain and crosses and tidy and copy.common_factor(along, 0) % pack == 0 else 1
 
 
 def _as_words(copy: Permutation, pack: int) -> tuple[Permutation, int, int]:
