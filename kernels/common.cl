@@ -60,6 +60,13 @@ INLINE ushort pixel_to_half(float pixel) {
 #endif
 #endif
 #else
+// A whole group may return before a barrier, but PoCL 7 then crashes.
+#ifdef POCL_DEVICE_ADDRESS_BITS
+#define MAY_SKIP_BARRIER false
+#else
+#define MAY_SKIP_BARRIER true
+#endif
+
 // The steps of an item through its group's box come in bursts, the last one filled up with repeats: a test
 // per step would cost more instructions than the step itself.
 #define EACH_STEP(most, count, size)                                    \

@@ -51,20 +51,23 @@ INLINE void load_box(PARAMETERS, const int item, const idx source_start, __local
 
 __kernel void sectors(PARAMETERS) {
     const int item = get_local_id(0);
-    idx corners[RANK], source_start, target_start, box;
-    if (!box_start(ARGUMENTS, get_group_id(0), corners, &source_start, &target_start, &box))
+    idx corners[RANK], source_start = 0, target_start = 0, box = 0;
+    const bool inside = box_start(ARGUMENTS, get_group_id(0), corners, &source_start, &target_start, &box);
+    if (!inside && MAY_SKIP_BARRIER)
         return;
     __local VECTOR tile[TILE_SIZE / LANES];
     __local TARGET_TYPE *staged = (__local TARGET_TYPE *)tile + (target_start & (LANES - 1));
 #ifdef UNITS
 #pragma unroll 1
-    for (idx number = item; number < UNITS; number += GROUP)
+    for (idx number = item; inside && number < UNITS; number += GROUP)
         unit(ARGUMENTS, number, corners, staged);
 #else
-    if (item < LOAD_ITEMS)
+    if (inside && item < LOAD_ITEMS)
         load_box(ARGUMENTS, item, source_start, staged);
 #endif
     barrier(CLK_LOCAL_MEM_FENCE);
+    if (!inside)
+        return;
 
     // Where each run starts. x: in the target; y: in the tile.
     __global const int2 *runs = (__global const int2 *)RUNS;

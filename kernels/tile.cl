@@ -46,8 +46,9 @@ INLINE uint last_word(__global const SOURCE_TYPE *source, idx word, idx end) {
 
 __kernel void tile(PARAMETERS) {
     const int item = get_local_id(0);
-    idx corners[RANK], source_start, target_start, box;
-    if (!box_start(ARGUMENTS, get_group_id(0), corners, &source_start, &target_start, &box))
+    idx corners[RANK], source_start = 0, target_start = 0, box = 0;
+    const bool inside = box_start(ARGUMENTS, get_group_id(0), corners, &source_start, &target_start, &box);
+    if (!inside && MAY_SKIP_BARRIER)
         return;
     // x: in the source; y: in the tile when loading; z: in the tile when storing; w: in the target.
     const int4 place = ((__global const int4 *)PLACES)[item];
@@ -59,7 +60,7 @@ __kernel void tile(PARAMETERS) {
 #if GRAIN > 1
     __local uint words[TILE_SIZE / GRAIN];
     const uint shift = source_start % GRAIN;
-    if (item < LOAD_ITEMS) {
+    if (inside && item < LOAD_ITEMS) {
         const uidx first = source_start + place.x;
         if (source_start <= LAST_WITH_ROOM) {
             uint held[MOST_LOADS];
@@ -72,12 +73,12 @@ __kernel void tile(PARAMETERS) {
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     __local const SOURCE_TYPE *staged = (__local const SOURCE_TYPE *)words + (shift + place.z);
-    if (item < STORE_ITEMS) {
+    if (inside && item < STORE_ITEMS) {
         EACH_STORE to[target_steps[step]] = map(ARGUMENTS, staged[get_steps[step]]);
     }
 #else
     __local SOURCE_TYPE staged[PACK][TILE_SIZE];
-    if (item < LOAD_ITEMS) {
+    if (inside && item < LOAD_ITEMS) {
         __global const SOURCE_TYPE *from = source + (source_start + place.x);
         SOURCE_TYPE held[MOST_LOADS][PACK];
         EACH_LOAD EACH_WORD held[step][word] = (from + source_steps[step])[word * SOURCE_PITCH];
@@ -87,7 +88,7 @@ __kernel void tile(PARAMETERS) {
         }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
-    if (item < STORE_ITEMS) {
+    if (inside && item < STORE_ITEMS) {
         EACH_STORE EACH_WORD
             (to + target_steps[step])[word * TARGET_PITCH] = map(ARGUMENTS, (staged[word] + place.z)[get_steps[step]]);
     }
