@@ -22,7 +22,7 @@ FRAME = (150, 256)
     ("mode", "options", "shape", "ahead"),
     [
         ("device", {}, FRAME, 16),
-        ("device", {}, (1024, 2048), 8),
+        ("device", {}, (900, 2048), 8),
         ("device", {"depth": 3}, FRAME, 3),
         ("shared", {}, FRAME, 4),
     ],

@@ -144,7 +144,7 @@ def _row_loop(nest: Nest, others: Sequence[Expr | None]) -> Expr | None:
 def _group_shape(first: Expr, crossing: Expr | None, row: Expr | None, to_image: bool) -> list[Digit]:
     """The fastest digits of an item's number. The first 32 items cover whole memory sectors on both sides."""
     if crossing and row and to_image:
-        return [(first, 4), (crossing, 4), (row, 2), (first, 2), (crossing, 4)]
+        return [(first, 4), (crossing, 4), (row, 4), (first, 2), (crossing, 2)]
     if crossing and row:
         # An image is read fastest where each four items take neighbouring pixels.
         return [(crossing, 4), (first, 8), (row, 2), (crossing, 4)]
@@ -169,6 +169,9 @@ def _lay_out(nest: Nest, target: Target) -> tuple[Nest, list[Digit]]:
         nest, old, new = shared
         crossing, row = (new if loop is old else loop for loop in (crossing, row))
         return nest, _group_shape(first, crossing, row, nest.target.memory.image)
+    if crossing and nest.target.row and nest.target.memory.itemsize < 4 and extent(crossing) % 2 == 0:
+        # Two small pixels from neighbouring channels use more of each sector that an item fetches.
+        nest, crossing = _in_turns(nest, crossing, 2)
     _, columns, rows = nest.target
     if rows and crossing not in rows.args and first not in rows.args:
         nest = _flatten(nest, rows)
