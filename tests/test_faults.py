@@ -126,7 +126,7 @@ def test_a_fault_at_each_call_in_turn_leaves_the_pools_balanced_and_the_next_run
         executor.trim()
         assert (engine.stats().device_bytes, engine.stats().pinned_bytes) == (0, 0)
     assert hit.keys() >= {"Buffer", "set_arg", "enqueue_nd_range_kernel", "flush"}
-    assert hit.keys() & {"enqueue_copy", "read_buffer"}
+    assert hit.keys() >= ({"enqueue_copy"} if work is run_branches else {"write_buffer", "read_buffer"})
     # A blocking run's end is waited for. A stream's may all be polled, if the device is quick enough.
     assert "wait" in hit or (work is run_stream and "get_info" in hit)
     assert errors >= 6
