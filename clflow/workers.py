@@ -21,7 +21,7 @@ class _Crew:
     """Threads that share one queue of tasks.
 
     The thread that worked last is woken first, as its core is still awake and its cache warm. A plain
-    ThreadPoolExecutor wakes the one that has slept longest, which halves the rate of a stream of copies.
+    ThreadPoolExecutor wakes the one that has slept longest.
     """
 
     def __init__(self, role: str, count: int) -> None:

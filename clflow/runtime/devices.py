@@ -29,6 +29,7 @@ def platforms() -> list[cl.Platform]:
                     _platforms = list(cl.get_platforms())
                 except cl.Error:
                     _platforms = []
+                # PoCL starts its threads when its devices are first listed, so list them while its settings hold.
                 for platform in _platforms:
                     _devices_of(platform)
         return _platforms
