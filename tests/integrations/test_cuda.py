@@ -195,11 +195,8 @@ async def test_multiplex(engine, torch):
     assert (seen, results.errors) == (30, {})
 
 
-def test_a_tensor_outlives_its_engine_and_then_all_is_freed(engine, torch):
-    def in_use():
-        gc.collect()
-        free, total = torch.cuda.mem_get_info()
-        return np.array([(total - free) >> 20, len(os.listdir("/proc/self/fd"))])
+def growth_after_holding(engine, torch, measure):
+    """Over the second of two rounds, in each of which tensors are held past their engine and then dropped."""
 
     def hold_and_drop():
         with clflow.Engine(context=engine.context) as own:
@@ -207,11 +204,21 @@ def test_a_tensor_outlives_its_engine_and_then_all_is_freed(engine, torch):
             assert_balanced(own)
         assert_same(torch.stack(held).cpu().numpy(), np.stack([numbered(number)[::-1] for number in range(40)]))
 
-    hold_and_drop()
-    before = in_use()
-    hold_and_drop()
-    mebibytes, descriptors = in_use() - before
-    assert mebibytes < 40 and descriptors < 20
+    readings = []
+    for _ in range(2):
+        hold_and_drop()
+        gc.collect()
+        readings.append(measure())
+    return readings[1] - readings[0]
+
+
+def test_a_tensor_outlives_its_engine_and_then_its_descriptor_is_closed(engine, torch):
+    assert growth_after_holding(engine, torch, lambda: len(os.listdir("/proc/self/fd"))) < 20
+
+
+@pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="other workers change the GPU's free memory; use -n 0")
+def test_a_tensor_outlives_its_engine_and_then_its_memory_is_freed(engine, torch):
+    assert growth_after_holding(engine, torch, lambda: -torch.cuda.mem_get_info()[0]) < 40 << 20
 
 
 async def test_cancelled_runs_spoil_nothing(engine, torch):
