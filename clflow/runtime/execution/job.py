@@ -26,7 +26,7 @@ from clflow.runtime.execution.run import OnDeviceOption, Run
 from clflow.runtime.execution.sharing import SharingRun, Tenancy, gpus_of, sharing_with
 from clflow.runtime.execution.states import PLANNED, WAITING
 from clflow.runtime.execution.targets import ForeignTargets
-from clflow.runtime.memory import binding
+from clflow.runtime.memory import binding, staging
 from clflow.runtime.memory.host_pool import is_for_input
 from clflow.runtime.opencl.handles import Context, Event, as_clflow_error
 from clflow.sources import intake
@@ -251,6 +251,9 @@ class Job:
         """Plan, and stage the inputs now rather than when the runs are admitted."""
         if not self.runs and (needed := self.plan(allowed)):
             return needed
+        if allowed is not QUICK and len(runs := self.runs) > 1:
+            nbytes = sum([size for run in runs for *_, size in run.sized.host_feeds])
+            staging.share_out([partial(run.stage, True) for run in runs], staging.list_threads(nbytes))
         for run in self.runs:
             if not run.stage(allowed is not QUICK):
                 return COPY

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import wait
 from functools import lru_cache, partial
 from typing import Any
@@ -43,15 +42,31 @@ class Staged:
         self.later: Sequence[Array] = ()
 
 
-def _together(tasks: Sequence[Callable[[], None]]) -> None:
-    others = [hand_over("split", task) for task in tasks[1:]]
+def share_out(tasks: Iterable[Callable[[], object]], threads: int) -> None:
+    """Do some copies on up to that many threads, this one among them. It never waits for one that has not begun."""
+    left = deque(tasks)
+
+    def work() -> None:
+        while True:
+            try:
+                task = left.popleft()
+            except IndexError:
+                return
+            task()
+
+    others = [hand_over("split", work) for _ in range(min(threads, len(left)) - 1)]
     try:
-        tasks[0]()
+        work()
     finally:
-        # Even after an error, the block must not go back to its pool while a part is being written.
-        wait(others)
-    for other in others:
+        # Even after an error, a block must not go back to its pool while a part is being written.
+        left.clear()
+        wait(begun := [other for other in others if not other.cancel()])
+    for other in begun:
         other.result()
+
+
+def list_threads(nbytes: int) -> int:
+    return min(nbytes // _LIST_PART_BYTES, cores(), _LIST_THREADS)
 
 
 def copy(target: Array, source: Array, wanted: Array | None = None, split: bool = True) -> None:
@@ -73,7 +88,7 @@ def _copy_in_parts(target: Array, source: Array, wanted: Array | None, axis: int
 
     edges = [source.shape[axis] * part // parts for part in range(parts + 1)]
     cuts = [(*[slice(None)] * axis, slice(*pair)) for pair in itertools.pairwise(edges)]
-    _together([partial(copy_part, cut) for cut in cuts])
+    share_out([partial(copy_part, cut) for cut in cuts], parts)
 
 
 def _wrap(span: Array, itemsize: int, pool: HostPool, others: Mapping[int, Staged]) -> Staged | None:
@@ -168,18 +183,16 @@ def copied_records(records: Array, pool: HostPool, size: int, may_block: bool) -
 
 def _fill_all(block: Array, parts: Sequence[tuple[Feed, Any]]) -> None:
     """The views are all made first. Threads that then do nothing but copy hardly ever wait for the interpreter."""
-    copies: deque[tuple[Array, Array]] = deque()
+    copies: list[Callable[[], None]] = []
+
+    def later(target: Array, source: Array, wanted: Array | None = None) -> None:
+        copies.append(partial(copy, target, source, wanted, split=False))
+
     start = 0
     for feed, data in parts:
-        _fill(block[start : start + feed.nbytes], feed, data, lambda *pair: copies.append(pair))
+        _fill(block[start : start + feed.nbytes], feed, data, later)
         start += feed.nbytes
-
-    def work() -> None:
-        with contextlib.suppress(IndexError):
-            while True:
-                copy(*copies.popleft(), split=False)
-
-    _together([work] * max(min(len(block) // _LIST_PART_BYTES, len(copies), cores(), _LIST_THREADS), 1))
+    share_out(copies, list_threads(len(block)))
 
 
 @lru_cache(256)
