@@ -14,9 +14,10 @@ from clflow.ir.expr import Expr
 from clflow.ir.index import Indices
 from clflow.ir.node import Node, Reader
 from clflow.ir.ops import Op
+from clflow.ir.real import Real
 from clflow.ir.small_floats import SMALL_FLOATS
 from clflow.ir.tensor import DTYPE, Misfit
-from clflow.ir.types import Type
+from clflow.ir.types import BITS, SIGNED, Type
 from clflow.stages.base import Stage, buffer_type, per_channel, retyped
 from clflow.stages.listed import as_tensor
 from clflow.stages.scales import Divisor, Scale, ZeroPoint, nonzero, placement
@@ -180,7 +181,11 @@ class Quantize(_Scaled):
         def formula(x: Expr, scale: Expr, zero_point: Expr) -> Expr:
             ratio = values.apply(Op.DIVIDE, x, scale)
             if largest is None:
-                return values.add(values.apply(Op.IF_EQUAL, ratio, ratio, values.apply(Op.RINT, ratio), 0), zero_point)
+                # The limits are whole numbers, so it makes no difference that they come before the rounding.
+                ends, point, own = np.iinfo(self.dtype), Real(zero_point), Real(ratio)
+                inside = own.if_equal(own, own, 0).at_least(ends.min - point).at_most(ends.max - point)
+                whole = values.add(inside.whole(), point.whole())
+                return values.convert(whole, (SIGNED if ends.min else BITS)[ends.bits // 8])
             ratio = values.add(ratio, zero_point) if isinstance(self.zero_point, str) else ratio
             ratio = values.apply(Op.IF_LESS, ratio, -largest, -largest, ratio)
             return values.apply(Op.IF_LESS, values.literal(largest, Type.F32), ratio, largest, ratio)
