@@ -24,6 +24,7 @@ _MAX_STORES = 64
 # The items that a GPU runs in step, whose accesses it joins.
 _WARP = 32
 _CROP_ROWS = 4
+_MOST_TAPS = 64
 # The items after which what they read is still sure to be in the cache.
 _SOON = 32768
 
@@ -159,10 +160,30 @@ def _group_shape(first: Variable, crossing: Variable | None, row: Variable | Non
     return [(first, 64), (row, 2), (first, first.extent)] if row else []
 
 
+def _lay_out_filter(nest: Nest, crossing: Variable, row: Variable | None) -> tuple[Nest, list[Digit]] | None:
+    """A filter's buffer has a short axis of taps, and then runs on along one of its image's. Items do the same."""
+    first = nest.loops[0]
+    if len(nest.loops) != 3 or nest.gathers or merges(nest) or len({at.memory for at in nest.reads}) != 1:
+        return None
+    read, rows = nest.reads[0], nest.target.row
+    if read.row and not rows and first.extent <= _MOST_TAPS and nest.loops[1] is row:
+        return nest, [(crossing, 2), (first, first.extent), (row, 16), (crossing, crossing.extent)]
+    if not rows or read.row or crossing.extent > _MOST_TAPS:
+        return None
+    if crossing in rows.args and nest.fastest(read.offset)[1] is first:
+        return nest, [(crossing, crossing.extent), (first, first.extent)]
+    if row and nest.fastest(read.offset)[1] is row:
+        nest, taps = _in_turns(nest, crossing, min(crossing.extent, 3))
+        return nest, [(taps, taps.extent), (row, 8), (first, first.extent)]
+    return None
+
+
 def _lay_out(nest: Nest, target: Target) -> tuple[Nest, list[Digit]]:
     """The nest's final loops, and the shape of a work-group within them."""
     first, crossing = nest.loops[0], crossing_loop(nest)
     row = _row_loop(nest, (first, crossing))
+    if crossing and (for_filters := _lay_out_filter(nest, crossing, row)):
+        return for_filters
     in_order = not nest.gathers and (crossing is None or first.extent <= 16)
     if in_order and is_ragged(nest) and (ragged := _in_ragged_rows(nest)):
         return ragged, []
