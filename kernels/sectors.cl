@@ -21,31 +21,61 @@ INLINE void load_box(PARAMETERS, const int item, const idx source_start, __local
     __global const SOURCE_TYPE *from = (__global const SOURCE_TYPE *)SOURCE + first;
     __local TARGET_TYPE *places[GRAIN];
     EACH_IN_GRAIN places[at] = staged + PUT_PLACES[at * GROUP + item];
+#ifdef STEPS
+    // Margins and whole words can both reach outside the source.
+    if (source_start < FIRST_WITH_ROOM || source_start > LAST_WITH_ROOM) {
+#pragma unroll 1
+        for (int step = 0; step < LOADS; step++) {
+            EACH_IN_GRAIN {
+                const idx place = clamp(first + (idx)STEPS[2 * step] + at, (idx)0, SOURCE_LAST);
+                places[at][STEPS[2 * step + 1]] = map(ARGUMENTS, ((__global const SOURCE_TYPE *)SOURCE)[place]);
+            }
+        }
+        return;
+    }
+#endif
 #if GRAIN == 1
     SOURCE_TYPE held[MOST_LOADS];
     EACH_LOAD held[step] = from[source_steps[step]];
     EACH_PUT places[0][put_steps[step]] = map(ARGUMENTS, held[step]);
 #else
     // GRAIN small elements that start anywhere come from two aligned words.
-    if (source_start <= LAST_WITH_ROOM) {
-        // The shifts follow from the steps, but a compiler that saw as much would keep them all in registers.
-        const uint skew = first & (GRAIN - 1), shift_steps[MOST_LOADS] = SHIFT_STEPS;
-        ulong held[MOST_LOADS];
-        EACH_LOAD {
-            __global const uint *pair = (__global const uint *)(from - skew) + (skew + source_steps[step]) / GRAIN;
-            held[step] = as_ulong((uint2)(pair[0], pair[1]));
-        }
-        EACH_PUT {
-            const uint bits = held[step] >> ((skew * (32 / GRAIN) + shift_steps[step]) & 31);
-            EACH_IN_GRAIN places[at][put_steps[step]] = map(ARGUMENTS, (SOURCE_TYPE)(bits >> at * (32 / GRAIN)));
-        }
-    } else {
-        // At the very end of the source, the second word may not exist.
-#pragma unroll 1
-        for (int step = 0; step < LOADS; step++)
-            EACH_IN_GRAIN places[at][STEPS[2 * step + 1]] = map(ARGUMENTS, from[STEPS[2 * step] + at]);
+    // The shifts follow from the steps, but a compiler that saw as much would keep them all in registers.
+    const uint skew = first & (GRAIN - 1), shift_steps[MOST_LOADS] = SHIFT_STEPS;
+    ulong held[MOST_LOADS];
+    EACH_LOAD {
+        __global const uint *pair = (__global const uint *)(from - skew) + (skew + source_steps[step]) / GRAIN;
+        held[step] = as_ulong((uint2)(pair[0], pair[1]));
+    }
+    EACH_PUT {
+        const uint bits = held[step] >> ((skew * (32 / GRAIN) + shift_steps[step]) & 31);
+        EACH_IN_GRAIN places[at][put_steps[step]] = map(ARGUMENTS, (SOURCE_TYPE)(bits >> at * (32 / GRAIN)));
     }
 #endif
+}
+#endif
+
+#ifdef MARGINS
+// Along one padded axis, of which `size` places exist, a box covers those from `start` to `start + reach`.
+// The margin's cells come before `end`.
+typedef struct { idx start, size, reach, end; } Margin;
+
+// A test for each element would cost more than its copy. So padding is loaded like the rest, and then overwritten.
+INLINE void fill_margins(PARAMETERS, const int item, const idx *corners, __local TARGET_TYPE *staged) {
+    const Margin margins[MARGIN_COUNT] = MARGINS;
+#pragma unroll
+    for (int number = 0; number < MARGIN_COUNT; number++) {
+        const Margin margin = margins[number];
+        if (margin.start >= 0 && margin.start + margin.reach < margin.size)
+            continue;
+#pragma unroll 1
+        for (int at = (number ? margins[number - 1].end : 0) + item; at < margin.end; at += GROUP) {
+            // x: in the tile; y: along the axis.
+            const int2 cell = ((__global const int2 *)MARGIN_CELLS)[at];
+            if ((uidx)(margin.start + cell.y) >= (uidx)margin.size)
+                staged[cell.x] = (TARGET_TYPE)FILL;
+        }
+    }
 }
 #endif
 
@@ -64,6 +94,11 @@ __kernel void sectors(PARAMETERS) {
 #else
     if (inside && item < LOAD_ITEMS)
         load_box(ARGUMENTS, item, source_start, staged);
+#endif
+#ifdef MARGINS
+    barrier(CLK_LOCAL_MEM_FENCE);
+    if (inside)
+        fill_margins(ARGUMENTS, item, corners, staged);
 #endif
     barrier(CLK_LOCAL_MEM_FENCE);
     if (!inside)

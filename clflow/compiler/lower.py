@@ -9,12 +9,12 @@ from functools import partial
 from clflow.compiler import passes
 from clflow.compiler.cpu import blocks, rows
 from clflow.compiler.fusion import Fuser
-from clflow.compiler.gpu import boxes, direct, tile
+from clflow.compiler.gpu import boxes, direct, margins, spans, tile
 from clflow.compiler.gpu.sector_copy import sector_copy
 from clflow.compiler.gpu.sector_nest import sector_nest
 from clflow.compiler.kernel import Kernel
 from clflow.compiler.nest import Nest, alignment, crossing_loop
-from clflow.compiler.permutation import Permutation, as_permutation
+from clflow.compiler.permutation import Permutation, as_masked, as_permutation
 from clflow.compiler.storage import Guard, Storage
 from clflow.compiler.target import Target
 from clflow.ir import index as ix
@@ -82,23 +82,40 @@ def lower(node: Node, fuser: Fuser, storage: Storage, target: Target, *, in_plac
     if target.general or not specialised:
         return rows.rows(nest, target) if target.kind == "cpu" else direct.direct(nest, target)
 
-    final = passes.run(passes.SIMPLIFY, nest)
-    copy, final = as_permutation(final), passes.run(passes.UNROLL, final)
+    simple = passes.run(passes.SIMPLIFY, nest)
+    copy, final = as_permutation(simple), passes.run(passes.UNROLL, simple)
     if target.kind == "cpu":
         return (copy and not _flows(final, 64) and blocks.blocks(copy, target)) or rows.rows(final, target)
-    wide, kernel = direct.widen(final, target), None
+    wide = direct.widen(final, target)
     if copy and not (_flows(wide, 256) and _moves_words(wide)):
-        kernel = _in_boxes(copy, target)
-    elif along := _worth_staging(final):
+        return _in_rows(simple, copy, target) or _in_boxes(copy, target) or direct.direct(wide, target)
+    along, kernel = _worth_staging(final), None
+    if masked := as_masked(simple):
+        if masked.copy.target_size < 4 or direct.is_ragged(final):
+            kernel = spans.spans(simple, masked, target)
+        if not kernel and margins.are_thin(masked) and (along or _moves_crumbs(wide)):
+            kernel = sector_copy(masked.copy, target, 2 * _TILE_LOSS, masked)
+    if along and not kernel:
         kernel = sector_nest(nest, final, along, target)
     return kernel or direct.direct(wide, target)
+
+
+def _in_rows(nest: Nest, copy: Permutation, target: Target) -> Kernel | None:
+    return spans.patch(copy, target)
+
+
+def _moves_crumbs(nest: Nest) -> bool:
+    """Whether items would store single bytes, or read runs too short to use up the memory sectors that they touch."""
+    loop, size = nest.loops[0], nest.target.memory.itemsize
+    short = loop.extent * size < 2 * boxes.SECTOR and all(read.step(loop) == size for read in nest.reads)
+    return direct.is_ragged(nest) and (short or (size == 1 and not _moves_words(nest)))
 
 
 def _worth_staging(nest: Nest) -> Variable | None:
     """The loop that runs along the source, if items that follow it would write memory sectors in small parts."""
     memory, offset, row, first = nest.target.memory, nest.target.offset, nest.target.row, nest.loops[0]
     # A blit has no instructions to spare, so it goes through local memory only if it cannot store wide words.
-    if row or nest.gathers or (direct.merges(nest) and alignment(memory, offset) * memory.itemsize >= 8):
+    if row or nest.gathers or nest.folds or (direct.merges(nest) and alignment(memory, offset) * memory.itemsize >= 8):
         return None
     if direct.is_ragged(nest) and (crossing := crossing_loop(nest)):
         return crossing
@@ -114,6 +131,8 @@ def _in_boxes(copy: Permutation, target: Target) -> Kernel | None:
     writer = boxes.sides_of(copy)[1]
     whole = writer.aligned and copy.target_offset * copy.target_size % boxes.SECTOR == 0
     lean = tile.packing(copy) > 1 or (whole and (copy.source_size == 1 or min(copy.source_size, copy.target_size) >= 4))
+    # With gaps after runs this short, `sectors` would do nothing but their ends.
+    lean |= writer.run(writer.sizes)[0] * copy.target_size < 2 * boxes.SECTOR < math.prod(writer.sizes)
     return (not lean and sector_copy(copy, target, _TILE_LOSS * (1 if whole else 2))) or tile.tile(copy, target)
 
 

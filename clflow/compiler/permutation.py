@@ -1,4 +1,4 @@
-"""Recognises nests that only permute one buffer, perhaps changing each element on its own."""
+"""Recognises nests that only permute one buffer, perhaps changing each element on its own, or only within bounds."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from clflow.ir.access import Read
 from clflow.ir.expr import Expr, walk
 from clflow.ir.memory import Memory
 from clflow.ir.ops import ARITHMETIC, Op
-from clflow.ir.values import Constant
+from clflow.ir.tensor import Shape
+from clflow.ir.values import Constant, Within
 
 
 class Axis(NamedTuple):
@@ -96,3 +97,43 @@ def as_permutation(nest: Nest) -> Permutation | None:
         None if value is source else (source, value),
         nest.magnitude(),
     )
+
+
+class Bound(NamedTuple):
+    """It holds where `start`, plus each axis's position times its step, is from 0 up to `size`."""
+
+    steps: Shape
+    start: int
+    size: int
+
+    def over(self, sides: Sequence[int]) -> range:
+        """From its lowest sum to its highest, as each axis goes through as many positions as its side."""
+        moves = [step * (side - 1) for step, side in zip(self.steps, sides)]
+        return range(
+            self.start + sum(min(move, 0) for move in moves), self.start + sum(max(move, 0) for move in moves) + 1
+        )
+
+
+class Masked(NamedTuple):
+    """Where a bound fails, `rest` is stored instead, and the `copy` may point outside its source."""
+
+    copy: Permutation
+    bounds: tuple[Bound, ...]
+    rest: Expr
+
+
+def as_masked(nest: Nest) -> Masked | None:
+    target = nest.target
+    value = target.values[0]
+    if len(nest.stores) != 1 or target.op is not Op.STORE or value.op is not Op.SELECT:
+        return None
+    condition, rest = values.TRUE, value.args[2]
+    while value.op is Op.SELECT and value.args[2] is rest:
+        condition, value = values.every(condition, value.args[0]), value.args[1]
+    copy = as_permutation(nest.storing([target.changed(target.guard, [value])]))
+    loops, bounds = [loop for loop in nest.loops if loop.extent > 1], []
+    for test in condition.args if condition.op is Op.EVERY else [condition]:
+        if not (isinstance(test, Within) and set(test.index.args) <= set(nest.loops)):
+            return None
+        bounds.append(Bound(tuple(map(test.index.stride, loops)), test.index.constant, test.size))
+    return Masked(replace(copy, magnitude=nest.magnitude()), tuple(bounds), rest) if copy else None

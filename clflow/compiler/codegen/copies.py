@@ -1,8 +1,9 @@
-"""Writes what the `tile`, `sectors` and `blocks` skeletons need to know of a permutation."""
+"""Writes what the `tile`, `sectors`, `spans` and `blocks` skeletons need to know of a permutation."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,12 +12,15 @@ from clflow.compiler.codegen.body import Body
 from clflow.compiler.codegen.emit import Emitter
 from clflow.compiler.codegen.source import Source
 from clflow.compiler.codegen.spelling import ELEMENTS, WORDS
-from clflow.compiler.permutation import Axis, Permutation
+from clflow.compiler.permutation import Axis, Bound, Permutation
 from clflow.ir import index as ix
+from clflow.ir.access import Read
+from clflow.ir.expr import Expr
 from clflow.ir.memory import Memory
 from clflow.ir.rewrite import substitute
 from clflow.ir.tensor import Array
 from clflow.ir.types import Type
+from clflow.ir.values import Constant
 
 
 class Tiling(NamedTuple):
@@ -116,3 +120,72 @@ def define_block_start(source: Source, copy: Permutation, counts: list[int], res
     lines += [f"*along = MIN({digits[0]} * ALONG, LAST_ALONG);", f"*across = MIN({digits[1]} * ACROSS, LAST_ACROSS);"]
     lines += _starts(source, copy, digits[2:], rest)
     source.function("void", "block_start", "const idx block, idx *from, idx *to, idx *across, idx *along", lines)
+
+
+def define_quotient(source: Source, name: str, nbytes: int) -> None:
+    """The bytes in a row or a pixel, and how many whole ones a number of bytes holds."""
+    source.define_sizes(**{f"{name}_BYTES": nbytes})
+    source.define_text(**{f"WHOLE_{name}S(bytes)": source.quotient(name, "bytes", nbytes)})
+
+
+def define_buffers(source: Source, copy: Permutation) -> None:
+    """The two pointers, and the bytes of the source, for skeletons that count in those."""
+    source.include("words")
+    source.define_text(SOURCE=source.pointer(copy.source), TARGET=source.pointer(copy.target))
+    source.define_sizes(SOURCE_BYTES=copy.source.length * copy.source_size)
+
+
+def define_row_starts(source: Source, copy: Permutation) -> None:
+    """The bytes of the source and the target where each run along the first axis starts."""
+    size = copy.source_size
+    axes = [Axis(count, own * size, other * size) for count, own, other in copy.axes[1:]]
+    in_bytes = replace(copy, source_offset=copy.source_offset * size, target_offset=copy.target_offset * size)
+    lines, digits = source.digits("row", [axis.size for axis in axes])
+    lines += _starts(source, in_bytes, digits, axes)
+    source.function("void", "row_starts", "const idx row, idx *from, idx *to", lines)
+
+
+def define_rows(source: Source, copy: Permutation, rank: int, ranges: Sequence[range]) -> None:
+    """The byte of the source where each row of `rank` axes starts, if it is in the `ranges`."""
+    axes, size = copy.axes[rank:], copy.source_size
+    lines, digits = source.digits("row", [axis.size for axis in axes])
+    start = _weighted_sum(source, "from", digits, [axis.source * size for axis in axes], copy.source_offset * size)
+    tests = [
+        f"((uidx)({digit} - {source.scalar(('low', at), own.start)}) < (uidx){source.scalar(('count', at), len(own))})"
+        for at, (digit, own) in enumerate(zip(digits, ranges))
+    ]
+    lines += [f"*from = {start};", f"return {' & '.join(tests) or 'row == 0'};"]
+    source.function("bool", "row_start", "const idx row, idx *from", lines)
+
+
+def define_fill(source: Source, fill: Expr) -> None:
+    """A constant, repeated to 64 bits."""
+    assert isinstance(fill, Constant)
+    bits = np.full(8 // fill.type.dtype.itemsize, fill.value, fill.type.dtype).view(np.uint64)
+    source.define_sizes(Type.U64, FILL=int(bits[0]))
+
+
+def define_rest(source: Source, rest: Expr) -> None:
+    """What is stored where nothing is copied, by its byte in the target: a constant, or a buffer like the target."""
+    if isinstance(rest, Read):
+        pointer = source.pointer(rest.memory)
+        byte = f"((__global const uchar *){pointer})[at]"
+        vector = f"*(__global const uint4 *)((__global const uchar *){pointer} + (at))"
+    else:
+        define_fill(source, rest)
+        byte, vector = "(uchar)(FILL >> (at) % 8 * 8)", "as_uint4((ulong2)(FILL))"
+    source.define_text(**{"REST_BYTE(at)": byte, "REST_VECTOR(at)": vector})
+
+
+def define_margins(source: Source, bounds: Sequence[Bound], reaches: Sequence[int], ends: Sequence[int]) -> None:
+    """An initialiser of each bound's `Margin`, for the box at `corners`."""
+    margins = []
+    for at, (bound, reach, end) in enumerate(zip(bounds, reaches, ends)):
+        axes = [axis for axis, step in enumerate(bound.steps) if step]
+        corners, steps = [f"corners[{axis}]" for axis in axes], [bound.steps[axis] for axis in axes]
+        numbers = [source.scalar(("margin", at, field), each) for field, each in enumerate((bound.size, reach, end))]
+        margins.append(
+            f"{{{', '.join([_weighted_sum(source, f'margin {at}', corners, steps, bound.start), *numbers])}}}"
+        )
+    source.define(MARGIN_COUNT=len(margins))
+    source.define_text(MARGINS=f"{{{', '.join(margins)}}}")

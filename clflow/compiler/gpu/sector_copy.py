@@ -9,11 +9,11 @@ import numpy as np
 
 from clflow.compiler.codegen import copies
 from clflow.compiler.codegen.source import Source
-from clflow.compiler.gpu import boxes, sectors
+from clflow.compiler.gpu import boxes, margins, sectors
 from clflow.compiler.gpu.boxes import Sharing, Side
 from clflow.compiler.gpu.sectors import Box, Tile
 from clflow.compiler.kernel import Kernel
-from clflow.compiler.permutation import Permutation
+from clflow.compiler.permutation import Masked, Permutation
 from clflow.compiler.target import Target
 from clflow.ir.tensor import Array, Shape, ceil_div
 from clflow.util.gil import breathe
@@ -83,7 +83,9 @@ def _choose(copy: Permutation, items: int, grain: int, steps: int, most: int) ->
     return best
 
 
-def _define_loads(source: Source, copy: Permutation, box: Box, loading: _Loading, tile: Tile, most: int) -> None:
+def _define_loads(
+    source: Source, copy: Permutation, box: Box, loading: _Loading, tile: Tile, most: int, padded: bool
+) -> None:
     strides, grain, items = tuple(axis.source for axis in copy.axes), loading.grain, source.target.group
     reads, puts = loading.sharing.steps(strides), loading.sharing.steps(tile.strides)
     copies.define_table(source, "SOURCE_PLACES", boxes.padded(loading.places(strides) + reads.min(), items))
@@ -95,11 +97,15 @@ def _define_loads(source: Source, copy: Permutation, box: Box, loading: _Loading
     source.define_sizes(LOAD_ITEMS=loading.item_count, LOADS=len(reads), PUTS=len(reads))
     if grain > 1:
         copies.define_steps(source, "SHIFT_STEPS", boxes.padded(reads % grain * (32 // grain), most))
+    if grain > 1 or padded:
         copies.define_table(source, "STEPS", np.stack([reads, puts], axis=1))
-        source.define_sizes(LAST_WITH_ROOM=boxes.last_start(copy, box.sides) - grain)
+        reach = [stride * (side - 1) for stride, side in zip(strides, box.sides)]
+        below, above = sum(min(each, 0) for each in reach), sum(max(each, 0) for each in reach)
+        last = copy.source.length - 1
+        source.define_sizes(FIRST_WITH_ROOM=-below, LAST_WITH_ROOM=last - above - grain, SOURCE_LAST=last)
 
 
-def sector_copy(copy: Permutation, target: Target, worst: float) -> Kernel | None:
+def sector_copy(copy: Permutation, target: Target, worst: float, masked: Masked | None = None) -> Kernel | None:
     """None unless the target's place within a vector is known, its fastest axis has no gaps, and the local tile
     costs no more than `worst`."""
     if not copy.target.aligned or copy.axes[0].target != 1:
@@ -116,5 +122,7 @@ def sector_copy(copy: Permutation, target: Target, worst: float) -> Kernel | Non
     source = Source(target, copy.target, copy.magnitude)
     copies.define_map(source, copy)
     source.define(GRAIN=grain, MOST_LOADS=most, LOAD_BURST=burst)
-    _define_loads(source, copy, box, loading, tile, most)
+    _define_loads(source, copy, box, loading, tile, most, bool(masked))
+    if masked:
+        margins.define(source, masked, box, tile)
     return sectors.finish(source, copy, box, tile)
