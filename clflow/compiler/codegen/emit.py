@@ -19,21 +19,15 @@ from clflow.ir.tables import Lookup, Position
 from clflow.ir.types import FLOATS, SIGNED, Type
 from clflow.ir.values import Constant, Fold, Within
 
-# The turns of a reduction whose reads a GPU's item has in flight together.
-_TURNS_IN_FLIGHT = 8
-
 
 class Emitter:
     def __init__(self, body: Body, accesses: Accesses | None = None) -> None:
         self._body, self._source, self._accesses = body, body.source, accesses or Accesses(body)
         # For each condition whose branch is being written, which side of its selects that is.
         self._sides: dict[Expr, int] = {}
-        self._unrolled = 0
 
     def stores(self, nest: Nest) -> None:
         """Every value is computed before any is stored, which keeps all the reads in flight together."""
-        if self._source.target.kind == "gpu" and not nest.gathers:
-            self._unrolled = _TURNS_IN_FLIGHT
         if nest.straight:
             # Addresses are safe to work out whatever the guards say, and most of each is shared.
             reads = [expr for expr in nest.expressions if isinstance(expr, Read)]
@@ -109,8 +103,6 @@ class Emitter:
         }
         if any(fold.op is Op.SUM and fold.type in FLOATS for fold in folds):
             body.line("IN_ORDER")
-        if self._unrolled:
-            body.line(f"#pragma unroll {self._unrolled}")
         with body.block(f"for (idx {name} = 0; {name} < {body.names[folds[0].index]}; {name}++)"):
             body.names[folds[0].tap] = name
             body.taps.add(folds[0].tap)
