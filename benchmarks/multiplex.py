@@ -138,7 +138,7 @@ def many_cameras(device):
         f"{count} cameras",
         f"camera_nv12, host to host, from {count} generators of ordinary arrays at 30 frames a second, half 1080p and "
         "half 720p, not in step. Latency runs from when a frame is due until the loop has its result. Cores are the "
-        "whole process's, the cameras' own waking included. After a warm-up, the first row is of 3 seconds, the last "
+        "whole process's, the cameras' own waking included. After a warm-up, the first row is of 6 seconds, the last "
         "of 2, and the others of 1.",
         ["way", "frames a batch", "dropped", "median, ms", "99th percentile, ms", "cores", "cores by thread"],
     )
@@ -146,7 +146,7 @@ def many_cameras(device):
     stock = [list(noise((count, *shape), "uint8")) for shape in SHAPES]
     pictures = [stock[camera % 2][camera // 2 * 2 :][:2] for camera in range(count)]
     rows = [
-        ("multiplex, batch 16, max_wait 10 ms", _multiplexed, 1.5, 3),
+        ("multiplex, batch 16, max_wait 10 ms", _multiplexed, 1.5, 6),
         ("batch 8, max_wait 5 ms", partial(_multiplexed, batch=8, max_wait=0.005), 0.7, 1),
         ("batch 32, max_wait 12 ms", partial(_multiplexed, batch=32, max_wait=0.012), 1, 1),
         ("async generators", partial(_multiplexed, asynchronous=True), 0.7, 1),

@@ -8,6 +8,7 @@ import logging
 import math
 import mmap
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from functools import cache, partial
@@ -21,6 +22,7 @@ from clflow.runtime.memory.device_pool import coarse_class, retrying, size_class
 from clflow.runtime.memory.shelf import MOST_IDLE, Shelf
 from clflow.runtime.opencl.handles import Buffer, Queue
 from clflow.runtime.opencl.memory import buffer_over, new_pinned
+from clflow.util.workers import KeyedLocks
 
 _log = logging.getLogger("clflow")
 
@@ -29,6 +31,7 @@ _PAGE = 4096
 _HUGE_PAGES_FROM = 4 << 20
 # Past this, idle memory is freed once it is stale, or when the pool holds four times the most ever in use.
 IDLE_ALLOWANCE = 128 << 20
+_PINNING_PAUSE = 4e-3
 
 
 def address_of(array: Array) -> int:
@@ -97,6 +100,8 @@ class HostPool:
         # The collector can end a lease at any point, even inside the lock, so any thread may append.
         self._returned: deque[Block] = deque()
         self._take_back: Callable[[Block], object] = self._returned.append
+        # The turns at pinning, by size, and when the last one ended, which the thread that had it writes.
+        self._pinning, self._pinned_at = KeyedLocks(), 0.0
         # Everything below is under the lock. `in_use` includes what is returned and not yet collected.
         self._lock = threading.Lock()
         self._idle: Shelf[int, Block] = Shelf()
@@ -107,6 +112,21 @@ class HostPool:
 
         It never waits for a block: at the limit it gives ordinary memory, which is slower but right.
         """
+        block = self._take(size, may_allocate and not self._pinned)
+        if block or not (may_allocate and self._pinned):
+            return block
+        # A driver launches nothing while it pins. If threads pinned back to back, no run would end and give its
+        # blocks back, and yet more would be needed. So they take turns, with a pause between, and look again.
+        asked = time.monotonic()
+        with self._pinning.holding(size):
+            if block := self._take(size, False):
+                return block
+            if self._pinned_at > asked:
+                time.sleep(max(self._pinned_at + _PINNING_PAUSE - time.monotonic(), 0))
+            block, self._pinned_at = self._take(size, True), time.monotonic()
+            return block
+
+    def _take(self, size: int, may_allocate: bool) -> Block | None:
         with self._lock:
             # In a stream, the block that has just come back is the one that is wanted, and is still in the cache.
             if returned := self._returned:

@@ -1,0 +1,88 @@
+"""Copies that several threads share, and their turns at pinning memory."""
+
+import contextlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+import pytest
+
+from clflow.runtime.memory import host_pool, staging
+from clflow.util.workers import hand_over
+from tests.support.common import assert_same, engine_with, noise
+from tests.support.engines import TRANSPOSE, assert_balanced
+
+
+def test_copies_do_not_wait_for_threads_that_are_busy():
+    go, done = threading.Event(), []
+    busy = [hand_over("split", go.wait, 60) for _ in range(8)]
+    staging.share_out([partial(done.append, number) for number in range(9)], 4)
+    go.set()
+    assert done == [*range(9)] and all(each.result() for each in busy)
+
+
+def test_an_error_is_raised_only_once_the_other_copies_are_over():
+    caller, began, ended = threading.current_thread(), threading.Barrier(2, timeout=60), threading.Event()
+
+    def copy():
+        began.wait()
+        if threading.current_thread() is caller:
+            raise MemoryError
+        # This outlasts the error.
+        ended.wait(0.05)
+        ended.set()
+
+    with pytest.raises(MemoryError):
+        staging.share_out([copy, copy], 2)
+    assert ended.is_set()
+
+
+async def test_a_streams_lists_of_large_frames_are_staged_before_the_source_goes_on():
+    frames = noise((3, 4, 500, 600), "int32")
+
+    def lists():
+        reused = np.empty_like(frames[0])
+        for each in frames:
+            reused[:] = each
+            yield list(reused)
+
+    with engine_with({"memory": "device", "specialise_after": 0}) as engine:
+        async with engine.stream(TRANSPOSE, lists()) as results:
+            actual = np.stack([result["output"].copy() async for result in results])
+        assert_same(actual, frames.swapaxes(2, 3))
+        # Each frame was a run of its own.
+        assert engine.stats().kernel_launches == 12
+        del results
+        assert_balanced(engine)
+
+
+def test_a_thread_that_waited_its_turn_to_pin_takes_a_block_that_came_back_meanwhile(monkeypatch):
+    size, pinning, waiting, go = 1 << 20, threading.Event(), threading.Semaphore(0), threading.Event()
+
+    def slowly(queue, nbytes, real=host_pool.new_pinned):
+        pinning.set()
+        assert go.wait(60)
+        return real(queue, nbytes)
+
+    with engine_with({"memory": "device"}) as engine, ThreadPoolExecutor(2) as threads:
+        engine.run_sync(TRANSPOSE, np.zeros((2, 2)))
+        pool = engine._executors[0].resources.host
+        held, before = pool.take(size, True), pool.allocations
+
+        @contextlib.contextmanager
+        def noted(key, real=pool._pinning.holding):
+            waiting.release()
+            with real(key):
+                yield
+
+        monkeypatch.setattr(host_pool, "new_pinned", slowly)
+        monkeypatch.setattr(pool._pinning, "holding", noted)
+        first = threads.submit(pool.take, size, True)
+        assert pinning.wait(60)
+        second = threads.submit(pool.take, size, True)
+        assert waiting.acquire(timeout=60) and waiting.acquire(timeout=60)
+        pool.give(held)
+        go.set()
+        assert second.result() is held and first.result() is not held
+        assert pool.allocations == before + 1
