@@ -1,8 +1,11 @@
-"""A copy on the host leaves out the rows that no output depends on, and only those."""
+"""A copy on the host, and a large upload, leave out the rows that no output depends on, and only those."""
 
 import numpy as np
 import pytest
 
+from benchmarks.peers import opencv_camera
+from clflow.planner.parts import Feed, Rows
+from clflow.runtime.memory.rectangles import rectangles_of
 from tests.support import pictures
 from tests.support.common import assert_same, engine_with, noise, pipeline
 from tests.support.pictures import OPENCV_SLACK, assert_close
@@ -79,3 +82,34 @@ async def test_a_stream_on_any_device_copies_only_those_rows(engine, copies):
         actual = [result["output"] async for result in results]
     assert_same(np.stack(actual), np.stack(frames)[:, ::10, ::10])
     assert sum(copies) == 6 * 60 * 600
+
+
+# From 4K, two luma rows in six, and their one chroma row. A lone 1080p frame saves too little for three commands.
+@pytest.mark.parametrize(("shape", "ninths"), [((3, 1620, 1920), 4), ((3240, 3840), 3), ((1620, 1920), 9)])
+@pytest.mark.parametrize("pinned", [True, False])
+def test_only_those_rows_are_uploaded_where_that_pays(discrete, shape, ninths, pinned):
+    frames = discrete.empty(shape, "uint8") if pinned else np.empty(shape, "uint8")
+    for seed in (0, 1):
+        frames[:], before = noise(shape, "uint8", seed), discrete.stats().bytes_uploaded
+        expected = np.concatenate([*map(opencv_camera, frames.reshape(-1, *shape[-2:]))])
+        assert_close(discrete.run_sync("camera_nv12", frames)["tensor"], expected, OPENCV_SLACK / 250)
+        assert discrete.stats().bytes_uploaded - before == frames.nbytes * ninths // 9
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_rectangles_cover_exactly_the_wanted_rows_and_never_wrap(seed):
+    rng, size, found = np.random.default_rng(seed), 2 << 20, 0
+    for _ in range(50):
+        frame = np.concatenate([np.resize(rng.random(rng.integers(2, 7)) < 0.4, rng.integers(9, 40)) for _ in range(2)])
+        wanted, left_over = np.tile(frame, rng.integers(1, 5))[rng.integers(3) :], int(rng.integers(2)) * 5
+        parts = rectangles_of(Feed("x", 0, size * len(wanted) + left_over, 1, "upload", rows=Rows(size, wanted)))
+        copied = []
+        for (x, y, z), (width, height, depth), (pitch, slice_pitch) in parts:
+            assert x + width <= pitch and (not slice_pitch or (y + height) * pitch <= slice_pitch)
+            copied += [
+                (x + (y + row) * pitch + (z + at) * slice_pitch, width) for at in range(depth) for row in range(height)
+            ]
+        expected = [(row * size, size) for row in np.flatnonzero(wanted)] + [(size * len(wanted), 5)] * bool(left_over)
+        assert not parts or sorted(copied) == expected
+        found += bool(parts)
+    assert found > 25

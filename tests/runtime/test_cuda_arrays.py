@@ -11,9 +11,7 @@ import pytest
 
 import clflow
 from benchmarks.peers import opencv_camera
-from clflow.planner.parts import Feed, Rows
 from clflow.runtime.cuda import dlpack, driver
-from clflow.runtime.memory.rectangles import rectangles_of
 from clflow.runtime.opencl import external
 from tests.support import cuda
 from tests.support.common import assert_same, engine_with, noise, pipeline, to_device
@@ -305,34 +303,14 @@ def test_torch_reads_and_writes_the_same_capsules(engine, gpu, monkeypatch, name
     assert tensor.data_ptr() == result["output"].__cuda_array_interface__["data"][0]
 
 
-@pytest.mark.parametrize("batch", [(), (3,)])
-def test_of_pinned_frames_only_the_rows_that_are_read_are_uploaded(gpu, batch):
+def test_of_pinned_frames_only_the_rows_that_are_read_are_uploaded(gpu):
     with engine_with({"memory": "device", "specialise_after": 0}) as engine:
-        frames = engine.empty((*batch, 1620, 1920), "uint8")
+        frames = engine.empty((3, 1620, 1920), "uint8")
         for seed in (0, 1):
             frames[:] = noise(frames.shape, "uint8", seed)
             actual = consume(engine.run_sync("camera_nv12", frames, on_device="cuda")["tensor"])
-            assert_same(actual, np.concatenate([opencv_camera(frame) for frame in frames.reshape(-1, 1620, 1920)]))
+            assert_same(actual, np.concatenate([opencv_camera(frame) for frame in frames]))
         assert moved(engine) == (2 * frames.nbytes * 4 // 9, 0)
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_rectangles_cover_exactly_the_wanted_rows_and_never_wrap(seed):
-    rng, size, found = np.random.default_rng(seed), 1 << 20, 0
-    for _ in range(50):
-        frame = np.concatenate([np.resize(rng.random(rng.integers(2, 7)) < 0.4, rng.integers(9, 40)) for _ in range(2)])
-        wanted, left_over = np.tile(frame, rng.integers(1, 5))[rng.integers(3) :], int(rng.integers(2)) * 5
-        parts = rectangles_of(Feed("x", 0, size * len(wanted) + left_over, 1, "upload", rows=Rows(size, wanted)))
-        copied = []
-        for (x, y, z), (width, height, depth), (pitch, slice_pitch) in parts:
-            assert x + width <= pitch and (not slice_pitch or (y + height) * pitch <= slice_pitch)
-            copied += [
-                (x + (y + row) * pitch + (z + at) * slice_pitch, width) for at in range(depth) for row in range(height)
-            ]
-        expected = [(row * size, size) for row in np.flatnonzero(wanted)] + [(size * len(wanted), 5)] * bool(left_over)
-        assert not parts or sorted(copied) == expected
-        found += bool(parts)
-    assert found > 25
 
 
 async def test_multiplex_from_cuda_and_the_host_to_cuda(engine, gpu):

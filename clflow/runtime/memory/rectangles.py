@@ -11,8 +11,8 @@ from clflow.planner.parts import Feed
 from clflow.runtime.opencl.queues import Rectangle
 
 _LONGEST_PERIOD = 16
-# A bus moves about this much in the time that one more command takes.
-_BYTES_A_COMMAND = 512 << 10
+# A bus moves about this much in the time that it takes to start one more slice, and the host one more command.
+_BYTES_A_SLICE, _BYTES_A_COMMAND = 512 << 10, 1 << 20
 
 
 def _stretches(wanted: Array, period: int) -> Array:
@@ -44,4 +44,4 @@ def rectangles_of(feed: Feed) -> list[Rectangle]:
     if left_over := feed.nbytes - size * len(wanted):
         rectangles.append(Rectangle((0, len(wanted), 0), (left_over, 1, 1), (size, 0)))
     saved = size * int(np.count_nonzero(~wanted))
-    return rectangles if saved >= len(found[period]) * _BYTES_A_COMMAND else []
+    return rectangles if saved >= max(len(found[period]) * _BYTES_A_SLICE, len(rectangles) * _BYTES_A_COMMAND) else []
