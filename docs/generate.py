@@ -80,7 +80,7 @@ The text has Python's syntax. It is parsed, and never evaluated or put in a kern
   the last axis. The result's geometry is that of the first tensor with the full height and width.
 - `exp`, `log`, `tanh`, `sigmoid` and `**` on floats are the device's own, and within 4 ulp on those tested.
   The rest is exact, but for which of 0.0 and -0.0 `min` and `max` give.""",
-    "reduce": "Floats are summed in order up to 32 elements, and in a fixed tree beyond. That gives the same bits\n"
+    "reduce": "Floats are summed in order up to 63 elements, and in a fixed tree beyond. That gives the same bits\n"
     "on every device, but not always numpy's last ones.",
     "cast": "`bfloat16`, `float8_e4m3fn` and `float8_e5m2` are the dtypes of ml_dtypes, from the extra `floats`.\n"
     "`float8_e4m3fn` has no infinity, so too large a value becomes NaN; `quantize` saturates instead.",

@@ -34,8 +34,8 @@ from clflow.stages.base import Stage, distinct_axes, lost, moved
 from clflow.stages.elementwise import DType
 
 _CHUNK = 64
-# Along the fastest axis an item's elements lie side by side, and a GPU's cache holds only so many for each.
-_FASTEST_CHUNK = 32
+# Along the fastest axis an item's elements lie side by side, and items 64 apart would crowd a few sets of a cache.
+_FASTEST_CHUNK = 63
 # Partials come in multiples of this, so that the reads of a turn fill vectors and memory sectors.
 _LANES = 16
 _OPS = {"sum": Op.SUM, "min": Op.MINIMUM, "max": Op.MAXIMUM, "argmin": Op.ARGMIN, "argmax": Op.ARGMAX}
