@@ -8,6 +8,7 @@ import pytest
 from tests.support import reference
 from tests.support.common import assert_same, noise, pipeline
 from tests.support.reference import Tensor
+from tests.support.skeleton_cases import forced
 
 # Channel counts 1 to 9, with sides of 1, odd and prime sides, and batches above 1.
 SIZES = [(n, c, h, w) for c in range(1, 10) for n, h, w in [(1, 1, 1), (2, 7, 13), (3, 1, 5), (1, 9, 1), (2, 6, 12)]]
@@ -84,6 +85,18 @@ def test_weight_images_there_and_back(specialised, packing, layout, dtype):
         assert_same(specialised.run_sync(there, weights)["output"], image, weights.shape)
         back = pipeline([{"op": "from_image"}], x={"image": packing, "layout": layout, "shape": weights.shape})
         assert_same(specialised.run_sync(back, image)["output"], weights, weights.shape)
+
+
+@pytest.mark.parametrize(("packing", "layout"), [("conv_filter", "OIHW"), ("depthwise_filter", "MIHW")])
+@pytest.mark.parametrize("shape", [(37, 71, 3, 3), (21, 40, 5, 5), (24, 69, 7, 7)])
+def test_larger_filters_in_a_gpus_groups(packing, layout, shape):
+    weights = noise(shape)
+    image = reference.pack(weights, layout, packing)
+    there = pipeline([{"op": "to_image", "packing": packing}], x={"layout": layout})
+    back = pipeline([{"op": "from_image"}], x={"image": packing, "layout": layout, "shape": shape})
+    with forced("gpu") as gpu:
+        assert_same(gpu.run_sync(there, weights)["output"], image)
+        assert_same(gpu.run_sync(back, image)["output"], weights)
 
 
 @pytest.mark.pocl

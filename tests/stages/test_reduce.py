@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import clflow
+from clflow.compiler.gpu import direct
 from tests.support import reference
 from tests.support.common import assert_same, engine_with, noise, pipeline
 from tests.support.skeleton_cases import forced
@@ -61,6 +62,13 @@ def test_every_kind_in_every_plan_has_the_same_bits(engines, shape, axes, dtype)
     for result in others:
         for kind in KINDS:
             assert_same(result[kind], first[kind], kind)
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((40, 49), 1), ((70, 64), 0), ((9, 202), 1), ((9, 201), 1)])
+def test_a_gpus_items_may_make_several_results_each(monkeypatch, shape, axis):
+    monkeypatch.setattr(direct, "_MANY_FOLDS", 0)
+    with forced("gpu") as gpu:
+        check(gpu.run_sync(each_kind([axis], ["sum", "argmax"]), x := noise(shape)), x, [axis])
 
 
 @pytest.mark.parametrize(

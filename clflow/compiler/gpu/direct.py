@@ -15,6 +15,7 @@ from clflow.compiler.kernel import Kernel
 from clflow.compiler.nest import Digit, Nest, alignment, crossing_loop, remaining_digits, spread
 from clflow.compiler.target import Target
 from clflow.ir import index as ix
+from clflow.ir.access import Read
 from clflow.ir.index import Index, Variable
 from clflow.ir.ops import Op
 from clflow.ir.sizes import is_known, most
@@ -25,6 +26,8 @@ _MAX_STORES = 64
 _WARP = 32
 _CROP_ROWS = 4
 _MOST_TAPS = 64
+# A reduction's items take long, so with fewer than this, much of a GPU idles while the last ones run.
+_MANY_FOLDS = 1 << 19
 # The items after which what they read is still sure to be in the cache.
 _SOON = 32768
 
@@ -35,10 +38,28 @@ def merges(nest: Nest) -> bool:
     return chooses and not nest.gathers and len({read.memory for read in nest.reads}) > 1
 
 
+def _folds_best_alone(nest: Nest) -> bool:
+    """Whether a reduction's items would gain nothing from making several results each."""
+    if not nest.folds or nest.gathers:
+        return False
+    loop, results = nest.loops[0], math.prod(loop.extent for loop in nest.loops)
+
+    def gains(read: Read) -> bool:
+        step, size = read.step(loop), read.memory.itemsize
+        if size >= 4 and results < 2 * _MANY_FOLDS:
+            return False
+        if step != size or not read.memory.aligned:
+            # Neighbours that lie far apart only crowd the cache.
+            return step <= 32
+        return all(factor % 2 == 0 for term, factor in read.offset.terms if term is not loop)
+
+    return not all(map(gains, nest.reads))
+
+
 def widen(nest: Nest, target: Target) -> Nest:
     """Give each item several neighbours along the fastest loop, if that lets it store aligned words."""
     loop, store = nest.loops[0], nest.target
-    if nest.uses_images or not 0 < store.step(loop) <= 16:
+    if nest.uses_images or not 0 < store.step(loop) <= 16 or _folds_best_alone(nest):
         return nest
     steps = [step for at in (store, *nest.reads) if 0 < (step := at.step(loop)) <= 32]
     width = 1
@@ -70,7 +91,9 @@ def _repeat(nest: Nest, loop: Variable, target: Target) -> tuple[Nest, Variable]
     elements = len(nest.stores) * (4 if nest.target.memory.image else 1)
     itemsize = min(at.memory.itemsize for at in (nest.target, *nest.reads))
     count = min(target.tuning.flight_bytes // (elements * itemsize), 8, _MAX_STORES // elements)
-    if count < 2 or nest.gathers or loop.extent < 16 * count:
+    # An item that narrows its elements has enough in flight already, in its reads.
+    narrows = max((read.memory.itemsize for read in nest.reads), default=0) * elements >= 2 * target.tuning.flight_bytes
+    if count < 2 or nest.gathers or nest.folds or narrows or loop.extent < 16 * count:
         return nest, loop
     return spread(nest, loop, count, ceil_div(loop.extent, count * 2) * 2)
 
@@ -160,21 +183,23 @@ def _group_shape(first: Variable, crossing: Variable | None, row: Variable | Non
     return [(first, 64), (row, 2), (first, first.extent)] if row else []
 
 
-def _lay_out_filter(nest: Nest, crossing: Variable, row: Variable | None) -> tuple[Nest, list[Digit]] | None:
+def _filter_shape(nest: Nest, crossing: Variable, row: Variable | None) -> list[Digit] | None:
     """A filter's buffer has a short axis of taps, and then runs on along one of its image's. Items do the same."""
     first = nest.loops[0]
     if len(nest.loops) != 3 or nest.gathers or merges(nest) or len({at.memory for at in nest.reads}) != 1:
         return None
     read, rows = nest.reads[0], nest.target.row
-    if read.row and not rows and first.extent <= _MOST_TAPS and nest.loops[1] is row:
-        return nest, [(crossing, 2), (first, first.extent), (row, 16), (crossing, crossing.extent)]
-    if not rows or read.row or crossing.extent > _MOST_TAPS:
-        return None
-    if crossing in rows.args and nest.fastest(read.offset)[1] is first:
-        return nest, [(crossing, crossing.extent), (first, first.extent)]
-    if row and nest.fastest(read.offset)[1] is row:
-        nest, taps = _in_turns(nest, crossing, min(crossing.extent, 3))
-        return nest, [(taps, taps.extent), (row, 8), (first, first.extent)]
+    if read.row and not rows and first.extent <= _MOST_TAPS:
+        if nest.loops[1] is row:
+            return [(crossing, 2), (first, first.extent), (row, 16), (crossing, crossing.extent)]
+        if first in read.row.args and nest.loops[1] is crossing and first.extent > 16:
+            return [(first, first.extent), (crossing, crossing.extent)]
+    elif rows and not read.row and crossing.extent <= _MOST_TAPS:
+        after = nest.fastest(read.offset)[1]
+        if crossing in rows.args and after is first:
+            return [(crossing, crossing.extent), (first, first.extent)]
+        if after is row:
+            return [(first, 4), (after, 2), (crossing, crossing.extent), (after, 2), (first, first.extent)]
     return None
 
 
@@ -182,8 +207,8 @@ def _lay_out(nest: Nest, target: Target) -> tuple[Nest, list[Digit]]:
     """The nest's final loops, and the shape of a work-group within them."""
     first, crossing = nest.loops[0], crossing_loop(nest)
     row = _row_loop(nest, (first, crossing))
-    if crossing and (for_filters := _lay_out_filter(nest, crossing, row)):
-        return for_filters
+    if crossing and (shape := _filter_shape(nest, crossing, row)):
+        return nest, shape
     in_order = not nest.gathers and (crossing is None or first.extent <= 16)
     if in_order and is_ragged(nest) and (ragged := _in_ragged_rows(nest)):
         return ragged, []
