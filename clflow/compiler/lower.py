@@ -88,7 +88,7 @@ def lower(node: Node, fuser: Fuser, storage: Storage, target: Target, *, in_plac
         return (copy and not _flows(final, 64) and blocks.blocks(copy, target)) or rows.rows(final, target)
     wide = direct.widen(final, target)
     if copy and not (_flows(wide, 256) and _moves_words(wide)):
-        return _in_rows(simple, copy, target) or _in_boxes(copy, target) or direct.direct(wide, target)
+        return spans.patch(copy, target) or _in_boxes(copy, target) or direct.direct(wide, target)
     along, kernel = _worth_staging(final), None
     if masked := as_masked(simple):
         if masked.copy.target_size < 4 or direct.is_ragged(final):
@@ -98,10 +98,6 @@ def lower(node: Node, fuser: Fuser, storage: Storage, target: Target, *, in_plac
     if along and not kernel:
         kernel = sector_nest(nest, final, along, target)
     return kernel or direct.direct(wide, target)
-
-
-def _in_rows(nest: Nest, copy: Permutation, target: Target) -> Kernel | None:
-    return spans.patch(copy, target)
 
 
 def _moves_crumbs(nest: Nest) -> bool:

@@ -1,4 +1,4 @@
-"""Lays a masked copy out for the `spans` skeleton, if the rows of its target are rows of its source too."""
+"""Lays out the copies whose target's rows are rows of the source too, for the `spans` and `patch` skeletons."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from clflow.ir.tensor import Array, ceil_div, dense_strides
 from clflow.ir.values import Constant
 
 _VECTOR = 16
+# The fewest bytes in a row that is pasted in place.
 _LEAST_PATCH = 64
-_READS_ENDS = True
 # The most bytes in a pixel: the inner axes of a row, whose bounds go in a table.
 _MOST_IN_PIXEL = 256
 
@@ -90,20 +90,29 @@ def spans(nest: Nest, masked: Masked, target: Target) -> Kernel | None:
     return source.finish("spans", ceil_div(total, _VECTOR), target.group)
 
 
+def _rows_are_apart(copy: Permutation) -> bool:
+    """Whether no vector of the target holds parts of two rows."""
+    reach = copy.axes[0].size
+    for axis in copy.axes[1:]:
+        if (axis.target - reach) * copy.target_size < _VECTOR - 1:
+            return False
+        reach += axis.target * (axis.size - 1)
+    return True
+
+
 def patch(copy: Permutation, target: Target) -> Kernel | None:
-    """For long rows with gaps between them in the target."""
-    (row, *others), size = copy.axes, copy.target_size
+    """For long rows with gaps between them in the target. Where those are narrow, it gains only on bytes."""
+    (row, *others), size, apart = copy.axes, copy.target_size, _rows_are_apart(copy)
     plain = copy.source.aligned and copy.target.aligned and not copy.change and (row.source, row.target) == (1, 1)
-    if not plain or row.size * size < _LEAST_PATCH or not others or others[0].target == row.size:
+    if not (plain and others and row.size * size >= _LEAST_PATCH and others[0].target != row.size):
+        return None
+    if size > 1 and not apart:
         return None
     source, slots = _source(copy, target), ceil_div(row.size * size + _VECTOR - size, _VECTOR)
-    items, reach, apart = slots * math.prod(axis.size for axis in others), row.size, True
-    for axis in others:
-        apart &= (axis.target - reach) * size >= _VECTOR - 1
-        reach += axis.target * (axis.size - 1)
+    items = slots * math.prod(axis.size for axis in others)
     copies.define_row_starts(source, copy)
     copies.define_quotient(source, "ROW", slots * _VECTOR)
     source.define_sizes(ITEMS=items, SPAN_BYTES=row.size * size, TARGET_BYTES=copy.target.length * size)
-    # A vector that two rows share is being written by the other.
-    source.define_sizes(READS_ENDS=int(apart and _READS_ENDS))
+    # A vector that two rows share may not be read, as the other is writing it.
+    source.define_sizes(READS_ENDS=int(apart))
     return source.finish("patch", items, target.group)
