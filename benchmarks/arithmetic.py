@@ -6,7 +6,7 @@ import numpy as np
 import clflow
 from benchmarks.gpu import checked_seconds, copy_rate
 from benchmarks.harness import Table, noise, scaled, to_device, to_host
-from benchmarks.timing import median_seconds
+from benchmarks.timing import each_run_seconds, median_seconds
 from benchmarks.torch_peers import has_cuda, torch
 from tests.support import reference
 from tests.support.common import pipeline
@@ -72,23 +72,28 @@ def overlay(device):
     table = Table(
         "Logits to an overlay",
         "21x160x160 logits are resized to a 1080p frame, and their argmax is coloured, blended with the frame and "
-        "converted to NV12. Each starts and ends where it works: clflow and torch on the device, OpenCV on the host.",
+        "converted to NV12. Each starts and ends where it works: clflow and torch on the device, OpenCV on the host. "
+        "clflow's runs are awaited, after `prepare`.",
         ["way", "ms", "clflow, times that"],
     )
     logits, frame = noise((21, 160, 160), "float32"), noise((1080, 1920, 3), "uint8")
     expected, inputs = _opencv_overlay(logits, frame), {"logits": logits, "frame": frame}
     with clflow.Engine(device) as engine:
         inputs = {name: to_device(engine, array) for name, array in inputs.items()} if on_gpu else inputs
-        ways = {"clflow": lambda: engine.run_sync(_OVERLAY, inputs, on_device=on_gpu)["output"]}
-        ways["OpenCV with numpy"] = lambda: _opencv_overlay(logits, frame)
+        ways = {"OpenCV with numpy": lambda: _opencv_overlay(logits, frame)}
         if torch:
             ways["torch"] = _torch_way(logits, frame, "cuda" if on_gpu and has_cuda() else "cpu")
         engine.prepare_sync(_OVERLAY, inputs, on_device=on_gpu)
+        own = engine.run_sync(_OVERLAY, inputs, on_device=on_gpu)["output"]
+        _check_overlay("clflow", to_host(engine, own), expected)
         for name, work in ways.items():
-            _check_overlay(name, work().cpu().numpy() if name == "torch" else to_host(engine, work()), expected)
-        rounds = [[median_seconds(work, 3, 1) for work in ways.values()] for _ in range(scaled(5))]
+            _check_overlay(name, work().cpu().numpy() if name == "torch" else work(), expected)
+        rounds = []
+        for _ in range(scaled(5)):
+            awaited = each_run_seconds(engine, _OVERLAY, [inputs] * 4, on_device=on_gpu)[1:]
+            rounds.append([np.median(awaited), *(median_seconds(work, 3, 1) for work in ways.values())])
     ours, *theirs = times = np.median(rounds, axis=0).tolist()
-    for name, seconds in zip(ways, times):
+    for name, seconds in zip(["clflow", *ways], times):
         table.add(name, seconds * 1e3, seconds / ours)
     table.at_least("overlay / best peer", min(theirs) / ours, 2)
     return table
