@@ -5,6 +5,8 @@ import collections
 import functools
 import gc
 import threading
+from concurrent.futures import Future
+from unittest import mock
 
 import numpy as np
 import pyopencl as cl
@@ -12,6 +14,7 @@ import pytest
 
 import clflow
 from clflow.engine import executors_of
+from clflow.runtime.memory import shared_copies
 from clflow.runtime.opencl import private
 from tests.support.common import assert_same, engine_with, noise, pipeline
 from tests.support.engines import MODES, TRANSPOSE, assert_balanced, engine_in, gate, load, new_waiters, numbered, until
@@ -69,6 +72,7 @@ BRANCHES = pipeline(
     ["image", "flipped"],
     x={"layout": "NCHW"},
 )
+SOME_ROWS = pipeline([{"op": "slice", "axes": {"0": [None, None, 4]}}])
 
 
 def run_branches(engine, seed):
@@ -81,6 +85,19 @@ def run_branches(engine, seed):
 def run_batch(engine, seed):
     frames = [numbered(seed + k) for k in range(3)]
     assert_same(engine.run_sync(TRANSPOSE, frames)["output"], np.stack(frames).swapaxes(1, 2))
+
+
+def run_long_list(engine, seed):
+    """It is uploaded in parts as they are copied. No helper takes any, so the calls are the same each time."""
+    alone = {"cores": lambda: 2, "hand_over": lambda *_: Future()}
+    with mock.patch.multiple(shared_copies, LIST_PART_BYTES=1, _SENT_BYTES=1, **alone):
+        run_batch(engine, seed)
+
+
+def run_some_rows(engine, seed):
+    """They are uploaded as a rectangle."""
+    x = noise((1200, 1024), "int32", seed)
+    assert_same(engine.run_sync(SOME_ROWS, x)["output"], x[::4])
 
 
 def run_stream(engine, seed):
@@ -99,7 +116,11 @@ def run_stream(engine, seed):
 
 
 @pytest.mark.parametrize(
-    ("mode", "work"), [*((mode, run_branches) for mode in MODES), ("device", run_batch), ("device", run_stream)]
+    ("mode", "work"),
+    [
+        *((mode, run_branches) for mode in MODES),
+        *(("device", work) for work in (run_batch, run_long_list, run_some_rows, run_stream)),
+    ],
 )
 @pytest.mark.parametrize("after", [0, 1 << 60], ids=["specialised", "general"])
 def test_a_fault_at_each_call_in_turn_leaves_the_pools_balanced_and_the_next_run_right(mode, work, after, faults):
@@ -127,7 +148,8 @@ def test_a_fault_at_each_call_in_turn_leaves_the_pools_balanced_and_the_next_run
         resources.trim()
         assert (engine.stats().device_bytes, engine.stats().pinned_bytes) == (0, 0)
     assert hit.keys() >= {"Buffer", "set_arg", "enqueue_nd_range_kernel", "flush"}
-    assert hit.keys() >= ({"enqueue_copy"} if work is run_branches else {"write_buffer", "read_buffer"})
+    upload = "enqueue_copy" if work is run_some_rows else "write_buffer"
+    assert hit.keys() >= ({"enqueue_copy"} if work is run_branches else {upload, "read_buffer"})
     # A blocking run's end is waited for. A stream's may all be polled, if the device is quick enough.
     assert "wait" in hit or (work is run_stream and "get_info" in hit)
     assert errors >= 6

@@ -1,14 +1,17 @@
 """Copies that several threads share, and their turns at pinning memory."""
 
 import contextlib
+import itertools
 import threading
-from concurrent.futures import ThreadPoolExecutor
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
 import pytest
 
-from clflow.runtime.memory import host_pool, staging
+from clflow.runtime.memory import host_pool, shared_copies
+from clflow.runtime.opencl import private
 from clflow.util.workers import hand_over
 from tests.support.common import assert_same, engine_with, noise
 from tests.support.engines import TRANSPOSE, assert_balanced
@@ -17,7 +20,7 @@ from tests.support.engines import TRANSPOSE, assert_balanced
 def test_copies_do_not_wait_for_threads_that_are_busy():
     go, done = threading.Event(), []
     busy = [hand_over("split", go.wait, 60) for _ in range(8)]
-    staging.share_out([partial(done.append, number) for number in range(9)], 4)
+    shared_copies.share_out([partial(done.append, number) for number in range(9)], 4)
     go.set()
     assert done == [*range(9)] and all(each.result() for each in busy)
 
@@ -34,7 +37,7 @@ def test_an_error_is_raised_only_once_the_other_copies_are_over():
         ended.set()
 
     with pytest.raises(MemoryError):
-        staging.share_out([copy, copy], 2)
+        shared_copies.share_out([copy, copy], 2)
     assert ended.is_set()
 
 
@@ -55,6 +58,43 @@ async def test_a_streams_lists_of_large_frames_are_staged_before_the_source_goes
         assert engine.stats().kernel_launches == 12
         del results
         assert_balanced(engine)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_stretch_is_sent_once_and_only_when_it_is_all_copied(seed):
+    rng = np.random.default_rng(seed)
+    # The last item is empty, and others have several parts.
+    edges = np.cumsum([0, *rng.integers(0, 5, 12), 0]).tolist()
+    block, parts, sent = np.zeros(edges[-1], int), [], []
+
+    def copy(first, stop, pause):
+        time.sleep(pause)
+        block[first:stop] += 1
+
+    for start, stop in itertools.pairwise(edges):
+        for first in range(start, max(stop, start + 1)):
+            parts.append(
+                shared_copies.Part(start << 20, partial(copy, first, min(first + 1, stop), rng.random() / 999))
+            )
+    shared_copies.send_as_copied(parts, edges[-1] << 20, lambda a, b: sent.append((a, block[a >> 20 : b >> 20].copy())))
+    assert [start >> 20 for start, _ in sent] == np.cumsum([0, *(len(each) for _, each in sent[:-1])]).tolist()
+    assert np.concatenate([each for _, each in sent]).tolist() == [1] * edges[-1]
+    assert all(len(each) for _, each in sent)
+
+
+async def test_a_long_list_is_uploaded_while_it_is_copied(monkeypatch):
+    pictures = [noise((1100 + 70 * at, 2200 - 33 * at), "int16", at) for at in range(7)]
+    uploads, write = [], private.write_buffer
+    monkeypatch.setattr(private, "write_buffer", lambda *each: uploads.append(each[2].nbytes) or write(*each))
+    # With its helpers busy, the sender makes every copy itself.
+    monkeypatch.setattr(shared_copies, "cores", lambda: 2)
+    monkeypatch.setattr(shared_copies, "hand_over", lambda *_: Future())
+    with engine_with({"memory": "device"}) as engine:
+        result = await engine.run(TRANSPOSE, pictures, join=False)
+        assert engine.stats().kernel_launches == 1
+    for actual, picture in zip(result["output"], pictures, strict=True):
+        assert_same(actual, picture.T)
+    assert sum(size > 1 << 20 for size in uploads) >= 4
 
 
 def test_a_thread_that_waited_its_turn_to_pin_takes_a_block_that_came_back_meanwhile(monkeypatch):

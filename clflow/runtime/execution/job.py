@@ -26,8 +26,9 @@ from clflow.runtime.execution.run import OnDeviceOption, Run
 from clflow.runtime.execution.sharing import SharingRun, Tenancy, gpus_of, sharing_with
 from clflow.runtime.execution.states import PLANNED, WAITING
 from clflow.runtime.execution.targets import ForeignTargets
-from clflow.runtime.memory import binding, staging
+from clflow.runtime.memory import binding
 from clflow.runtime.memory.host_pool import is_for_input
+from clflow.runtime.memory.shared_copies import list_threads, share_out
 from clflow.runtime.opencl.handles import Context, Event, as_clflow_error
 from clflow.sources import intake
 from clflow.util.event_loop import BUILD, COPY, QUICK, Cost, role_for
@@ -253,7 +254,7 @@ class Job:
             return needed
         if allowed is not QUICK and len(runs := self.runs) > 1:
             nbytes = sum([size for run in runs for *_, size in run.sized.host_feeds])
-            staging.share_out([partial(run.stage, True) for run in runs], staging.list_threads(nbytes))
+            share_out([partial(run.stage, True) for run in runs], list_threads(nbytes))
         for run in self.runs:
             if not run.stage(allowed is not QUICK):
                 return COPY

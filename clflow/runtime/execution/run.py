@@ -18,6 +18,7 @@ from clflow.runtime.memory import staging
 from clflow.runtime.memory.binding import OnDevice
 from clflow.runtime.memory.device_pool import Key
 from clflow.runtime.memory.host_pool import Block
+from clflow.runtime.memory.shared_copies import send_as_copied
 from clflow.runtime.opencl import private, queues
 from clflow.runtime.opencl.handles import Event, Queue
 from clflow.runtime.opencl.programs import Launcher
@@ -94,10 +95,11 @@ class Run(Scheduled):
         # Whether its waiter sleeps between looks at it, as a driver's own wait may spin a core.
         self.naps = False
 
-    def stage(self, may_block: bool) -> bool:
+    def stage(self, may_block: bool, may_wait: bool = False) -> bool:
         """Put the host's inputs where the device can fetch them. The one place where that is done.
 
         Unless it `may_block`, it stops before a large copy or an allocation, gives False, and can be resumed.
+        With `may_wait`, a list's copies may be left to `enqueue`, which overlaps them with their upload.
         """
         host, staged, sized = self.resources.host, self.staged, self.sized
         for at, feed, size in sized.host_feeds:
@@ -112,7 +114,7 @@ class Run(Scheduled):
             elif may_block or not (feed.made and self.caller.touches_device):
                 parts = [(own.feeds[at], _data(feed, given)) for own, given in zip(sized.items, self.items)]
                 placed = staging.pinned_items(parts, host, self.caller.snapshot)
-                placed = placed or staging.copied(parts, host, size, may_block)
+                placed = placed or staging.copied(parts, host, size, may_block, may_wait)
             else:
                 return False
             if not placed:
@@ -127,7 +129,8 @@ class Run(Scheduled):
         sized, resources = self.sized, self.resources
         if not (may_block or sized.built.launched):
             return False
-        if len(self.staged) < len(sized.host_feeds) and not self.stage(may_block):
+        # A run that touches the caller's device memory is enqueued under a lock, which no copy should hold.
+        if len(self.staged) < len(sized.host_feeds) and not self.stage(may_block, not self.caller.touches_device):
             return False
         for at, size in sized.block_sizes:
             if at not in self.blocks and at not in self.sinks:
@@ -221,6 +224,8 @@ class Run(Scheduled):
             self.uploaded += array.size * counts
             if image := self.sized.images[slot]:
                 return queues.write_image(queue, self.memories[slot], array, image, waits)
+            if self.staged[at].uncopied:
+                return self._upload_as_copied(queue, self.memories[slot], self.staged[at], waits)
             event, offset = private.write_buffer(queue, self.memories[slot], array, 0, waits, False), array.size
             for part in self.staged[at].later:
                 self._other_events = [*self._other_events, event]
@@ -237,6 +242,17 @@ class Run(Scheduled):
         if image := self.sized.images[slot]:
             return queues.read_image(queue, self.memories[slot], array, image, waits)
         return private.read_buffer(queue, self.memories[slot], array, 0, waits, False)
+
+    def _upload_as_copied(self, queue: Queue, memory: Any, staged: staging.Staged, waits: queues.Waits) -> Event:
+        events = self._other_events = [*self._other_events]
+
+        def send(start: int, stop: int) -> None:
+            events.append(private.write_buffer(queue, memory, staged.array[start:stop], start, waits, False))
+            queue.flush()
+
+        send_as_copied(staged.uncopied, staged.array.size, send)
+        staged.uncopied = ()
+        return events[-1]
 
     def _upload_parts(
         self, queue: Queue, memory: Any, array: Array, parts: Sequence[queues.Rectangle], waits: queues.Waits

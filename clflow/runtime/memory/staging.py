@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import wait
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -15,17 +12,17 @@ from clflow.ir.axis_taps import AxisTaps
 from clflow.ir.tensor import Array
 from clflow.planner.parts import Feed, HostTables
 from clflow.runtime.memory.host_pool import Block, HostPool, address_of, lease_of
+from clflow.runtime.memory.shared_copies import LIST_PART_BYTES, Part, cuts, list_threads, share_out
 from clflow.runtime.opencl.handles import Buffer
 from clflow.runtime.opencl.memory import read_only_buffer_at
-from clflow.util.workers import cores, hand_over
+from clflow.util.workers import cores
 
 # A copy this small takes less time than handing it to a thread, or than wrapping the array in a buffer.
 _QUICK_BYTES = 128 << 10
 # Waking a thread for a smaller share of a copy costs more than it saves.
-_PART_BYTES, _LIST_PART_BYTES = 4 << 20, 2 << 20
+_PART_BYTES = 4 << 20
 # The host's tables are kept for axes up to this long.
 _KEPT_SIDES = 8192
-_LIST_THREADS = 6
 _BITS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 # Intel's CPU runtime silently copies a host pointer that is not aligned to this.
 ALIGNMENT = 128
@@ -34,61 +31,35 @@ ALIGNMENT = 128
 class Staged:
     """`array` holds the bytes to upload. A device that shares host memory reads `buffer` from `start`."""
 
-    __slots__ = ("array", "block", "buffer", "later", "start")
+    __slots__ = ("array", "block", "buffer", "later", "start", "uncopied")
 
     def __init__(self, array: Array, buffer: Buffer | None = None, start: int = 0, block: Block | None = None) -> None:
         self.array, self.buffer, self.start, self.block = array, buffer, start, block
         # For a list that is uploaded item by item: the bytes that follow `array`.
         self.later: Sequence[Array] = ()
-
-
-def share_out(tasks: Iterable[Callable[[], object]], threads: int) -> None:
-    """Do some copies on up to that many threads, this one among them. It never waits for one that has not begun."""
-    left = deque(tasks)
-
-    def work() -> None:
-        while True:
-            try:
-                task = left.popleft()
-            except IndexError:
-                return
-            task()
-
-    others = [hand_over("split", work) for _ in range(min(threads, len(left)) - 1)]
-    try:
-        work()
-    finally:
-        # Even after an error, a block must not go back to its pool while a part is being written.
-        left.clear()
-        wait(begun := [other for other in others if not other.cancel()])
-    for other in begun:
-        other.result()
-
-
-def list_threads(nbytes: int) -> int:
-    return min(nbytes // _LIST_PART_BYTES, cores(), _LIST_THREADS)
+        # For a list that is uploaded while it is copied: the copies into `array`, until they are all made.
+        self.uncopied: Sequence[Part] = ()
 
 
 def copy(target: Array, source: Array, wanted: Array | None = None, split: bool = True) -> None:
-    """One core cannot fill a memory bus, so a large copy is split among threads. `wanted` picks elements."""
-    axis = None
-    if source.nbytes > _PART_BYTES and split and (parts := min(source.nbytes // _PART_BYTES, cores() // 2, 8)) > 1:
-        axis = next((axis for axis, size in enumerate(source.shape) if size >= parts), None)
-    if axis is not None:
-        _copy_in_parts(target, source, wanted, axis, parts)
-    elif wanted is None:
+    """A large copy is split among threads. `wanted` picks elements."""
+    if source.nbytes > _PART_BYTES and split and (count := min(source.nbytes // _PART_BYTES, cores() // 2, 8)) > 1:
+        share_out([partial(_copy_whole, *views) for views in _cut_up(target, source, wanted, count)], count)
+    else:
+        _copy_whole(target, source, wanted)
+
+
+def _copy_whole(target: Array, source: Array, wanted: Array | None) -> None:
+    if wanted is None:
         target[...] = source
     else:
         np.copyto(target, source, where=wanted)
 
 
-def _copy_in_parts(target: Array, source: Array, wanted: Array | None, axis: int, parts: int) -> None:
-    def copy_part(cut: Any) -> None:
-        np.copyto(target[cut], source[cut], where=True if wanted is None else wanted[cut])
-
-    edges = [source.shape[axis] * part // parts for part in range(parts + 1)]
-    cuts = [(*[slice(None)] * axis, slice(*pair)) for pair in itertools.pairwise(edges)]
-    share_out([partial(copy_part, cut) for cut in cuts], parts)
+def _cut_up(target: Array, source: Array, wanted: Array | None, count: int) -> list[tuple[Array, Array, Array | None]]:
+    if count < 2:
+        return [(target, source, wanted)]
+    return [(target[cut], source[cut], None if wanted is None else wanted[cut]) for cut in cuts(source.shape, count)]
 
 
 def _wrap(span: Array, itemsize: int, pool: HostPool, others: Mapping[int, Staged]) -> Staged | None:
@@ -149,10 +120,13 @@ def pinned_items(parts: Sequence[tuple[Feed, Any]], pool: HostPool, snapshot: bo
     return staged
 
 
-def copied(parts: Sequence[tuple[Feed, Any]], pool: HostPool, size: int, may_block: bool) -> Staged | None:
+def copied(
+    parts: Sequence[tuple[Feed, Any]], pool: HostPool, size: int, may_block: bool, may_wait: bool = False
+) -> Staged | None:
     """Each item's data, end to end in a block of `size` bytes. None if that would block and may not.
 
-    The data is a span of bytes, a list of arrays, or the boxes that a table is made from.
+    The data is a span of bytes, a list of arrays, or the boxes that a table is made from. If the copies of a large
+    list `may_wait` for its upload, they are left `uncopied`.
     """
     feed, data = parts[0]
     nbytes = feed.nbytes if len(parts) == 1 else sum([own.nbytes for own, _ in parts])
@@ -161,16 +135,18 @@ def copied(parts: Sequence[tuple[Feed, Any]], pool: HostPool, size: int, may_blo
     block = pool.take(size, may_block)
     if block is None:
         return None
-    array = block.array[:nbytes]
+    staged = Staged(array := block.array[:nbytes], block.buffer, 0, block)
     try:
         if len(parts) == 1:
             _fill(array, feed, data, copy)
+        elif may_wait and feed.way == "upload" and list_threads(nbytes) > 1:
+            staged.uncopied = _parts_of(array, parts)
         else:
-            _fill_all(array, parts)
+            share_out([part.copy for part in _parts_of(array, parts)], list_threads(nbytes))
     except BaseException:
         pool.give(block)
         raise
-    return Staged(array, block.buffer, 0, block)
+    return staged
 
 
 def copied_records(records: Array, pool: HostPool, size: int, may_block: bool) -> Staged | None:
@@ -181,18 +157,18 @@ def copied_records(records: Array, pool: HostPool, size: int, may_block: bool) -
     return Staged(array, block.buffer, 0, block)
 
 
-def _fill_all(block: Array, parts: Sequence[tuple[Feed, Any]]) -> None:
+def _parts_of(block: Array, items: Sequence[tuple[Feed, Any]]) -> list[Part]:
     """The views are all made first. Threads that then do nothing but copy hardly ever wait for the interpreter."""
-    copies: list[Callable[[], None]] = []
+    parts, start = list[Part](), 0
 
     def later(target: Array, source: Array, wanted: Array | None = None) -> None:
-        copies.append(partial(copy, target, source, wanted, split=False))
+        for views in _cut_up(target, source, wanted, source.nbytes // LIST_PART_BYTES):
+            parts.append(Part(start, partial(copy, *views, split=False)))
 
-    start = 0
-    for feed, data in parts:
+    for feed, data in items:
         _fill(block[start : start + feed.nbytes], feed, data, later)
         start += feed.nbytes
-    share_out(copies, list_threads(len(block)))
+    return parts
 
 
 @lru_cache(256)
