@@ -303,13 +303,14 @@ def test_torch_reads_and_writes_the_same_capsules(engine, gpu, monkeypatch, name
     assert tensor.data_ptr() == result["output"].__cuda_array_interface__["data"][0]
 
 
-def test_of_pinned_frames_only_the_rows_that_are_read_are_uploaded(gpu):
+@pytest.mark.parametrize("batch", [(), (3,)])
+def test_of_pinned_frames_only_the_rows_that_are_read_are_uploaded(gpu, batch):
     with engine_with({"memory": "device", "specialise_after": 0}) as engine:
-        frames = engine.empty((3, 1620, 1920), "uint8")
+        frames = engine.empty((*batch, 1620, 1920), "uint8")
         for seed in (0, 1):
             frames[:] = noise(frames.shape, "uint8", seed)
             actual = consume(engine.run_sync("camera_nv12", frames, on_device="cuda")["tensor"])
-            assert_same(actual, np.concatenate([opencv_camera(frame) for frame in frames]))
+            assert_same(actual, np.concatenate([opencv_camera(frame) for frame in frames.reshape(-1, 1620, 1920)]))
         assert moved(engine) == (2 * frames.nbytes * 4 // 9, 0)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from functools import cached_property
 from typing import NamedTuple
 
 from clflow.planner.general import Binding
@@ -11,6 +12,7 @@ from clflow.planner.plan import Plan
 from clflow.runtime.memory.device_pool import Key, Kit, coarse_class, size_class
 from clflow.runtime.memory.rectangles import rectangles_of
 from clflow.runtime.opencl.programs import Programs
+from clflow.runtime.opencl.queues import Rectangle
 
 # A run of about one camera frame, which is over in well under a millisecond on a GPU.
 FRAME_BYTES = 16 << 20
@@ -119,3 +121,8 @@ class SizedPlan:
         self.block_sizes += [(at, rounded(slot_bytes[slot], largest)) for at, slot in built.in_host_memory.items()]
         # By the position of a feed that is better uploaded in parts, those parts.
         self.rectangles = {at: parts for at, feed, _ in self.host_feeds if feed.rows and (parts := rectangles_of(feed))}
+
+    @cached_property
+    def rectangles_with_cuda(self) -> dict[int, list[Rectangle]]:
+        """Passing blocks to CUDA takes so long that a few more commands do not show."""
+        return {at: parts for at, feed, _ in self.host_feeds if (parts := rectangles_of(feed, counts_commands=False))}

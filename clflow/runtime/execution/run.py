@@ -76,6 +76,7 @@ class Run(Scheduled):
         self.kit, self.tails = sized.kit, sized.built.tails
         # By the position of a feed, and of an output.
         self.staged: dict[int, staging.Staged] = {}
+        self.rectangles = sized.rectangles
         self.blocks: dict[int, Block] = {}
         self.targets: Mapping[str, OnDevice] = _NOTHING
         # For a run of a list: its items' places there. By an output's position, where it is to be copied, or else the
@@ -219,8 +220,8 @@ class Run(Scheduled):
         upward, at, slot, counts = transfer
         if upward:
             array = self.staged[at].array
-            if at in self.sized.rectangles:
-                return self._upload_parts(queue, self.memories[slot], array, self.sized.rectangles[at], waits)
+            if at in self.rectangles:
+                return self._upload_parts(queue, self.memories[slot], array, self.rectangles[at], waits)
             self.uploaded += array.size * counts
             if image := self.sized.images[slot]:
                 return queues.write_image(queue, self.memories[slot], array, image, waits)

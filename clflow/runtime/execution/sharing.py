@@ -122,7 +122,7 @@ class SharingRun(Run):
                 raise InputError(f"output {output.name!r} is an OpenCL image, which CUDA cannot take")
         self._shared = frozenset([*self._from_cuda.values(), *(built.lent if caller.on_device == "cuda" else ())])
         self.kit = _kit_for(sized, self._shared, self._blocks, resources.pool.limit)
-        self.nbytes = self.kit.nbytes
+        self.nbytes, self.rectangles = self.kit.nbytes, sized.rectangles_with_cuda
         tenancy.runs += 1
 
     def new_joined(self, key: Key) -> Any:

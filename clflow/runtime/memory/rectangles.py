@@ -22,8 +22,11 @@ def _stretches(wanted: Array, period: int) -> Array:
     return np.stack([columns[::2], edges[::2], edges[1::2]], axis=1)
 
 
-def rectangles_of(feed: Feed) -> list[Rectangle]:
-    """None at all unless they beat one plain upload, as when a frame shrinks by a whole factor."""
+def rectangles_of(feed: Feed, counts_commands: bool = True) -> list[Rectangle]:
+    """None at all unless they beat one plain upload, as when a frame shrinks by a whole factor.
+
+    The host's time for each command counts where that may be what limits a stream.
+    """
     if feed.rows is None or feed.way != "upload":
         return []
     size, wanted = feed.rows
@@ -44,4 +47,5 @@ def rectangles_of(feed: Feed) -> list[Rectangle]:
     if left_over := feed.nbytes - size * len(wanted):
         rectangles.append(Rectangle((0, len(wanted), 0), (left_over, 1, 1), (size, 0)))
     saved = size * int(np.count_nonzero(~wanted))
-    return rectangles if saved >= max(len(found[period]) * _BYTES_A_SLICE, len(rectangles) * _BYTES_A_COMMAND) else []
+    cost = max(len(found[period]) * _BYTES_A_SLICE, counts_commands * len(rectangles) * _BYTES_A_COMMAND)
+    return rectangles if saved >= cost else []
