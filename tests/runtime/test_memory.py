@@ -9,7 +9,7 @@ import pytest
 import clflow
 from clflow.engine import executors_of
 from clflow.runtime.execution import plan_cache
-from clflow.runtime.memory import staging
+from clflow.runtime.memory import shared_copies, staging
 from tests.support.common import assert_same, noise, pipeline
 from tests.support.engines import MODES, TRANSPOSE, assert_balanced, engine_in, numbered
 
@@ -134,9 +134,9 @@ def test_a_cpu_reads_and_writes_in_place(engine, copies):
 
 
 def test_a_large_copy_is_split_among_threads(monkeypatch):
-    parts, hand_over = [], staging.hand_over
+    parts, hand_over = [], shared_copies.hand_over
     monkeypatch.setattr(staging, "cores", lambda: 8)
-    monkeypatch.setattr(staging, "hand_over", lambda *given: parts.append(1) or hand_over(*given))
+    monkeypatch.setattr(shared_copies, "hand_over", lambda *given: parts.append(1) or hand_over(*given))
     source = noise((3, 2001, 3001), "uint8")[:, ::-1]
     target = np.zeros(source.shape, source.dtype)
     staging.copy(target, source)
