@@ -93,7 +93,9 @@ def lower(node: Node, fuser: Fuser, storage: Storage, target: Target, *, in_plac
     if masked := as_masked(simple):
         if masked.copy.target_size < 4 or direct.is_ragged(final):
             kernel = spans.spans(simple, masked, target)
-        if not kernel and margins.are_thin(masked) and (along or _moves_crumbs(wide)):
+        # Blocks of channels are better moved whole, by `sector_nest`.
+        in_blocks = alignment(final.target.memory, final.target.offset) >= 4
+        if not (kernel or in_blocks) and margins.are_thin(masked) and (along or _moves_crumbs(wide)):
             kernel = sector_copy(masked.copy, target, 2 * _TILE_LOSS, masked)
     if along and not kernel:
         kernel = sector_nest(nest, final, along, target)
