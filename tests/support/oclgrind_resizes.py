@@ -30,7 +30,7 @@ def check_cpu(engine, items):
 
 
 def check_gpu(engine, items):
-    check_torch(engine, items, filter="lanczos")
+    check_torch(engine, items, filter="lanczos" if pictures.torch_has_lanczos() else "cubic")
     check_torch(engine, [(x / 255).astype(np.float32) for x in items], antialias=False)
     picture = noise((3, 21, 4), "uint8")
     expected = Image.fromarray(picture).resize((17, 2), Image.HAMMING)

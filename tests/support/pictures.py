@@ -6,6 +6,7 @@ import platform
 import cv2
 import numpy as np
 import PIL
+import pytest
 from PIL import Image
 
 from clflow import Frame
@@ -110,10 +111,19 @@ def pillow12_resize(picture, height, width, filter="linear"):
     return np.asarray(pillow_in_two_passes(image, height, width, filter, 12))
 
 
+def torch_has_lanczos():
+    """2.14 has, and 2.11 has not."""
+    import torch
+
+    return "lanczos" in torch.nn.functional.interpolate.__doc__
+
+
 def torch_resize(picture, height, width, filter="linear", antialias=True, align_corners=False):
     """On the CPU, from HWC. As in torchvision, float16 goes through float32."""
     import torch
 
+    if filter == "lanczos" and not torch_has_lanczos():
+        pytest.skip(f"torch {torch.__version__} has no lanczos to compare with")
     options = {} if filter.startswith("nearest") else {"antialias": antialias, "align_corners": align_corners}
     # Each channel is a picture of its own, since torch fails an assertion on some tiny ones of several channels.
     planes = torch.tensor(picture.transpose(2, 0, 1).copy())[:, None]
