@@ -13,6 +13,7 @@ from clflow.ir.access import Read
 from clflow.ir.expr import Expr, walk
 from clflow.ir.memory import Memory
 from clflow.ir.ops import ARITHMETIC, Op
+from clflow.ir.signature import reach
 from clflow.ir.tensor import Shape
 from clflow.ir.values import Constant, Within
 
@@ -108,10 +109,8 @@ class Bound(NamedTuple):
 
     def over(self, sides: Sequence[int]) -> range:
         """From its lowest sum to its highest, as each axis goes through as many positions as its side."""
-        moves = [step * (side - 1) for step, side in zip(self.steps, sides)]
-        return range(
-            self.start + sum(min(move, 0) for move in moves), self.start + sum(max(move, 0) for move in moves) + 1
-        )
+        below, span = reach(tuple(sides), self.steps)
+        return range(self.start - below, self.start - below + span)
 
 
 class Masked(NamedTuple):

@@ -15,6 +15,7 @@ from clflow.compiler.gpu.sectors import Box, Tile
 from clflow.compiler.kernel import Kernel
 from clflow.compiler.permutation import Masked, Permutation
 from clflow.compiler.target import Target
+from clflow.ir.signature import reach
 from clflow.ir.tensor import Array, Shape, ceil_div
 from clflow.util.gil import breathe
 
@@ -99,10 +100,8 @@ def _define_loads(
         copies.define_steps(source, "SHIFT_STEPS", boxes.padded(reads % grain * (32 // grain), most))
     if grain > 1 or padded:
         copies.define_table(source, "STEPS", np.stack([reads, puts], axis=1))
-        reach = [stride * (side - 1) for stride, side in zip(strides, box.sides)]
-        below, above = sum(min(each, 0) for each in reach), sum(max(each, 0) for each in reach)
-        last = copy.source.length - 1
-        source.define_sizes(FIRST_WITH_ROOM=-below, LAST_WITH_ROOM=last - above - grain, SOURCE_LAST=last)
+        (below, span), length = reach(box.sides, strides), copy.source.length
+        source.define_sizes(FIRST_WITH_ROOM=below, LAST_WITH_ROOM=length + below - span - grain, SOURCE_LAST=length - 1)
 
 
 def sector_copy(copy: Permutation, target: Target, worst: float, masked: Masked | None = None) -> Kernel | None:
