@@ -98,7 +98,7 @@ def test_only_those_rows_are_uploaded_where_that_pays(discrete, shape, ninths, p
 
 @pytest.mark.parametrize("seed", range(4))
 def test_rectangles_cover_exactly_the_wanted_rows_and_never_wrap(seed):
-    rng, size, found = np.random.default_rng(seed), 2 << 20, 0
+    rng, size, found = np.random.default_rng(seed), 1 << 20, 0
     for _ in range(50):
         frame = np.concatenate([np.resize(rng.random(rng.integers(2, 7)) < 0.4, rng.integers(9, 40)) for _ in range(2)])
         wanted, left_over = np.tile(frame, rng.integers(1, 5))[rng.integers(3) :], int(rng.integers(2)) * 5

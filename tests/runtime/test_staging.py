@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 import pytest
 
+from clflow.engine import executors_of
 from clflow.runtime.memory import host_pool, shared_copies
 from clflow.runtime.opencl import private
 from clflow.util.workers import hand_over
@@ -107,7 +108,7 @@ def test_a_thread_that_waited_its_turn_to_pin_takes_a_block_that_came_back_meanw
 
     with engine_with({"memory": "device"}) as engine, ThreadPoolExecutor(2) as threads:
         engine.run_sync(TRANSPOSE, np.zeros((2, 2)))
-        pool = engine._executors[0].resources.host
+        pool = executors_of(engine)[0].resources.host
         held, before = pool.take(size, True), pool.allocations
 
         @contextlib.contextmanager
