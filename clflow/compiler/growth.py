@@ -22,6 +22,14 @@ def growth(index: Index, loop: Expr, turns: int) -> int | None:
     return total
 
 
+def drift(index: Index, loop: Expr) -> int:
+    """About how far `index` moves, up or down, in one turn of a loop; 0 if that is unknown."""
+    for sign in (1, -1):
+        if (moved := growth(index * sign, loop, 1)) is not None:
+            return moved * sign
+    return 0
+
+
 def _of_atom(atom: Expr, loop: Expr, turns: int) -> int | None:
     if atom is loop:
         return turns

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from clflow.compiler.codegen.body import Body
 from clflow.compiler.codegen.spelling import ELEMENTS, WORDS
-from clflow.compiler.growth import growth
+from clflow.compiler.growth import drift, growth
 from clflow.compiler.nest import alignment
 from clflow.ir import index as ix
 from clflow.ir.access import Access, Read, Write
@@ -153,17 +153,15 @@ class Accesses:
         """Ask for what will be read later in the place of these `span` elements."""
         body, size = self._body, run.memory.itemsize
         even = ix.linear(body.split(run.index)[0])
-        if not run.memory.holds_tensor or any(atom in body.taps for atom in even.args):
+        if not run.memory.holds_tensor:
             return
         if self._stream:
             # The work on each line would leave a core too few of them in flight.
             ahead = str(_AHEAD_BYTES)
         elif self._rows is not None:
             # A core cannot foresee which row a resize takes next.
-            rows = growth(even, self._rows, 1)
-            ahead = body.source.scalar(
-                (run.memory, even.terms, "ahead"), 0 if rows is None else least(rows * size, 1 << 30)
-            )
+            rows = most(least(drift(even, self._rows) * size, 1 << 30), -1 << 30)
+            ahead = body.source.scalar((run.memory, even.terms, "ahead"), rows)
         else:
             return
         for at in range(0, span * size, 64):
