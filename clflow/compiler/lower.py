@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from clflow.compiler import passes
-from clflow.compiler.cpu import blocks, rows
+from clflow.compiler.cpu import blocks, rows, turns
 from clflow.compiler.fusion import Fuser
 from clflow.compiler.gpu import boxes, direct, margins, spans, tile
 from clflow.compiler.gpu.sector_copy import sector_copy
@@ -80,12 +80,12 @@ def lower(node: Node, fuser: Fuser, storage: Storage, target: Target, *, in_plac
     if target.general:
         nest = passes.run((*passes.SIMPLIFY, *passes.UNROLL), nest)
     if target.general or not specialised:
-        return rows.rows(nest, target) if target.kind == "cpu" else direct.direct(nest, target)
+        return _in_vectors(nest, target) if target.kind == "cpu" else direct.direct(nest, target)
 
     simple = passes.run(passes.SIMPLIFY, nest)
     copy, final = as_permutation(simple), passes.run(passes.UNROLL, simple)
     if target.kind == "cpu":
-        return (copy and not _flows(final, 64) and blocks.blocks(copy, target)) or rows.rows(final, target)
+        return (copy and not _flows(final, 64) and blocks.blocks(copy, target)) or _in_vectors(final, target)
     wide = direct.widen(final, target)
     if copy and not (_flows(wide, 256) and _moves_words(wide)):
         return spans.patch(copy, target) or _in_boxes(copy, target) or direct.direct(wide, target)
@@ -100,6 +100,10 @@ def lower(node: Node, fuser: Fuser, storage: Storage, target: Target, *, in_plac
     if along and not kernel:
         kernel = sector_nest(nest, final, along, target)
     return kernel or direct.direct(wide, target)
+
+
+def _in_vectors(nest: Nest, target: Target) -> Kernel:
+    return turns.turns(nest, target) or rows.rows(nest, target)
 
 
 def _moves_crumbs(nest: Nest) -> bool:

@@ -83,7 +83,7 @@ def test_a_resize_of_a_turned_picture(eager, filter, convention):
         ("int64", 1, "NHWC", 40, 21),
     ],
 )
-def test_a_turned_batch_is_written_in_whole_words_up_to_its_ends(eager, dtype, channels, layout, height, width):
+def test_a_turned_batch_is_written_up_to_its_ends(eager, dtype, channels, layout, height, width):
     batch = noise((2, 203, 331, channels), dtype)
     resize = {"op": "resize", "height": height, "width": width, "filter": "nearest"}
     stages = [{"op": "rotate", "degrees": 90}, resize, {"op": "to_layout", "layout": layout}]

@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 
 from tests.support import pictures
-from tests.support.common import assert_same, engine_with, noise
+from tests.support.common import assert_same, engine_with, noise, pipeline
 from tests.support.pictures import OPENCV_SLACK, assert_close, resizing_with
 
 # To 2x17: a lone pixel, an enlargement, whole ratios, and a ragged shrink.
@@ -27,6 +27,11 @@ def check_cpu(engine, items):
     check_torch(engine, items, filter="nearest_exact")
     expected = np.stack([pictures.opencv_resize(x, 2, 17, "area") for x in items[2:]])
     assert_close(resized(engine, items[2:], filter="area"), expected, OPENCV_SLACK)
+    turning = pipeline(
+        [{"op": "rotate", "degrees": 90}, {"op": "resize", "height": 17, "width": 18}], x={"layout": "HWC"}
+    )
+    expected = np.stack([pictures.opencv_resize(np.rot90(x, -1).copy(), 17, 18) for x in items])
+    assert_close(engine.run_sync(turning, items)["output"], expected, OPENCV_SLACK)
 
 
 def check_gpu(engine, items):

@@ -15,7 +15,7 @@ from clflow.ir.index import Variable
 _PLACE = "const idx piece, const idx y, const idx x"
 
 
-def _coordinates(source: Source, number: str, digits: Sequence[Digit]) -> tuple[list[str], dict[Expr, str], str]:
+def coordinates(source: Source, number: str, digits: Sequence[Digit]) -> tuple[list[str], dict[Expr, str], str]:
     """Statements that turn a work-item's number into a value for each loop; their names; and the condition
     under which the item lies past the end of a loop that several digits make up."""
     lines, names = source.digits(number, [size for _, size in digits])
@@ -38,7 +38,7 @@ def _statements(nest: Nest, body: Body, accesses: Accesses | None = None) -> lis
 
 def define_unit(source: Source, nest: Nest, digits: Sequence[Digit]) -> None:
     """One work-item's share, for `direct`."""
-    lines, bound, past = _coordinates(source, "item", digits)
+    lines, bound, past = coordinates(source, "item", digits)
     body = Body(source, bound)
     lines += [f"if ({past}) return;"] * bool(past) + _statements(
         nest, body, Accesses(body, join=nest.specialised and not source.target.general)
@@ -48,7 +48,7 @@ def define_unit(source: Source, nest: Nest, digits: Sequence[Digit]) -> None:
 
 def define_staging_unit(source: Source, nest: Nest, digits: Sequence[Digit], corners: Sequence[Expr]) -> None:
     """One work-item's share of filling a local tile, for `sectors`. `corners` stand for the box's place."""
-    lines, bound, _ = _coordinates(source, "item", digits)
+    lines, bound, _ = coordinates(source, "item", digits)
     body = Body(source, bound | {corner: f"corners[{axis}]" for axis, corner in enumerate(corners)})
     lines += _statements(nest, body, Accesses(body, join=True))
     source.function("void", "unit", "const idx item, const idx *corners, __local TARGET_TYPE *staged", lines)
@@ -62,7 +62,7 @@ class RowFunctions:
         self, source: Source, lane: Variable, down: Variable | None, piece: Variable, digits: Sequence[Digit]
     ) -> None:
         self._source, self._lane = source, lane
-        self._lines, bound, past = _coordinates(source, "piece", digits)
+        self._lines, bound, past = coordinates(source, "piece", digits)
         self._bound = {**bound, lane: "x"} | ({down: "y"} if down else {})
         start = f"return {past or 'false'} ? ROW_LENGTH : {bound[piece]} * PIECE_LENGTH;"
         source.function("idx", "piece_start", "const idx piece", [*self._lines, start])

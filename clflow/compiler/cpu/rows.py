@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 
 from clflow.compiler import passes
 from clflow.compiler.codegen.source import Source
@@ -21,10 +20,9 @@ from clflow.ir.values import Fold
 # The elements in one work-item: enough to hide its overhead, few enough to share among the cores.
 _ITEM_ELEMENTS = 8192
 _STRETCHES = 4
-_ABREAST = 4
 
 
-def _width(nest: Nest) -> int:
+def vector_width(nest: Nest) -> int:
     lane = nest.loops[0]
     ragged = any(isinstance(expr, Fold) and lane in expr.index.variables for expr in nest.expressions)
     if not nest.specialised or nest.uses_images or ragged:
@@ -55,32 +53,6 @@ def _blocking(nest: Nest, piece: Variable) -> list[Digit]:
     return []
 
 
-def _along_source(nest: Nest) -> Nest:
-    """Where a resize reads a turned picture, lanes follow the source, of which there is more, and stores scatter."""
-
-    def step(loop: Variable) -> int:
-        return max(
-            sum(abs(roughly(factor)) for atom, factor in read.offset.terms if loop in atom.variables)
-            * read.memory.itemsize
-            for read in nest.reads
-        )
-
-    if not (nest.specialised and nest.gathers and nest.reads) or nest.uses_images or step(nest.loops[0]) <= 64:
-        return nest
-    along = [loop for loop in nest.loops if roughly(loop.extent) >= 16 and 0 < step(loop) <= 16]
-    return replace(nest, loops=(along[0], *(loop for loop in nest.loops if loop is not along[0]))) if along else nest
-
-
-def _abreast(nest: Nest, across: Variable) -> tuple[Nest, Variable]:
-    """Scattered stores cost by their number, so each lane makes a few neighbours, to store as whole words."""
-    if nest.folds or across.extent < 16:
-        return nest, across
-    part = ix.variable(ceil_div(across.extent, _ABREAST))
-    # The last part steps back and overlaps the one before.
-    start = ix.clamp(ix.of(part) * _ABREAST, across.extent - _ABREAST + 1)
-    return nest.swap(across, [part], [start + at for at in range(_ABREAST)]), part
-
-
 def _sharing_taps(nest: Nest) -> Nest:
     """Where all lanes have the same taps, as down a column, one turn of their loop serves several parts of a row."""
     lane = nest.loops[0]
@@ -99,24 +71,17 @@ def _patch_rows(nest: Nest) -> Variable | None:
 
 
 def rows(nest: Nest, target: Target) -> Kernel:
-    first, nest = nest.loops[0], _along_source(nest)
-    scatters = nest.loops[0] is not first
-    # That is slower to build, and a plan for all sizes is built while its first picture waits.
-    nest, across = _abreast(nest, first) if scatters and target.vectors and not target.general else (nest, first)
-    nest = _sharing_taps(nest) if target.vectors and not scatters else nest
-    lane, width = nest.loops[0], _width(nest) if target.vectors else 1
+    nest = _sharing_taps(nest) if target.vectors else nest
+    lane, width = nest.loops[0], vector_width(nest) if target.vectors else 1
     crossing = crossing_loop(nest) if nest.specialised else None
-    inside = None if crossing or scatters else _patch_rows(nest)
-    # Each element of a scattered piece keeps a line of the target in the cache, and wide ones are often in planes.
-    length = max(256 // nest.target.memory.itemsize, 64) if scatters else 64 if crossing else _ITEM_ELEMENTS
+    inside = None if crossing else _patch_rows(nest)
+    length = 64 if crossing else _ITEM_ELEMENTS
     piece = ix.variable(ceil_div(lane.extent, length))
     inner = [(crossing, 256)] if crossing else [] if inside else _blocking(nest, piece)
-    inner = [(across, 64 if across is first else 32)] if scatters else inner
     digits = remaining_digits([piece, *(loop for loop in nest.loops[1:] if loop is not inside)], inner)
     pieces = math.prod(size for _, size in digits)
     work = least(length, lane.extent) * len(nest.stores) * (8 if nest.gathers else 1) * (inside.extent if inside else 1)
-    # Two cores that wrote neighbouring columns would fight over each cache line.
-    batch = digits[0][1] if scatters else ceil_div(_ITEM_ELEMENTS * 4, work)
+    batch = ceil_div(_ITEM_ELEMENTS * 4, work)
 
     # A vector's arithmetic is written out even for a row that is too short to fill one.
     magnitude = nest.magnitude() * ceil_div(width, lane.extent)
