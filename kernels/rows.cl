@@ -1,8 +1,8 @@
 // CPU, for any expression: one work-item makes BATCH pieces of rows, in explicit vectors.
 //
 // Where rows are short, a piece is ROWS of them, so that its place is worked out once for them all.
-// The generated `many` makes WIDTH elements at once, or returns false when a condition (a padded border,
-// say) differs among them. The generated `one` then makes them singly.
+// The generated `many` makes WIDTH elements at a time, and returns where it stopped. It makes none if a
+// condition (a padded border, say) differs among the first WIDTH. The generated `one` then makes those singly.
 
 __kernel __attribute__((reqd_work_group_size(1, 1, 1), vec_type_hint(float8)))
 void rows(KERNEL_PARAMETERS) {
@@ -12,14 +12,22 @@ void rows(KERNEL_PARAMETERS) {
         const idx start = piece_start(ARGUMENTS, piece), stop = MIN(start + PIECE_LENGTH, ROW_LENGTH);
         for (idx y = 0; y < ROWS; y++) {
 #if WIDTH > 1
-            for (idx x = start; x < stop; x += WIDTH) {
+            const idx last = MIN(stop - 1, ROW_LENGTH - WIDTH);
+            for (idx x = start, back = 0, most_back = 0; x < stop;) {
                 // The last vector of a row steps back and repeats a few elements, rather than run over.
-                if (ROW_LENGTH >= WIDTH && many(ARGUMENTS, piece, y, MIN(x, ROW_LENGTH - WIDTH)))
-                    continue;
-                const idx end = MIN(x + WIDTH, stop);
+                // So may the last before a border, as far as it must.
+                const idx from = MIN(x - back, ROW_LENGTH - WIDTH);
+                const idx reached = from < 0 ? from : many(ARGUMENTS, piece, y, from, last);
+                if (reached > from) {
+                    x = reached;
+                    back = 0;
+                    most_back = MOST_BACK;
+                } else if (++back > most_back) {
+                    back = most_back = 0;
 #pragma unroll 1
-                for (idx at = x; at < end; at++)
-                    one(ARGUMENTS, piece, y, at);
+                    for (const idx end = MIN(x + WIDTH, stop); x < end; x++)
+                        one(ARGUMENTS, piece, y, x);
+                }
             }
 #else
             for (idx x = start; x < stop; x++)

@@ -52,8 +52,12 @@ void turns(KERNEL_PARAMETERS) {
         for (idx band = 0; band < bands; band++) {
             const idx y = SQUARE_START(top, band, ROWS);
 #if WIDTH > 1
-            if (height == 16 && many(ARGUMENTS, piece, y, x, AT(band, 0, place)))
+            const idx last = SQUARE_START(top, bands - 1, ROWS);
+            const idx reached = height < 16 ? y : many(ARGUMENTS, piece, y, x, AT(band, 0, place), last);
+            if (reached > y) {
+                band += (reached - y) / 16 - 1;
                 continue;
+            }
 #endif
 #pragma unroll 1
             for (idx at = 0; at < height; at++)

@@ -18,13 +18,24 @@ typedef char bytes32 __attribute__((vector_size(32)));
 
 typedef uint4 __attribute__((aligned(1))) window;
 
-INLINE uint8 pick_eight(__global const uchar *start, const uint8 offsets) {
-    const uint8 words = (uint8)(*(__global const window *)(start + offsets.s0),
-                                *(__global const window *)(start + offsets.s4));
-    const uint8 picks = (offsets - offsets.s00004444) * 0x01010101u + 0x03020100u;
+// Where the four windows start, and the bytes that each lane takes from its own. Every row and tap shares these.
+typedef struct {
+    uint starts[4];
+    uint16 picks;
+} Windows;
+
+INLINE Windows windows_at(const uint16 offsets) {
+    const uint16 picks = (offsets - offsets.s000044448888cccc) * 0x01010101u + 0x03020100u;
+    const Windows found = {{offsets.s0, offsets.s4, offsets.s8, offsets.sc}, picks};
+    return found;
+}
+
+INLINE uint8 pick_eight(__global const uchar *low, __global const uchar *high, const uint8 picks) {
+    const uint8 words = (uint8)(*(__global const window *)low, *(__global const window *)high);
     return PICK_BYTES(words, picks);
 }
 
-INLINE uint16 pick_words(__global const uchar *start, const uint16 offsets) {
-    return (uint16)(pick_eight(start, offsets.lo), pick_eight(start, offsets.hi));
+INLINE uint16 pick_words(__global const uchar *row, const Windows at) {
+    return (uint16)(pick_eight(row + at.starts[0], row + at.starts[1], at.picks.lo),
+                    pick_eight(row + at.starts[2], row + at.starts[3], at.picks.hi));
 }

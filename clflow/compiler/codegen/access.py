@@ -229,7 +229,7 @@ class Accesses:
             if count == 3:
                 # An RGB pixel is fetched with the byte after it, so lanes near the buffer's end go singly.
                 room = self._all_have_room if self._scatters(run) else self._has_room
-                body.line(f"if (!({room(run, start + 3)})) return false;")
+                body.give_up_if(f"!({room(run, start + 3)})")
             pointer, offsets, addresses = self._lanes(run, start)
             for address in addresses[::8] if offsets and start == next(iter(run.by_offset)) else ():
                 if self._scatters(run):
@@ -242,7 +242,10 @@ class Accesses:
             text = f"({body.ctype(word, True)})({lanes})"
             if near := self._are_near(run, start, count):
                 body.source.include("windows")
-                word, text = Type.U32, f"WINDOWS && {near} ? pick_words({pointer}, {offsets}) : convert_uint16({text})"
+                if (key := ("windows", offsets)) not in body.names:
+                    body.names[key] = body.declare("Windows", f"windows_at({offsets})")
+                picked = f"pick_words({pointer}, {body.names[key]})"
+                word, text = Type.U32, f"WINDOWS && {near} ? {picked} : convert_uint16({text})"
             words = body.declare(word, text, True)
             for at, load in enumerate(piece):
                 text = f"convert_{body.ctype(load.type, True)}({words} >> {at * size * 8})"

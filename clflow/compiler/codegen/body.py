@@ -16,7 +16,7 @@ from clflow.util.gil import breathe
 
 class Body:
     """With a `lane`, every expression that depends on it is a vector of `width`, and conditions stay scalar:
-    the function returns false where one differs among the lanes."""
+    the function gives up where one differs among the lanes."""
 
     def __init__(self, source: Source, bound: Mapping[Expr, str], lane: Expr | None = None, width: int = 1) -> None:
         self.source, self.lane, self.width = source, lane, width
@@ -32,6 +32,10 @@ class Body:
 
     def line(self, text: str) -> None:
         self.lines.append("    " * (len(self.names.maps) - 1) + text)
+
+    def give_up_if(self, condition: str) -> None:
+        """Tell the skeleton how far the vectors have come."""
+        self.line(f"if ({condition}) return {self.names[self.lane]};")
 
     def declare(self, type: Type | str, text: str, vector: bool = False, qualifier: str = "const ") -> str:
         """A new variable. Words, pointers and other types that the IR lacks are given as text."""
@@ -52,8 +56,8 @@ class Body:
         return name if scalar else f"({self.ctype(expr.type, True)})({name})"
 
     @contextmanager
-    def block(self, opening: str) -> Iterator[None]:
-        self.line(f"{opening} {{")
+    def block(self, opening: str = "") -> Iterator[None]:
+        self.line(f"{opening} {{".lstrip())
         self.names = self.names.new_child()
         yield
         self.names = self.names.parents
@@ -65,8 +69,8 @@ class Body:
         if key not in self.names:
             parts = []
             for at, (atom, factor) in enumerate(terms):
-                # A multiplication is as cheap as an addition, except across a CPU's vector.
-                known = vector and abs(roughly(factor)) <= 4
+                # A multiplication is as cheap as an addition, except across a CPU's vector, or once for each of those.
+                known = (vector or atom is self.lane) and abs(roughly(factor)) <= 4
                 parts.append(
                     f"{self.name(atom, vector)} * {factor if known else self.source.scalar((terms, owner, at), factor)}"
                 )

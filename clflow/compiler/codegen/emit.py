@@ -41,6 +41,41 @@ class Emitter:
                 with self._body.block(f"if ({self._body.names[guard]})"):
                     self._accesses.store(group)
 
+    def stretch(self, nest: Nest, advance: str = "") -> None:
+        """A loop that stores a vector, and more up to the one that starts at `last`. `advance` ends each turn.
+
+        Where one condition chooses all the values, as at a border, each side of it has a loop of its own. A compiler
+        will not move what a row has in common, such as its taps, out of a loop that only sometimes needs it.
+        """
+        body = self._body
+        condition, *others = {own.args[0] if own.op is Op.SELECT else None for at in nest.stores for own in at.values}
+        if condition is None or others:
+            self._loop(nest, advance)
+            return
+        holds = body.declare(Type.BOOL, "false", qualifier="")
+        with body.block():
+            self.write([condition])
+            body.line(f"{holds} = {body.names[condition]};")
+        for side, opening in ((1, f"if ({holds})"), (2, "else")):
+            with body.block(opening):
+                self._loop(nest, advance, (condition, side))
+
+    def _loop(self, nest: Nest, advance: str, branch: tuple[Expr, int] | None = None) -> None:
+        body, lane = self._body, self._body.names[self._body.lane]
+        body.line("#pragma unroll 1")
+        with body.block("for (;;)"):
+            # The blocks keep what is known of one vector from being used for the next.
+            with body.block():
+                self._sides = dict([branch] if branch else [])
+                self.stores(nest)
+                self._sides = {}
+            body.line(f"{lane} += {body.width}; {advance}".rstrip())
+            body.give_up_if(f"{lane} > last")
+            if branch:
+                with body.block():
+                    self.write(branch[:1])
+                    body.give_up_if("!" * (branch[1] == 1) + body.names[branch[0]])
+
     def _operands(self, expr: Expr) -> Iterable[Expr]:
         """What must be written before `expr`, whichever way its conditions go."""
         found: Sequence[Expr] = expr.args
@@ -190,13 +225,13 @@ class Emitter:
         if uneven:
             at = body.declare(Type.INDEX, self._linear(index, True), True)
             inside = body.declare(Type.BOOL, f"all({at} >= 0 && {at} < {size})")
-            body.line(f"if (!{inside} && any({at} >= 0 && {at} < {size})) return false;")
+            body.give_up_if(f"!{inside} && any({at} >= 0 && {at} < {size})")
             return inside
         first, reach = body.declare(Type.INDEX, body.first_lane(index, "within")), step * (body.width - 1)
         span = self._source.scalar((expr, "reach"), abs(reach))
         low, high = (first, f"{first} + {span}") if reach > 0 else (f"{first} - {span}", first)
         inside = body.declare(Type.BOOL, f"{low} >= 0 && {high} < {size}")
-        body.line(f"if (!{inside} && {high} >= 0 && {low} < {size}) return false;")
+        body.give_up_if(f"!{inside} && {high} >= 0 && {low} < {size}")
         return inside
 
 

@@ -14,7 +14,7 @@ from clflow.ir.access import Write
 from clflow.ir.expr import Expr
 from clflow.ir.index import Variable
 
-_PLACE = "const idx piece, const idx y, const idx x, ELEMENT *tile"
+_PLACE = "const idx piece, idx y, const idx x, ELEMENT *tile"
 
 
 def _in_tile(body: Body, plane: int) -> str:
@@ -61,8 +61,8 @@ class TileFunctions:
 
     def define_many(self, nest: Nest, width: int) -> None:
         body = Body(self._source, self._bound, self._down, width)
-        Emitter(body, _IntoTile(body, rows=self._across)).stores(nest)
-        self._source.function("bool", "many", _PLACE, [*self._lines, *body.lines, "return true;"])
+        Emitter(body, _IntoTile(body, rows=self._across)).stretch(nest, "tile += PLANES * PITCH * 16;")
+        self._source.function("idx", "many", f"{_PLACE}, const idx last", [*self._lines, *body.lines])
         self._define_put("put_many", Body(self._source, self._bound, self._across, width))
 
     def _define_put(self, name: str, body: Body) -> None:

@@ -12,7 +12,7 @@ from clflow.compiler.nest import Digit, Nest
 from clflow.ir.expr import Expr
 from clflow.ir.index import Variable
 
-_PLACE = "const idx piece, const idx y, const idx x"
+_PLACE = "const idx piece, const idx y, idx x"
 
 
 def coordinates(source: Source, number: str, digits: Sequence[Digit]) -> tuple[list[str], dict[Expr, str], str]:
@@ -73,5 +73,5 @@ class RowFunctions:
 
     def define_many(self, nest: Nest, width: int, stream: bool, rows: Expr | None) -> None:
         body = Body(self._source, self._bound, self._lane, width)
-        lines = _statements(nest, body, Accesses(body, stream=stream, rows=rows))
-        self._source.function("bool", "many", _PLACE, [*self._lines, *lines, "return true;"])
+        Emitter(body, Accesses(body, stream=stream, rows=rows)).stretch(nest)
+        self._source.function("idx", "many", f"{_PLACE}, const idx last", [*self._lines, *body.lines])

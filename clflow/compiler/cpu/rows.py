@@ -86,7 +86,8 @@ def rows(nest: Nest, target: Target) -> Kernel:
     # A vector's arithmetic is written out even for a row that is too short to fill one.
     magnitude = nest.magnitude() * ceil_div(width, lane.extent)
     source = Source(target, nest.target.memory, most(pieces + batch, magnitude))
-    source.define(WIDTH=width)
+    # The search for a border is worth it only where single elements are dear.
+    source.define(WIDTH=width, MOST_BACK=width - 1 if nest.gathers else 0)
     (source.define_sizes if inside else source.define)(ROWS=inside.extent if inside else 1)
     source.define_sizes(BATCH=batch, PIECES=pieces, PIECE_LENGTH=length, ROW_LENGTH=lane.extent)
     functions = RowFunctions(source, lane, inside, piece, digits)
