@@ -167,6 +167,16 @@ class Accesses:
         for at in range(0, span * size, 64):
             body.line(f"PREFETCH((__global const uchar *)({pointer}) + {ahead} + {at});")
 
+    def _prefetch_lanes(self, run: _Run, addresses: Sequence[str]) -> None:
+        if self._scatters(run):
+            for address in addresses[::8]:
+                self._prefetch_around(run, address)
+            return
+        # Shrunk to a quarter, the RGB pixels of one vector lie in three lines.
+        wide = any(abs(roughly(factor)) * run.memory.itemsize > 2 for _, factor in self._body.split(run.index)[1])
+        for address in addresses[:15:5] if wide else addresses[::8]:
+            self._prefetch(run, address, 1)
+
     def _prefetch_around(self, run: _Run, pointer: str) -> None:
         """A warp works its way up or down the picture at a slant, which a core cannot foresee."""
         _, uneven, _ = self._body.split(run.index)
@@ -231,11 +241,8 @@ class Accesses:
                 room = self._all_have_room if self._scatters(run) else self._has_room
                 body.give_up_if(f"!({room(run, start + 3)})")
             pointer, offsets, addresses = self._lanes(run, start)
-            for address in addresses[::8] if offsets and start == next(iter(run.by_offset)) else ():
-                if self._scatters(run):
-                    self._prefetch_around(run, address)
-                else:
-                    self._prefetch(run, address, 1)
+            if offsets and start == next(iter(run.by_offset)):
+                self._prefetch_lanes(run, addresses)
             lanes = ", ".join(
                 f"*(__global const {body.source.loose(body.ctype(word, False))} *)({at})" for at in addresses
             )
