@@ -117,26 +117,32 @@ def cameras(device):
 def turns(device):
     table = Table(
         "A quarter turn before a resize",
-        "A photo of 3024x4032 to a shorter side of 768, through `await engine.run`; medians of 5 rounds.",
-        ["filter", "the resize alone, ms", "with the turn, ms", "times as long"],
+        "Photos of 3024x4032, more than the caches hold, through `await engine.run`; medians of 9 rounds.",
+        ["job", "the resize alone, ms", "with the turn, ms", "times as long"],
     )
-    photo, turn = noise((3024, 4032, 3), "uint8"), clflow.stages.Rotate(degrees=90)
+    photos, turn = noise((3, 3024, 4032, 3), "uint8"), clflow.stages.Rotate(degrees=90)
     filters = [(name, "opencv") for name in ("nearest", "linear", "area")] + [("linear", "pillow"), ("cubic", "pillow")]
+    to_planes = [clflow.stages.Cast(dtype="float32"), clflow.stages.ToLayout(layout="CHW")]
+    source = itertools.cycle(photos)
     with clflow.Engine(device) as engine:
-        for filter, convention in filters:
-            resize = clflow.stages.Resize(shorter_side=768, filter=filter, convention=convention)
-            ways = [
-                clflow.Pipeline(inputs={"x": clflow.Input(layout="HWC")}, stages=stages)
-                for stages in ([resize], [turn, resize])
-            ]
-            for way, seen in zip(ways, (photo, cv2.rotate(photo, cv2.ROTATE_90_CLOCKWISE))):
-                engine.prepare_sync(way, photo)
-                actual = engine.run_sync(way, photo)["output"]
-                check(filter, actual, RESIZE[convention](seen, *actual.shape[:2], filter))
-            rounds = [[run_seconds(engine, way, itertools.repeat(photo), 7) for way in ways] for _ in range(scaled(5))]
-            alone, turned = np.median(rounds, axis=0).tolist()
-            table.add(f"{filter}, {convention}", alone * 1e3, turned * 1e3, turned / alone)
-    table.at_most("a turn and a resize / the resize alone, worst case", max(row[3] for row in table.rows), 1.5)
+        for side, after, form in ((768, [], "bytes"), (1024, to_planes, "float32 planes")):
+            ratios = []
+            for filter, convention in filters:
+                resize = clflow.stages.Resize(shorter_side=side, filter=filter, convention=convention)
+                ways = [
+                    clflow.Pipeline(inputs={"x": clflow.Input(layout="HWC")}, stages=[*stages, *after])
+                    for stages in ([resize], [turn, resize])
+                ]
+                for way, seen in zip(ways, (photos[0], cv2.rotate(photos[0], cv2.ROTATE_90_CLOCKWISE))):
+                    engine.prepare_sync(way, photos[0])
+                    actual = engine.run_sync(way, photos[0])["output"]
+                    actual = actual.transpose(1, 2, 0) if after else actual
+                    check(filter, actual, RESIZE[convention](seen, *actual.shape[:2], filter).astype(actual.dtype))
+                rounds = [[run_seconds(engine, way, source, 5) for way in ways] for _ in range(scaled(9))]
+                alone, turned = np.median(rounds, axis=0).tolist()
+                ratios.append(turned / alone)
+                table.add(f"{filter}, {convention}, to {side} in {form}", alone * 1e3, turned * 1e3, ratios[-1])
+            table.at_most(f"a turn and a resize / the resize alone, {form}, worst case", max(ratios), 1.5)
     return table
 
 

@@ -33,8 +33,9 @@ _HEADLINES = {
     "camera_nv12 from 2160x3840 / OpenCV": "the same from 4K",
     "imagenet from 1080x1920 / Pillow and numpy": "`imagenet` from 1080p, times Pillow with numpy",
     "imagenet from 1080x1920 / torchvision v2": "the same, times torchvision",
-    "a turn and a resize / the resize alone, worst case": "the time of a quarter turn and a resize, against the resize "
-    "alone, worst filter",
+    "a turn and a resize / the resize alone, bytes, worst case": "the time of a quarter turn and a resize, against the "
+    "resize alone, worst filter",
+    "a turn and a resize / the resize alone, float32 planes, worst case": "the same into larger float32 planes",
     "pinned stream / transfers alone": "a stream of pinned 1080p frames, as a share of what the bus moves",
     "pinned stream / torch.compile on pinned streams": "the same, times torch.compile on four pinned streams",
     "ordinary arrays with copy=False / a plain torch.compile loop": "a stream of ordinary arrays with `copy=False`, "
@@ -160,6 +161,9 @@ def write(folder):
     results.sort(key=lambda result: result["kind"] == "cpu")
     heading = ["# Benchmark results", "Made from the JSON files here by `python -m benchmarks --report-only`."]
     (folder / "README.md").write_text("\n\n".join([*heading, *map(_section, results)]) + "\n", "utf-8")
+    # The manual tells of all the devices, and another folder may hold just one table.
+    if folder.resolve() != RESULTS.resolve():
+        return
     kinds = [list(group) for _, group in itertools.groupby(results, lambda result: result["kind"] == "cpu")]
     page, body = DOCS / "performance.md", "\n\n".join(map(_summary, kinds))
     page.write_text(_MARKS.sub(lambda found: f"{found[1]}\n{body}\n\n{found[2]}", page.read_text("utf-8")), "utf-8")

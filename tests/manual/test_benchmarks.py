@@ -37,6 +37,18 @@ def test_a_quick_run_fills_its_table(suite):
     assert "camera_nv12" in done.stdout and "  took " in done.stdout and "FAILED" not in done.stdout, done.stderr
 
 
+def test_results_in_another_folder_leave_the_manual_alone(tmp_path, monkeypatch):
+    from benchmarks import report
+
+    page = tmp_path / "performance.md"
+    page.write_text(text := "<!-- results -->\nkept\n<!-- end of results -->\n")
+    monkeypatch.setattr(report, "DOCS", tmp_path)
+    shutil.copy(next(report.RESULTS.glob("*.json")), tmp_path)
+    report.write(tmp_path)
+    assert "Permutes" in (tmp_path / "README.md").read_text("utf-8")
+    assert page.read_text() == text
+
+
 @pytest.mark.parametrize(("itemsize", "marked", "count"), [(1, [0, 31], 1), (1, [31, 32, 69], 3), (8, [3, 4, 5], 2)])
 def test_sectors_are_counted_once_each(itemsize, marked, count):
     from benchmarks.blits import sectors
