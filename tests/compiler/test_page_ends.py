@@ -91,3 +91,15 @@ def test_a_turned_batch_is_written_up_to_its_ends(eager, dtype, channels, layout
     expected = np.rot90(batch, -1, (1, 2))[:, rows][:, :, columns].transpose(["NHWC".index(axis) for axis in layout])
     actual = eager.run_sync(pipeline(stages, x={"layout": "NHWC"}), before_a_locked_page(batch))["output"]
     assert_same(actual, expected)
+
+
+@pytest.mark.parametrize("width", [5, 16, 31, 45, 59, 63])
+def test_a_resize_between_borders_that_fall_inside_a_vector(eager, width):
+    picture = noise((64, width * 2 + 1, 3), "uint8")
+    resize = {"op": "resize", "height": 32, "width": width}
+    for left in (0, 3, 16, 21):
+        border = {"op": "pad", "axes": {"W": [left, 90 - width - left]}, "fill": 114}
+        actual = eager.run_sync(pipeline([resize, border], x={"layout": "HWC"}), before_a_locked_page(picture))
+        margins = [(0, 0), border["axes"]["W"], (0, 0)]
+        expected = np.pad(pictures.opencv_resize(picture, 32, width), margins, constant_values=114)
+        assert_close(actual["output"], expected, OPENCV_SLACK, left)

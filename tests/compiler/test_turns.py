@@ -7,9 +7,11 @@ import pyopencl.array as cl_array
 import pytest
 
 from clflow.compiler.cpu import turns
+from clflow.compiler.target import Tuning
 from tests.support import pictures, reference
 from tests.support.common import assert_same, engine_with, noise, pipeline
 from tests.support.pictures import OPENCV_SLACK, assert_close
+from tests.support.skeleton_cases import forced_facts
 
 pytestmark = pytest.mark.pocl
 
@@ -18,9 +20,9 @@ PLANES = {"op": "to_layout", "layout": "CHW"}
 SCALE = {"op": "normalize", "scale": 0.25, "mean": [1, 2, 3], "std": [4, 2, 8]}
 BORDER = {"op": "pad", "axes": {"H": [3, 18], "W": [21, 2]}, "fill": 9}
 FACTS = {
-    "one shape": {"specialise_after": 0, "specialise_from": 0},
-    "all sizes": {"specialise_after": 1 << 30},
-    "no vectors": {"specialise_after": 0, "specialise_from": 0, "vectors": False},
+    "one shape": forced_facts("cpu"),
+    "all sizes": forced_facts("cpu") | {"specialise_after": 1 << 30},
+    "no vectors": forced_facts("cpu") | {"vectors": False},
 }
 
 
@@ -34,7 +36,7 @@ def cpu(request):
         general.update([target.general] if kernel else [])
         return kernel
 
-    with mock.patch.object(turns, "turns", noting), engine_with(FACTS[request.param] | {"kind": "cpu"}) as engine:
+    with mock.patch.object(turns, "turns", noting), engine_with(FACTS[request.param]) as engine:
         yield engine
     assert (request.param == "all sizes") in general
 
@@ -79,9 +81,8 @@ def test_a_target_with_gaps_keeps_what_is_in_them(cpu):
     assert_same(target.get(), expected)
 
 
-@pytest.mark.parametrize("tile_bytes", [1, 5000])
-def test_sides_longer_than_a_tile_has_room_for(monkeypatch, tile_bytes):
-    monkeypatch.setattr(turns, "_TILE_BYTES", tile_bytes)
-    x = noise((301, 517, 3), "uint8")
-    with engine_with(FACTS["one shape"] | {"kind": "cpu"}) as engine:
+@pytest.mark.parametrize("block_bytes", [1, Tuning.block_bytes], ids=["one square", "full size"])
+def test_the_smallest_tile_and_the_largest(block_bytes):
+    x = noise((531, 1517, 3), "uint8")
+    with engine_with({"specialise_after": 0, "tuning": Tuning(block_bytes=block_bytes)}) as engine:
         assert_same(engine.run_sync(on_pictures(TURN), x)["output"], np.rot90(x, -1))

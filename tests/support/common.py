@@ -10,6 +10,7 @@ import pyopencl as cl
 import pyopencl.array as cla
 
 import clflow
+from clflow.compiler.target import Tuning
 from clflow.runtime.opencl import devices
 from clflow.runtime.opencl.memory import image_format
 
@@ -27,7 +28,14 @@ def engine_with(facts, **options):
     kernels of large ones.
     """
     real = devices.target_of
-    with mock.patch.object(devices, "target_of", lambda device: dataclasses.replace(real(device), **facts)):
+
+    def target_of(device):
+        target = real(device)
+        # A GPU would set a CPU's whole tile aside for each of its many threads.
+        small = {"tuning": Tuning(block_bytes=4096)} if (target.kind, facts.get("kind")) == ("gpu", "cpu") else {}
+        return dataclasses.replace(target, **small | facts)
+
+    with mock.patch.object(devices, "target_of", target_of):
         return clflow.Engine(**options).__enter__()
 
 

@@ -23,8 +23,8 @@ from clflow.ir.tensor import ceil_div
 from clflow.ir.types import BITS
 
 _SIDE = 16
-# A tile stays in a core's second cache.
-_TILE_BYTES = 256 << 10
+# A tile stays in a core's second cache, and fits any thread's stack.
+_MOST_TILE_BYTES = 256 << 10
 # The least that it writes to a row of the target. The rest of its room goes to long runs through the source.
 _RUN_BYTES = 96
 # Enough tiles to share among the cores.
@@ -89,7 +89,8 @@ def turns(nest: Nest, target: Target) -> Kernel | None:
     type = kept[0].type
     # A spare place in each row of squares keeps the rows out of each other's places in the cache.
     square_size = len(kept) * (_SIDE + 1) * _SIDE
-    room = max(_TILE_BYTES // (square_size * type.dtype.itemsize), 1)
+    tile_bytes = min(4 * target.tuning.block_bytes, _MOST_TILE_BYTES)
+    room = max(tile_bytes // (square_size * type.dtype.itemsize), 1)
     bands, strips = _tile_sides(nest, room)
     band, strip = (ix.variable(ceil_div(loop.extent, _SIDE * each)) for loop, each in ((down, bands), (across, strips)))
     digits = [(loop, loop.extent) for loop in (band, strip, *others)]
