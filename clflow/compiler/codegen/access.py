@@ -6,15 +6,15 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from clflow.compiler.codegen.body import Body
+from clflow.compiler.codegen.prefetches import Ahead, scatters
 from clflow.compiler.codegen.spelling import ELEMENTS, WORDS
-from clflow.compiler.growth import drift, growth
+from clflow.compiler.growth import growth
 from clflow.compiler.nest import alignment
 from clflow.ir import index as ix
 from clflow.ir.access import Access, Read, Write
-from clflow.ir.expr import Expr, walk
+from clflow.ir.expr import Expr
 from clflow.ir.index import Index
 from clflow.ir.memory import Memory
-from clflow.ir.ops import Op
 from clflow.ir.sizes import either, is_known, least, most, never_above, roughly, same
 from clflow.ir.types import BITS, Type
 
@@ -23,8 +23,6 @@ E = TypeVar("E", bound=Expr)
 
 # A CPU vector whose elements are at most this far apart is loaded whole and shuffled, not gathered.
 _NEAR = 8
-_AHEAD_BYTES = 2048
-_AHEAD_ROWS = 8
 
 
 def grouped(exprs: Iterable[E], key: Callable[[E], K]) -> dict[K, list[E]]:
@@ -39,7 +37,7 @@ class _Run:
 
     def __init__(self, accesses: Sequence[Access]) -> None:
         self.by_offset = {at.offset.constant: at for at in sorted(accesses, key=lambda at: at.offset.constant)}
-        self.memory, self.index = accesses[0].memory, accesses[0].offset
+        self.first, self.memory, self.index = accesses[0], accesses[0].memory, accesses[0].offset
         self.ctype = ELEMENTS[self.memory.itemsize]
 
     def at(self, constant: int) -> Index:
@@ -70,11 +68,10 @@ def _word_around(run: _Run, offsets: Sequence[int], step: int) -> tuple[int, int
 
 
 class Accesses:
-    """The options are to `join` neighbours into aligned words, to `stream` stores past the cache, and to prefetch
-    for the next turn of the loop `rows`."""
+    """The options are to `join` neighbours into aligned words, to `stream` stores past the cache, and to prefetch."""
 
-    def __init__(self, body: Body, *, join: bool = False, stream: bool = False, rows: Expr | None = None) -> None:
-        self._body, self._join, self._stream, self._rows = body, join, stream, rows
+    def __init__(self, body: Body, *, join: bool = False, stream: bool = False, ahead: Ahead | None = None) -> None:
+        self._body, self._join, self._stream, self._ahead = body, join, stream, ahead or Ahead()
         self._shared: dict[tuple[Memory, Index], str] = {}
 
     def share_pointers(self, loads: Sequence[Read]) -> None:
@@ -133,7 +130,7 @@ class Accesses:
             vector, start = body.ctype(word, True), first + min(step * (width - 1), 0)
             span = (max(together) - first) // count + abs(apart) * (width - 1) + 1
             pointer = body.declare(f"__global {run.ctype} *", self._address(run.memory, run.at(start)))
-            self._prefetch(run, pointer, span * count if step > 0 else 0)
+            self._ahead.of_span(body, run.first, pointer, span * count if step > 0 else 0)
             starts = [min(at, span - width) for at in range(0, span, width)]
             chunks = [
                 body.declare(vector, f"*(__global const {body.source.loose(vector)} *)({pointer} + {at * count})")
@@ -148,43 +145,6 @@ class Accesses:
                     words[number] = self._shuffled(vector, picks)
                 text = f"convert_{body.ctype(load.type, True)}({words[number]} >> {part * size * 8})"
                 body.names[load] = body.declare(load.type, text, True) if count > 1 else words[number]
-
-    def _prefetch(self, run: _Run, pointer: str, span: int) -> None:
-        """Ask for what will be read later in the place of these `span` elements."""
-        body, size = self._body, run.memory.itemsize
-        even = ix.linear(body.split(run.index)[0])
-        if not run.memory.holds_tensor:
-            return
-        if self._stream:
-            # The work on each line would leave a core too few of them in flight.
-            ahead = str(_AHEAD_BYTES)
-        elif self._rows is not None:
-            # A core cannot foresee which row a resize takes next.
-            rows = most(least(drift(even, self._rows) * size, 1 << 30), -1 << 30)
-            ahead = body.source.scalar((run.memory, even.terms, "ahead"), rows)
-        else:
-            return
-        for at in range(0, span * size, 64):
-            body.line(f"PREFETCH((__global const uchar *)({pointer}) + {ahead} + {at});")
-
-    def _prefetch_lanes(self, run: _Run, addresses: Sequence[str]) -> None:
-        if self._scatters(run):
-            for address in addresses[::8]:
-                self._prefetch_around(run, address)
-            return
-        # Shrunk to a quarter, the RGB pixels of one vector lie in three lines.
-        wide = any(abs(roughly(factor)) * run.memory.itemsize > 2 for _, factor in self._body.split(run.index)[1])
-        for address in addresses[:15:5] if wide else addresses[::8]:
-            self._prefetch(run, address, 1)
-
-    def _prefetch_around(self, run: _Run, pointer: str) -> None:
-        """A warp works its way up or down the picture at a slant, which a core cannot foresee."""
-        _, uneven, _ = self._body.split(run.index)
-        if len(uneven) > 1 and run.memory.holds_tensor:
-            pitch = max((factor for _, factor in uneven), key=lambda factor: abs(roughly(factor)))
-            rows = most(least(pitch * _AHEAD_ROWS, 1 << 30), -1 << 30)
-            apart = self._body.source.scalar((run.memory, uneven, "around"), rows)
-            self._body.line(f"PREFETCH({pointer} + {apart}); PREFETCH({pointer} - {apart});")
 
     def _shuffled(self, vector: str, picks: Sequence[tuple[str, int]]) -> str:
         """A vector whose lanes are these lanes of other vectors, taking in one of those at a time."""
@@ -238,11 +198,11 @@ class Accesses:
             piece, word = [left.pop(start + at) for at in range(count)], BITS.get(size * count, Type.U32)
             if count == 3:
                 # An RGB pixel is fetched with the byte after it, so lanes near the buffer's end go singly.
-                room = self._all_have_room if self._scatters(run) else self._has_room
+                room = self._all_have_room if scatters(body, run.first) else self._has_room
                 body.give_up_if(f"!({room(run, start + 3)})")
             pointer, offsets, addresses = self._lanes(run, start)
             if offsets and start == next(iter(run.by_offset)):
-                self._prefetch_lanes(run, addresses)
+                self._ahead.of_lanes(body, run.first, addresses)
             lanes = ", ".join(
                 f"*(__global const {body.source.loose(body.ctype(word, False))} *)({at})" for at in addresses
             )
@@ -258,10 +218,6 @@ class Accesses:
                 text = f"convert_{body.ctype(load.type, True)}({words} >> {at * size * 8})"
                 body.names[load] = body.declare(load.type, text, True) if word != load.type else words
 
-    def _scatters(self, run: _Run) -> bool:
-        """Whether the lanes' places are worked out from data, so that nothing is known of how they lie."""
-        return any(expr.op is Op.POSITION and self._body.varies(expr) for expr in walk([run.index]))
-
     def _are_near(self, run: _Run, start: int, count: int) -> str | None:
         """The condition under which 16 bytes hold what four lanes want, or None if they never could."""
         body = self._body
@@ -270,7 +226,7 @@ class Accesses:
         forwards = never_above(0, ix.linear(uneven).low)
         if not (plain and forwards) or body.lane is None:
             return None
-        if self._scatters(run):
+        if scatters(body, run.first):
             return None
         apart = growth(ix.linear(uneven), body.lane, 3)
         spare = 0 if apart is None else 17 - apart - count
@@ -356,6 +312,7 @@ class Accesses:
                 continue
             parts = [body.declare(vector, body.name(left.pop(start + k).args[-1], True)) for k in range(step)]
             address = self._address(run.memory, run.at(start))
+            self._ahead.of_store(body, address)
             for at, value in enumerate(self._interleaved(vector, parts)):
                 if self._stream and start % width == 0:
                     body.line(f"STREAM({value}, (__global {vector} *){address} + {at});")

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from clflow.compiler.codegen.access import Accesses
 from clflow.compiler.codegen.body import Body
 from clflow.compiler.codegen.emit import Emitter
+from clflow.compiler.codegen.prefetches import Ahead
 from clflow.compiler.codegen.source import Source
 from clflow.compiler.codegen.units import coordinates
 from clflow.compiler.nest import Digit, Nest
@@ -26,17 +27,6 @@ class _IntoTile(Accesses):
         body = self._body
         for plane, store in enumerate(stores):
             body.line(f"{_in_tile(body, plane)} = {body.name(store.values[0], body.lane is not None)};")
-
-
-class _FromTile(Accesses):
-    def store(self, stores: Sequence[Write]) -> None:
-        """The runs are too short for a core to foresee the next, so each asks for the one a square below it."""
-        body, first = self._body, stores[0]
-        if self._rows is not None:
-            below = body.source.scalar("below", first.offset.stride(self._rows) * 16)
-            for store in {(store.offset.terms, store.offset.constant // 16): store for store in stores}.values():
-                body.line(f"PREFETCH({self._address(store.memory, store.offset)} + {below});")
-        super().store(stores)
 
 
 class TileFunctions:
@@ -61,11 +51,13 @@ class TileFunctions:
 
     def define_many(self, nest: Nest, width: int) -> None:
         body = Body(self._source, self._bound, self._down, width)
-        Emitter(body, _IntoTile(body, rows=self._across)).stretch(nest, "tile += PLANES * PITCH * 16;")
+        Emitter(body, _IntoTile(body, ahead=Ahead(rows=self._across))).stretch(nest, "tile += PLANES * PITCH * 16;")
         self._source.function("idx", "many", f"{_PLACE}, const idx last", [*self._lines, *body.lines])
         self._define_put("put_many", Body(self._source, self._bound, self._across, width))
 
     def _define_put(self, name: str, body: Body) -> None:
         body.names.update({value: f"({_in_tile(body, plane)})" for plane, value in enumerate(self._kept)})
-        Emitter(body, _FromTile(body, rows=self._down if body.lane else None)).stores(self._nest)
+        # The runs are too short for a core to foresee the next, so each asks for the one a square below it.
+        below = Ahead(written=self._nest.target.offset.stride(self._down) * 16)
+        Emitter(body, Accesses(body, ahead=below)).stores(self._nest)
         self._source.function("void", name, _PLACE, [*self._lines, *body.lines])

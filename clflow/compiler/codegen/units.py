@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from clflow.compiler.codegen.access import Accesses
 from clflow.compiler.codegen.body import Body
 from clflow.compiler.codegen.emit import Emitter
+from clflow.compiler.codegen.prefetches import Ahead
 from clflow.compiler.codegen.source import Source
 from clflow.compiler.nest import Digit, Nest
 from clflow.ir.expr import Expr
@@ -71,7 +72,7 @@ class RowFunctions:
         lines = _statements(nest, Body(self._source, self._bound))
         self._source.function("void", "one", _PLACE, [*self._lines, *lines])
 
-    def define_many(self, nest: Nest, width: int, stream: bool, rows: Expr | None) -> None:
+    def define_many(self, nest: Nest, width: int, stream: bool, ahead: Ahead) -> None:
         body = Body(self._source, self._bound, self._lane, width)
-        Emitter(body, Accesses(body, stream=stream, rows=rows)).stretch(nest)
+        Emitter(body, Accesses(body, stream=stream, ahead=ahead)).stretch(nest)
         self._source.function("idx", "many", f"{_PLACE}, const idx last", [*self._lines, *body.lines])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from clflow.compiler import passes
+from clflow.compiler.codegen.prefetches import Ahead
 from clflow.compiler.codegen.source import Source
 from clflow.compiler.codegen.units import RowFunctions
 from clflow.compiler.kernel import Kernel
@@ -70,6 +71,17 @@ def _patch_rows(nest: Nest) -> Variable | None:
     return nest.loops[1] if small else None
 
 
+def _ahead(nest: Nest, streams: bool, in_patches: bool) -> Ahead:
+    if streams:
+        # The work on each line would leave a core too few of them in flight.
+        return Ahead(read_bytes=2048)
+    # A core cannot foresee which row a resize takes next, nor follow all the short rows and planes of a patch.
+    written = 4096 // nest.target.memory.itemsize if in_patches else None
+    if nest.gathers and len(nest.loops) > 1:
+        return Ahead(rows=nest.loops[1], written=written)
+    return Ahead(read_bytes=128 * in_patches, written=written)
+
+
 def rows(nest: Nest, target: Target) -> Kernel:
     nest = _sharing_taps(nest) if target.vectors else nest
     lane, width = nest.loops[0], vector_width(nest) if target.vectors else 1
@@ -93,6 +105,7 @@ def rows(nest: Nest, target: Target) -> Kernel:
     functions = RowFunctions(source, lane, inside, piece, digits)
     functions.define_one(passes.run(passes.FOR_ITEMS if nest.uses_images else passes.FOR_ELEMENTS, nest))
     if width > 1:
-        down = nest.loops[1] if nest.gathers and len(nest.loops) > 1 else None
-        functions.define_many(passes.run(passes.FOR_VECTORS, nest), width, _streams(nest, target, width), down)
+        streams = _streams(nest, target, width)
+        ahead = _ahead(nest, streams, inside is not None)
+        functions.define_many(passes.run(passes.FOR_VECTORS, nest), width, streams, ahead)
     return source.finish("rows", ceil_div(pieces, batch), 1)
