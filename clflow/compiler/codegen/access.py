@@ -203,9 +203,9 @@ class Accesses:
             pointer, offsets, addresses = self._lanes(run, start)
             if offsets and start == next(iter(run.by_offset)):
                 self._ahead.of_lanes(body, run.first, addresses)
-            lanes = ", ".join(
-                f"*(__global const {body.source.loose(body.ctype(word, False))} *)({at})" for at in addresses
-            )
+            # Volatile, or a compiler may join them into a gather instruction, which is slower on many processors.
+            type = f"__global const volatile {body.source.loose(body.ctype(word, False))}"
+            lanes = ", ".join(f"*({type} *)({at})" for at in addresses)
             text = f"({body.ctype(word, True)})({lanes})"
             if near := self._are_near(run, start, count):
                 body.source.include("windows")
