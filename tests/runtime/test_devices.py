@@ -36,7 +36,7 @@ def test_each_way_of_naming_a_device(usable, monkeypatch):
     assert chosen() == usable[0].cl_device
     for device in usable:
         assert chosen(device) == chosen(device.index) == chosen(device.cl_device) == device.cl_device
-        assert chosen(device.platform[1:].upper()).platform == device.cl_device.platform
+        assert chosen(device.platform[1:].upper()).platform.name == device.platform
         assert chosen(device.kind) == next(each for each in usable if each.kind == device.kind).cl_device
         platform = device.cl_device.platform
         place = f"{devices.platforms().index(platform)}:{platform.get_devices().index(device.cl_device)}"
@@ -246,7 +246,10 @@ def test_a_pocl_that_would_abort_is_passed_over(usable, tmp_path):
             print(True)
     """
     output = run_script(source, environment)
-    assert output.count("apt install gcc") == 2 and "no usable OpenCL device" in output and output.endswith("True")
+    pocls = sum("Portable" in device.platform for device in usable)
+    assert (
+        output.count("apt install gcc") == 1 + pocls and "no usable OpenCL device" in output and output.endswith("True")
+    )
 
 
 def test_presets_give_the_same_bytes_on_rusticl(usable):
