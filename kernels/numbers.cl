@@ -51,9 +51,14 @@
     INLINE float##N root##N(float##N x) { return sqrt(x); }
 #else
 // OpenCL lets a quotient be 2.5 ulp off. One step on the exact remainder mends that.
+// A tiny dividend is scaled up for it, or the remainder would underflow.
 #define DIVIDE(N)                                                                          \
     INLINE float##N divide##N(float##N x, float##N d) {                                    \
-        const float##N rough = x / d, better = fma(fma(-rough, d, x), 1.0f / d, rough);    \
+        const float##N rough = x / d, one = (float##N)(1.0f);                              \
+        const float##N up = fabs(x) < 0x1p-64f ? one * 0x1p64f : one;                      \
+        const float##N down = fabs(x) < 0x1p-64f ? one * 0x1p-64f : one;                   \
+        const float##N step = fma(-rough, d * up, x * up) * (1.0f / d);                    \
+        const float##N better = fma(step, down, rough);                                    \
         return fabs(better) < INFINITY && fabs(rough) > 0x1p-100f ? better : rough;        \
     }
 // A root r is right if r * (the float below) < x <= r * (the float above). Tiny numbers are scaled up for that test.

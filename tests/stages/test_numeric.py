@@ -5,9 +5,11 @@ import numpy as np
 import pytest
 
 from clflow import InputError
+from clflow.runtime.opencl import devices
 from tests.support import reference
 from tests.support.common import assert_same, engine_with, noise, pipeline
 
+OWN_AND_MENDED = pytest.mark.parametrize("facts", [{}, {"exact_division": False}], ids=["own", "mended"])
 DTYPES = [
     "bool",
     "uint8",
@@ -102,11 +104,28 @@ def test_normalize_per_channel(engine, layout):
 
 
 @pytest.mark.pocl
-def test_division_is_correctly_rounded(vectors):
+@OWN_AND_MENDED
+def test_division_and_roots_are_correctly_rounded(facts):
     x = np.concatenate([noise((50_000,)), np.float32([0, -0.0, np.inf, -np.inf, 3e38, 1e-30])])
-    for std in (0.229, 3, 1e-3, 255, -0.7):
-        stage = {"op": "normalize", "std": std}
-        assert_same(vectors.run_sync(pipeline([stage]), x)["output"], reference.chain([stage], x), std)
+    with engine_with({"specialise_from": 0, "specialise_after": 0, **facts}) as engine:
+        for std in (0.229, 3, 1e-3, 255, -0.7):
+            stage = {"op": "normalize", "std": std}
+            assert_same(engine.run_sync(pipeline([stage]), x)["output"], reference.chain([stage], x), std)
+        assert_same(
+            engine.run_sync(pipeline([{"op": "map", "expression": "sqrt(x)"}]), abs(x))["output"], np.sqrt(abs(x))
+        )
+
+
+@pytest.mark.pocl
+@OWN_AND_MENDED
+def test_division_is_exact_over_all_exponents(facts):
+    a, b = np.random.default_rng(0).integers(0, 0x7F800000, (2, 200_003), "uint32").view("float32")
+    with engine_with({"specialise_from": 0, "specialise_after": 0, **facts}) as engine:
+        result = engine.run_sync(pipeline([{"op": "map", "expression": "a / b"}], a={}, b={}), {"a": a, "b": b})
+        native = not facts and devices.target_of(engine.queue.device).exact_division
+    with np.errstate(all="ignore"):
+        promised = native | np.all([(part > 1e-30) & (part < 1e30) for part in (b, a / b)], axis=0)
+        assert_same(result["output"][promised], (a / b)[promised])
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int8", "uint16", "int16"])

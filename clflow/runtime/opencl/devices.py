@@ -199,6 +199,17 @@ def choose(choice: Any, within: Sequence[cl.Device] | None = None, taken: Sequen
     raise DeviceError("\n".join(["no usable OpenCL device was found.", *reasons, drivers.install_advice()]))
 
 
+def _is_intel_cpu(device: cl.Device) -> bool:
+    return _kind(device) == "cpu" and bool(device.platform.name.startswith("Intel"))
+
+
+def _divides_exactly(device: cl.Device) -> bool:
+    """Whether it takes the build option for correctly rounded quotients and roots."""
+    # Intel's CPU runtime takes it without saying so. Its versions start with a year; those before 2026 are untried.
+    unsaid = _is_intel_cpu(device) and re.match(r"20(2[6-9]|[3-9]\d)\.", device.driver_version)
+    return bool(unsaid or device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT)
+
+
 def target_of(device: cl.Device) -> Target:
     cpu = _kind(device) == "cpu"
     images, simulated = bool(device.image_support), _is_simulated(device)
@@ -211,9 +222,9 @@ def target_of(device: cl.Device) -> Target:
         max_allocation=device.max_mem_alloc_size,
         max_image=(device.image2d_max_width, device.image2d_max_height) if images else (0, 0),
         doubles="cl_khr_fp64" in device.extensions,
-        exact_division=bool(device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
+        exact_division=_divides_exactly(device),
         # Others offer the built-in too, but cannot translate it: Rusticl then ends the process.
-        prefetch=cpu and (_is_pocl(device) or device.platform.name.startswith("Intel")),
+        prefetch=(cpu and _is_pocl(device)) or _is_intel_cpu(device),
         # Mesa takes vectors apart again, and then needs minutes to compile them.
         vectors=device.platform.name != "rusticl" and _trial(device).vectors,
         # Oclgrind cannot run some of what its optimiser emits: funnel shifts, and marks on restricted pointers.
