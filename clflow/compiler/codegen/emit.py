@@ -203,6 +203,9 @@ class Emitter:
                 return "".join(tests) + args[-1]
         if expr.type is Type.F64 and expr.op in spelling.OF_DOUBLES:
             return spelling.OF_DOUBLES[expr.op].format(*args)
+        if expr.type is Type.F32 and width in ("8", "16") and expr.op in spelling.OF_WIDE_FLOATS:
+            source.include("instructions")
+            return spelling.OF_WIDE_FLOATS[expr.op].format(*args, N=width)
         source.provide(expr.op, width)
         return spelling.TEMPLATES[expr.op].format(*args, T=ctype, N=width)
 

@@ -66,6 +66,8 @@ TEMPLATES = {
 }
 # In doubles, these are correctly rounded as they stand.
 OF_DOUBLES = {Op.DIVIDE: "{0} / {1}", Op.SQRT: "sqrt({0})"}
+# For wide vectors of float32, from instructions.cl.
+OF_WIDE_FLOATS = {Op.FMA: "FMA{N}({0}, {1}, {2})", Op.FLOOR: "FLOOR{N}({0})", Op.RINT: "RINT{N}({0})"}
 # The macros of numbers.cl that define what an op calls.
 HELPERS = {
     Op.DIVIDE: ["DIVIDE"],
