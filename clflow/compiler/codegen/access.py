@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from clflow.compiler.codegen.body import Body
+from clflow.compiler.codegen.body import Body, Wide
 from clflow.compiler.codegen.prefetches import Ahead, scatters
 from clflow.compiler.codegen.spelling import ELEMENTS, WORDS
 from clflow.compiler.growth import growth
@@ -143,8 +143,19 @@ class Accesses:
                     places = [number + apart * lane for lane in range(width)]
                     picks = [(chunks[at // width], at - starts[at // width]) for at in places]
                     words[number] = self._shuffled(vector, picks)
-                text = f"convert_{body.ctype(load.type, True)}({words[number]} >> {part * size * 8})"
-                body.names[load] = body.declare(load.type, text, True) if count > 1 else words[number]
+                self._take(load, words[number], word, part)
+
+    def _take(self, load: Access, words: str, word: Type, part: int) -> None:
+        """Name a load whose lanes are one part of each of these words."""
+        body, bits = self._body, load.memory.itemsize * 8
+        if word is load.type:
+            body.names[load] = words
+            return
+        body.names[load] = body.declare(
+            load.type, f"convert_{body.ctype(load.type, True)}({words} >> {part * bits})", True
+        )
+        wide = f"convert_{body.ctype(Type.I32, True)}({words}) >> {part * bits} & {(1 << bits) - 1}"
+        body.names[Wide(load)] = body.declare(Type.I32, wide, True)
 
     def _shuffled(self, vector: str, picks: Sequence[tuple[str, int]]) -> str:
         """A vector whose lanes are these lanes of other vectors, taking in one of those at a time."""
@@ -215,8 +226,7 @@ class Accesses:
                 word, text = Type.U32, f"WINDOWS && {near} ? {picked} : convert_uint16({text})"
             words = body.declare(word, text, True)
             for at, load in enumerate(piece):
-                text = f"convert_{body.ctype(load.type, True)}({words} >> {at * size * 8})"
-                body.names[load] = body.declare(load.type, text, True) if word != load.type else words
+                self._take(load, words, word, at)
 
     def _are_near(self, run: _Run, start: int, count: int) -> str | None:
         """The condition under which 16 bytes hold what four lanes want, or None if they never could."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 from clflow.compiler.codegen.source import Source
 from clflow.ir.expr import Expr
@@ -12,6 +13,16 @@ from clflow.ir.index import Index, Terms
 from clflow.ir.sizes import roughly
 from clflow.ir.types import Type
 from clflow.util.gil import breathe
+
+
+@dataclass(frozen=True)
+class Wide:
+    """The key for a second name of a vector of small elements: in 32-bit lanes, as they were taken out of words.
+
+    Arithmetic starts from that one. A compiler would pack the lanes, only to spread them again.
+    """
+
+    expr: Expr
 
 
 class Body:

@@ -7,7 +7,7 @@ from typing import cast
 
 from clflow.compiler.codegen import spelling
 from clflow.compiler.codegen.access import Accesses, grouped
-from clflow.compiler.codegen.body import Body
+from clflow.compiler.codegen.body import Body, Wide
 from clflow.compiler.nest import Nest
 from clflow.ir import index as ix
 from clflow.ir import values
@@ -198,9 +198,12 @@ class Emitter:
             case Lane():
                 return f"{args[0]}.s{expr.number}"
             case Expr(op=Op.CHOOSE):
-                mask = f"convert_{body.ctype(SIGNED[expr.type.dtype.itemsize], True)}" if vector else ""
-                tests = [f"{mask}({args[0]} == {at}) ? {option} : " for at, option in enumerate(args[1:-1])]
-                return "".join(tests) + args[-1]
+                if all(Wide(option) in body.names for option in expr.args[1:]):
+                    wide = self._choice(Type.I32, True, args[0], [body.names[Wide(each)] for each in expr.args[1:]])
+                    body.names[Wide(expr)] = body.declare(Type.I32, wide, True)
+                return self._choice(expr.type, vector, args[0], args[1:])
+            case Expr(op=Op.CONVERT) if expr.type.dtype.itemsize >= 4:
+                args = [body.names.get(Wide(expr.args[0]), args[0])]
         if expr.type is Type.F64 and expr.op in spelling.OF_DOUBLES:
             return spelling.OF_DOUBLES[expr.op].format(*args)
         if expr.type is Type.F32 and width in ("8", "16") and expr.op in spelling.OF_WIDE_FLOATS:
@@ -208,6 +211,12 @@ class Emitter:
             return spelling.OF_WIDE_FLOATS[expr.op].format(*args, N=width)
         source.provide(expr.op, width)
         return spelling.TEMPLATES[expr.op].format(*args, T=ctype, N=width)
+
+    def _choice(self, type: Type, vector: bool, number: str, options: Sequence[str]) -> str:
+        mask = f"convert_{self._body.ctype(SIGNED[type.dtype.itemsize], True)}" if vector else ""
+        return (
+            "".join(f"{mask}({number} == {at}) ? {option} : " for at, option in enumerate(options[:-1])) + options[-1]
+        )
 
     def _division(self, expr: Division, dividend: str, width: str) -> str:
         divisor, key, source = expr.divisor, (expr.index, expr.divisor, expr.baked), self._source
