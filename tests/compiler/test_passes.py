@@ -97,6 +97,19 @@ def test_pair_chroma_reads_two_neighbours_in_place_of_two_halves():
     assert len({read.offset.terms for read in after(passes.pair_chroma, nest_of([6], value)).reads}) == 1
 
 
+@pytest.mark.parametrize(("before", "size", "tests"), [(4, 60, 1), (0, 60, 1), (3, 60, 2), (4, 59, 2), (-5, 40, 2)])
+def test_join_borders_tests_a_pair_once_unless_a_border_parts_it(before, size, tests):
+    def value(i):
+        inside = (values.within(i * 2 + k - before, size) for k in (0, 1))
+        return values.add(
+            *(values.select(own, values.literal(1 + k, Type.U8), padded(i)) for k, own in enumerate(inside))
+        )
+
+    nest = nest_of([40], value)
+    assert ops(nest).count(Op.WITHIN) == 2
+    assert ops(after(passes.join_borders, nest)).count(Op.WITHIN) == tests
+
+
 @pytest.mark.parametrize("last", [passes.FOR_ITEMS, passes.FOR_ELEMENTS, passes.FOR_VECTORS])
 def test_random_nests_store_the_same_after_every_pass(last):
     rng = np.random.default_rng(0)
