@@ -15,13 +15,15 @@ def losses(device):
     table = Table(
         "Where clflow loses",
         "Host to host, from ordinary arrays. The first call is in a new process with an empty driver cache, and "
-        "counts the import, opening the device and the build. Transposes are float32, against the better of numpy "
-        "and `cv2.transpose`.",
+        "counts the import, opening the device and the build. Transposes are float32, after `prepare`, against the "
+        "better of numpy and `cv2.transpose`.",
         ["job", "clflow, ms", "on the host, ms", "times the host"],
     )
     with clflow.Engine(device) as engine:
         for case in cases.LONE_TRANSPOSES:
             x, out, transpose = noise(case.shape, case.dtype), np.empty(case.shape, case.dtype), case.pipeline()
+            # Or the timed runs would share the cores with the build of this shape's own plan.
+            engine.prepare_sync(transpose, x)
             check("transpose", engine.run_sync(transpose, x)["output"], x.T.copy())
             ways = [lambda: np.copyto(out, x.T), lambda: cv2.transpose(x, out)]  # noqa: B023
             ours = run_seconds(engine, transpose, itertools.repeat(x), 50)
