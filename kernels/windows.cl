@@ -24,11 +24,10 @@ typedef struct {
     uint16 picks;
 } Windows;
 
-INLINE Windows windows_at(const uint16 offsets) {
-    const uint16 picks = (offsets - offsets.s000044448888cccc) * 0x01010101u + 0x03020100u;
-    const Windows found = {{offsets.s0, offsets.s4, offsets.s8, offsets.sc}, picks};
-    return found;
-}
+// An initializer, since Oclgrind cannot run a function that returns a struct.
+#define WINDOWS_AT(offsets)                                    \
+    {{(offsets).s0, (offsets).s4, (offsets).s8, (offsets).sc}, \
+     ((offsets) - (offsets).s000044448888cccc) * 0x01010101u + 0x03020100u}
 
 INLINE uint8 pick_eight(__global const uchar *low, __global const uchar *high, const uint8 picks) {
     const uint8 words = (uint8)(*(__global const window *)low, *(__global const window *)high);

@@ -221,7 +221,7 @@ class Accesses:
             if near := self._are_near(run, start, count):
                 body.source.include("windows")
                 if (key := ("windows", offsets)) not in body.names:
-                    body.names[key] = body.declare("Windows", f"windows_at({offsets})")
+                    body.names[key] = body.declare("Windows", f"WINDOWS_AT({offsets})")
                 picked = f"pick_words({pointer}, {body.names[key]})"
                 word, text = Type.U32, f"WINDOWS && {near} ? {picked} : convert_uint16({text})"
             words = body.declare(word, text, True)
