@@ -6,6 +6,7 @@ import pytest
 import clflow
 from clflow import InputError
 from clflow.engine import executors_of
+from clflow.runtime.memory import shared_copies
 from clflow.runtime.opencl import private
 from tests.support import exactness, pictures
 from tests.support.common import assert_same, engine_with, noise, pipeline, to_device
@@ -129,6 +130,8 @@ def test_a_list_of_photos_is_one_upload_and_one_launch_for_each_kernel(discrete,
     sizes = [(300, 451), (700, 300), (1, 1), (2, 9), (2100, 3000), (256, 256), (9, 2)]
     photos, uploads, write = [noise((*size, 3), "uint8") for size in sizes], [], private.write_buffer
     discrete.run_sync("imagenet", photos[:2])
+    # With threads to share the copies, a list this long may go up in stretches, as test_staging.py shows.
+    monkeypatch.setattr(shared_copies, "cores", lambda: 1)
     monkeypatch.setattr(private, "write_buffer", lambda *given: uploads.append(given[2].size) or write(*given))
     before = discrete.stats()
     actual = discrete.run_sync("imagenet", photos)["tensor"]
