@@ -4,13 +4,14 @@ import contextlib
 import itertools
 import threading
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 
 import numpy as np
 import pytest
 
 from clflow.engine import executors_of
+from clflow.runtime.execution import executor
 from clflow.runtime.memory import host_pool, shared_copies
 from clflow.runtime.opencl import private
 from clflow.util.workers import hand_over
@@ -127,3 +128,41 @@ def test_a_thread_that_waited_its_turn_to_pin_takes_a_block_that_came_back_meanw
         go.set()
         assert second.result() is held and first.result() is not held
         assert pool.allocations == before + 1
+
+
+@pytest.mark.parametrize("coming_back", [False, True])
+def test_pinning_pauses_for_longer_while_blocks_come_back(coming_back, monkeypatch):
+    size = 1 << 20
+    monkeypatch.setattr(host_pool, "_LONG_PAUSE", 30)
+    with engine_with({"memory": "device"}) as engine, ThreadPoolExecutor(1) as threads:
+        engine.run_sync(TRANSPOSE, np.zeros((2, 2)))
+        pool = executors_of(engine)[0].resources.host
+        held = pool.take(size, True)
+
+        def after_a_turn(meanwhile):
+            with pool._pinning.holding(size):
+                waiter = threads.submit(pool.take, size, True)
+                time.sleep(0.2)
+                meanwhile()
+            return waiter
+
+        if coming_back:
+            assert after_a_turn(partial(pool.give, held)).result() is held
+        waiter = after_a_turn(partial(pool.take, 2 * size, True))
+        assert bool(wait([waiter], 0.3 if coming_back else 20).done) != coming_back
+        pool.give(held)
+        assert (waiter.result() is held) == coming_back
+
+
+@pytest.mark.parametrize("busy", [False, True])
+def test_a_sweep_between_runs_unpins_only_a_few_blocks(busy, monkeypatch):
+    monkeypatch.setattr(executor, "SWEEP_SECONDS", 600)
+    monkeypatch.setattr(host_pool, "IDLE_ALLOWANCE", 0)
+    with engine_with({"memory": "device"}) as engine:
+        frames = [engine.empty(1 << 20, "uint8") for _ in range(20)]
+        del frames
+        pool, mebibytes = executors_of(engine)[0].resources.host, []
+        for _ in range(5):
+            pool.sweep(busy)
+            mebibytes.append(engine.stats().pinned_bytes >> 20)
+    assert mebibytes == ([20, 20, 12, 4, 0] if busy else [20, 20, 0, 0, 0])

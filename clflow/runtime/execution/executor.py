@@ -164,10 +164,12 @@ class Executor:
     def _watch(self, inbox: SimpleQueue[Run | None]) -> None:
         """A waiter's life. The one that has no queue also sweeps the pools."""
         sweep_due = time.monotonic() + SWEEP_SECONDS if inbox is self._aside else None
+        finished = 0
         while True:
             if sweep_due and time.monotonic() >= sweep_due:
+                before, finished = finished, self.scheduler.finished
                 with contextlib.suppress(DriverError):
-                    self.resources.sweep()
+                    self.resources.sweep(busy=finished > before)
                 sweep_due = time.monotonic() + SWEEP_SECONDS
             try:
                 run = inbox.get(timeout=sweep_due and max(sweep_due - time.monotonic(), 0))

@@ -75,10 +75,10 @@ class Resources:
             with contextlib.suppress(DeviceError, MemoryError):
                 self.cuda.collect()
 
-    def sweep(self) -> None:
+    def sweep(self, busy: bool) -> None:
         self._collect_shared()
         self.pool.sweep()
-        self.host.sweep()
+        self.host.sweep(busy)
 
     def trim(self) -> None:
         self._collect_shared()

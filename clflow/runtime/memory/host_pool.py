@@ -31,7 +31,10 @@ _PAGE = 4096
 _HUGE_PAGES_FROM = 4 << 20
 # Past this, idle memory is freed once it is stale, or when the pool holds four times the most ever in use.
 IDLE_ALLOWANCE = 128 << 20
-_PINNING_PAUSE = 4e-3
+# A driver launches nothing while it pins or unpins. So threads that would pin back to back leave it a pause, which
+# is longer while blocks are coming back, and a sweep between runs unpins only about so many bytes.
+_PINNING_PAUSE, _LONG_PAUSE, _LOOK_SECONDS = 4e-3, 25e-3, 1e-3
+_UNPINNED_AT_ONCE = 8 << 20
 
 
 def address_of(array: Array) -> int:
@@ -100,8 +103,9 @@ class HostPool:
         # The collector can end a lease at any point, even inside the lock, so any thread may append.
         self._returned: deque[Block] = deque()
         self._take_back: Callable[[Block], object] = self._returned.append
-        # The turns at pinning, by size, and when the last one ended, which the thread that had it writes.
+        # The turns at pinning, by size. A thread that has one notes when it pinned, or else found a block of its size.
         self._pinning, self._pinned_at = KeyedLocks(), 0.0
+        self._found_at: dict[int, float] = {}
         # Everything below is under the lock. `in_use` includes what is returned and not yet collected.
         self._lock = threading.Lock()
         self._idle: Shelf[int, Block] = Shelf()
@@ -110,20 +114,22 @@ class HostPool:
     def take(self, size: int, may_allocate: bool) -> Block | None:
         """A block of a size from `size_class`, or None if there is no idle one and it may not allocate.
 
-        It never waits for a block: at the limit it gives ordinary memory, which is slower but right.
+        It never waits long for a block: at the limit it gives ordinary memory, which is slower but right.
         """
         block = self._take(size, may_allocate and not self._pinned)
         if block or not (may_allocate and self._pinned):
             return block
-        # A driver launches nothing while it pins. If threads pinned back to back, no run would end and give its
-        # blocks back, and yet more would be needed. So they take turns, with a pause between, and look again.
+        # Without the pauses, too few runs would end and give their blocks back, and yet more would be needed.
         asked = time.monotonic()
         with self._pinning.holding(size):
-            if block := self._take(size, False):
-                return block
-            if self._pinned_at > asked:
-                time.sleep(max(self._pinned_at + _PINNING_PAUSE - time.monotonic(), 0))
-            block, self._pinned_at = self._take(size, True), time.monotonic()
+            flowing = self._found_at.get(size, -math.inf) > time.monotonic() - 2 * _LONG_PAUSE
+            due = self._pinned_at + (_LONG_PAUSE if flowing else _PINNING_PAUSE) if self._pinned_at > asked else 0
+            while not (block := self._take(size, False)) and time.monotonic() < due:
+                time.sleep(_LOOK_SECONDS)
+            if block:
+                self._found_at[size] = time.monotonic()
+            else:
+                block, self._pinned_at = self._take(size, True), time.monotonic()
             return block
 
     def _take(self, size: int, may_allocate: bool) -> Block | None:
@@ -183,13 +189,14 @@ class HostPool:
             self._collect()
             return self.in_use
 
-    def sweep(self) -> None:
-        """Free what is stale, down to the allowance."""
+    def sweep(self, busy: bool) -> None:
+        """Free what is stale, down to the allowance. While the device is `busy`, pinned blocks go a few at a time."""
         evicted = []
         with self._lock:
             self._collect()
+            least = self.nbytes - _UNPINNED_AT_ONCE if busy and self._pinned else 0
             for size in self._idle.sweep():
-                if self.nbytes - self.in_use > IDLE_ALLOWANCE:
+                if self.nbytes > max(self.in_use + IDLE_ALLOWANCE, least):
                     evicted.append(self._idle.take_oldest(size)[1])
                     self.nbytes -= size
         self._free(evicted)
