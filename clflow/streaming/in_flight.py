@@ -35,7 +35,8 @@ class Window:
 
     At thousands of frames a second, handing each between threads would cost more than the frame. So consumers
     poll the jobs that are not yet due, rather than have a waiter thread do it. And while deliveries are `brisk`,
-    the source is read in bursts, and consumers start the jobs too.
+    the source is read in bursts, and consumers start the jobs too. They also do so for a reader that copies one frame
+    after another, as its copies are all that limit the stream.
     """
 
     def __init__(self, capacity: int, drops: bool, borrows: bool, stages_ahead: bool, plain: bool = False) -> None:
@@ -45,6 +46,7 @@ class Window:
         self._drops, self._borrows, self._stages_ahead, self.plain = drops, borrows, stages_ahead, plain
         # Only the feeder writes these.
         self.capacity, self._most = capacity, 2 * capacity + 2 if drops else capacity
+        self._expected = False
         # Only the loop's thread writes these, unless the window is plain.
         self._feeder: Signal | None = None
         self._consumers = 0
@@ -78,6 +80,11 @@ class Window:
         self.capacity += frames
         self._most += frames
 
+    def expect(self) -> None:
+        """The reader will put a job in once it has copied one frame. Until then consumers sleep, and leave it the
+        interpreter."""
+        self._expected = not (self._drops or self.plain)
+
     def block_until_room(self) -> None:
         with self._lock:
             while self.full:
@@ -104,9 +111,10 @@ class Window:
             if job.touches_device and self._borrows and not job.done:
                 self._borrower = job
             self._read += 1
-            if self._sleepers and self._jobs and self._jobs[0][1].done:
+            awaited, self._expected = self._expected and self._consumers > 0, False
+            if self._sleepers and (awaited or (self._jobs and self._jobs[0][1].done)):
                 self._wake_consumers()
-            soon = not self._sleepers and (on_loop or perf_counter() < self._brisk_until)
+            soon = not self._sleepers and (on_loop or awaited or perf_counter() < self._brisk_until)
             attended = not (self._drops or self.plain or self.closed or self._borrower or job.done)
             job.polled = attended and (soon or len(self._jobs) > 1)
             if attended and soon and not on_loop:
@@ -166,12 +174,13 @@ class Window:
                         break
                     if self.closed or (self._ended and not self._jobs):
                         raise self._errors.pop() if self._errors else StopAsyncIteration
-                    soon = pending or (head is None and now < self._brisk_until)
+                    soon = (pending or (head is None and now < self._brisk_until)) and not self._expected
                     signal = None if self._unstarted or (soon and now < deadline) else Signal()
                     if signal:
                         self._sleepers.append(signal)
-                        # The worker that stages a job wakes the consumer itself.
-                        head = self._jobs[0][1] if self._jobs and self._jobs[0][1] not in self._staging else None
+                        # Whoever is staging a job wakes the consumer itself.
+                        woken = self._expected or not self._jobs or self._jobs[0][1] in self._staging
+                        head = None if woken else self._jobs[0][1]
                 await (self._sleep(signal, head) if signal else self._give_turn())
         finally:
             self._consumers -= 1

@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     from clflow.runtime.execution.executor import Executor
     from clflow.runtime.execution.job import Job
 
+# A source that answers this soon had its frame ready.
+_READY_SECONDS = 150e-6
+
 
 class Stream:
     """A context manager, and an iterator of results in the source's order, both plain and async.
@@ -128,11 +131,17 @@ class Stream:
             raise InputError("enter the stream first: async with engine.stream(...) as results, or a plain with")
         return self._window
 
-    def _take_in(self, window: Window, job: Job, allowed: Cost) -> Cost | None:
-        """Whatever must be done with a frame before the source is asked for the next. It resumes as a job does."""
+    def _take_in(self, window: Window, job: Job, allowed: Cost, rushed: bool = False) -> Cost | None:
+        """Whatever must be done with a frame before the source is asked for the next. It resumes as a job does.
+
+        A reader is `rushed` if the source had the frame ready.
+        """
         try:
-            if job.snapshot and not job.detach(allowed) and (needed := job.stage(allowed)):
-                return needed
+            if job.snapshot and not job.detach(allowed):
+                if rushed and self._across_bus and not self._cold and job.stage(QUICK) is COPY and job.is_frame:
+                    window.expect()
+                if needed := job.stage(allowed):
+                    return needed
             if self._cold:
                 return job.plan(allowed) or self._warm(window, job, allowed)
         except Exception as error:
@@ -166,6 +175,7 @@ class Stream:
         """A plain iterator may block, so it gets a thread, which also copies and submits its frames."""
         try:
             with opened(self._source, lambda: window.closed) as items:
+                asked = 0.0
                 for item in items:
                     if window.closed:
                         break
@@ -173,7 +183,7 @@ class Stream:
                     del item
                     # What can be left to the consumer is, as it stands still while this thread has the interpreter.
                     if not (self._across_bus and window.brisk and self._warmed and job.can_wait()):
-                        self._take_in(window, job, BUILD)
+                        self._take_in(window, job, BUILD, time.perf_counter() - asked < _READY_SECONDS)
                     dropped = window.dropped
                     window.put(job, kept)
                     del kept
@@ -184,6 +194,7 @@ class Stream:
                         window.block_until_room()
                     if window.closed:
                         break
+                    asked = time.perf_counter()
             window.end(None)
         except BaseException as error:
             window.end(error)

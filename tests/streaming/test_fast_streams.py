@@ -2,8 +2,11 @@
 
 import asyncio
 import gc
+import importlib
 import inspect
+import itertools
 import threading
+import time
 
 import pytest
 
@@ -114,6 +117,66 @@ async def test_a_brisk_source_may_reuse_its_dict_and_its_ordinary_arrays(discret
             assert_same(result["output"][:6], numbered(result.index))
             assert_same(result["output"][6:], numbered(-result.index))
     assert result.index == 199
+
+
+@pytest.fixture
+def always_ready(monkeypatch):
+    """Every source counts as having had its frame ready, and no consumer is ever brisk."""
+    monkeypatch.setattr(importlib.import_module("clflow.streaming.stream"), "_READY_SECONDS", 60)
+    monkeypatch.setattr("clflow.streaming.in_flight.POLL_SECONDS", 0)
+
+
+async def test_a_reader_that_is_busy_copying_leaves_the_starts_to_a_waiting_consumer(
+    discrete, always_ready, monkeypatch
+):
+    starters, asked, start = [], threading.Semaphore(1), Job.start
+
+    def noted(job, allowed):
+        starters.append(threading.get_ident())
+        start(job, allowed)
+
+    def camera():
+        reused = numbered(0, FRAME)
+        for number in range(12):
+            # No frame follows until the last has arrived, so none can depend on the next to move it along.
+            assert asked.acquire(timeout=30)
+            reused[...] = numbered(number, FRAME)
+            yield reused
+
+    await discrete.run(TRANSPOSE, numbered(0, FRAME))
+    monkeypatch.setattr(Job, "start", noted)
+    async with discrete.stream(TRANSPOSE, camera()) as results:
+        for number in range(12):
+            assert check(await anext(results), FRAME) == number
+            asyncio.get_running_loop().call_soon(asked.release)
+    assert starters[2:] == [threading.get_ident()] * 10
+
+
+@pytest.mark.parametrize("overflow", ["wait", "drop_oldest"])
+async def test_cancelled_waits_and_failed_copies_lose_no_frame_of_a_busy_reader(
+    discrete, always_ready, overflow, monkeypatch
+):
+    copy, seen, failed = staging.copy, [], 0
+
+    def failing(target, source):
+        time.sleep(0.001)
+        if source[:4].view("int32")[0] % 9000 == 8000:
+            raise MemoryError
+        copy(target, source)
+
+    monkeypatch.setattr(staging, "copy", failing)
+    async with discrete.stream(TRANSPOSE, (numbered(k, FRAME) for k in range(90)), overflow=overflow) as results:
+        for turn in itertools.count():
+            try:
+                async with asyncio.timeout(0.0005 if turn % 2 else 30):
+                    seen.append(check(await anext(results), FRAME))
+            except TimeoutError:
+                assert turn % 2
+            except clflow.DeviceError:
+                failed += 1
+            except StopAsyncIteration:
+                break
+    assert seen == sorted(set(seen)) and (len(seen) + results.dropped, failed) == (80, 10)
 
 
 async def test_a_plan_whose_first_run_is_polled_needs_no_worker_after_it(discrete):
