@@ -18,9 +18,10 @@ from benchmarks import harness, report
 def _keep_freed_memory():
     """Peers allocate on every call. If glibc hands that memory back each time, page faults can triple their times."""
     if platform.libc_ver()[0] == "glibc":
-        mallopt, trim_threshold, mmap_threshold = ctypes.CDLL(None).mallopt, -1, -3
-        mallopt(trim_threshold, 1 << 30)
-        mallopt(mmap_threshold, 32 << 20)
+        mallopt, trim_threshold, most_mappings = ctypes.CDLL(None).mallopt, -1, -4
+        mallopt(trim_threshold, (1 << 31) - 1)
+        # A large array would get a mapping of its own, which is never kept.
+        mallopt(most_mappings, 0)
 
 
 def _setup(device):
