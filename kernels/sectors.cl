@@ -5,7 +5,7 @@
 //
 // A work-group moves one box. The tile has the target's order, and each run lies in it at the same place
 // within a vector as in the target. With a halo, boxes overlap by a sector and write whole sectors alone, so
-// only the two ends of a row go element by element. Without one, the ends of every run do.
+// only the two ends of a row go in smaller pieces. Without one, the ends of every run do.
 //
 // A permutation fills the tile as `tile.cl` does. Any other expression comes as a generated `unit`.
 
@@ -14,11 +14,16 @@
 
 #ifndef UNITS
 #define EACH_IN_GRAIN _Pragma("unroll") for (int at = 0; at < GRAIN; at++)
+#define IN_WORD (4 / (int)sizeof(SOURCE_TYPE))
+// Words go into the tile a burst at a time. With all in flight, an item's registers would leave room for fewer groups.
+#define EACH_IN_BURST(wanted) \
+    _Pragma("unroll") for (int step = burst; step < MIN(burst + LOAD_BURST, MOST_LOADS) && (wanted); step++)
+// NVIDIA's compiler takes plain pointers apart, and then spends an addition on every store.
+typedef struct { uchar after[TILE_SIZE * sizeof(TARGET_TYPE)]; } Bytes;
 
 INLINE void load_box(PARAMETERS, const int item, const idx source_start, __local TARGET_TYPE *staged) {
     const uint source_steps[MOST_LOADS] = SOURCE_STEPS, put_steps[MOST_LOADS] = PUT_STEPS;
     const idx first = source_start + (int)SOURCE_PLACES[item];
-    __global const SOURCE_TYPE *from = (__global const SOURCE_TYPE *)SOURCE + first;
     __local TARGET_TYPE *places[GRAIN];
     EACH_IN_GRAIN places[at] = staged + PUT_PLACES[at * GROUP + item];
 #ifdef STEPS
@@ -35,21 +40,31 @@ INLINE void load_box(PARAMETERS, const int item, const idx source_start, __local
     }
 #endif
 #if GRAIN == 1
+    __global const SOURCE_TYPE *from = (__global const SOURCE_TYPE *)SOURCE + first;
     SOURCE_TYPE held[MOST_LOADS];
     EACH_LOAD held[step] = from[source_steps[step]];
     EACH_PUT places[0][put_steps[step]] = map(ARGUMENTS, held[step]);
 #else
-    // GRAIN small elements that start anywhere come from two aligned words.
+    // GRAIN small elements that start anywhere come from the aligned words that cover them.
     // The shifts follow from the steps, but a compiler that saw as much would keep them all in registers.
-    const uint skew = first & (GRAIN - 1), shift_steps[MOST_LOADS] = SHIFT_STEPS;
-    ulong held[MOST_LOADS];
-    EACH_LOAD {
-        __global const uint *pair = (__global const uint *)(from - skew) + (skew + source_steps[step]) / GRAIN;
-        held[step] = as_ulong((uint2)(pair[0], pair[1]));
-    }
-    EACH_PUT {
-        const uint bits = held[step] >> ((skew * (32 / GRAIN) + shift_steps[step]) & 31);
-        EACH_IN_GRAIN places[at][put_steps[step]] = map(ARGUMENTS, (SOURCE_TYPE)(bits >> at * (32 / GRAIN)));
+    const uint shift_steps[MOST_LOADS] = SHIFT_STEPS;
+#pragma unroll
+    for (int burst = 0; burst < MOST_LOADS && (burst == 0 || burst < LOADS); burst += LOAD_BURST) {
+        uint held[MOST_LOADS][GRAIN / IN_WORD + 1];
+        EACH_IN_BURST(step == burst || step < LOADS) {
+            __global const uint *words = (__global const uint *)SOURCE + ((uidx)first + source_steps[step]) / IN_WORD;
+#pragma unroll
+            for (int word = 0; word <= GRAIN / IN_WORD; word++)
+                held[step][word] = words[word];
+        }
+        EACH_IN_BURST(step < PUTS) {
+            const uint shift = ((uint)first * (32 / IN_WORD) + shift_steps[step]) & 31;
+            EACH_IN_GRAIN {
+                const uint bits = upsample(held[step][at / IN_WORD + 1], held[step][at / IN_WORD]) >> shift;
+                *(__local TARGET_TYPE *)&((__local Bytes *)places[at])->after[put_steps[step]] =
+                    map(ARGUMENTS, (SOURCE_TYPE)(bits >> at % IN_WORD * (32 / IN_WORD)));
+            }
+        }
     }
 #endif
 }
@@ -78,6 +93,24 @@ INLINE void fill_margins(PARAMETERS, const int item, const idx *corners, __local
     }
 }
 #endif
+
+#define PIECE(type, wanted)                                                              \
+    if (sizeof(type) >= sizeof(TARGET_TYPE) && (wanted) && at + sizeof(type) <= count) { \
+        *(__global type *)(to + at) = *(__local const type *)(from + at);                \
+        at += sizeof(type);                                                              \
+    }
+
+// Fewer bytes than a sector, which start at byte `skew` of the target, in aligned pieces that grow and then shrink.
+INLINE void write_part(__global uchar *to, __local const uchar *from, const uint skew, const uint count) {
+    uint at = 0;
+    PIECE(uchar, skew & 1) PIECE(ushort, (skew + at) & 2) PIECE(uint, (skew + at) & 4)
+#if VECTOR_BYTES == 16
+    PIECE(uint2, (skew + at) & 8) PIECE(uint4, true)
+#else
+    PIECE(uint2, true) PIECE(uint2, true)
+#endif
+    PIECE(uint2, true) PIECE(uint, true) PIECE(ushort, true) PIECE(uchar, true)
+}
 
 __kernel void sectors(PARAMETERS) {
     const int item = get_local_id(0);
@@ -120,16 +153,14 @@ __kernel void sectors(PARAMETERS) {
             *(__global VECTOR *)(to + (run.x + head + at)) = *(__local const VECTOR *)(staged + (run.y + head + at));
     }
 
+    // An item takes the head of a run, before its first whole sector, or its tail. The last items are the idlest.
     const bool heads = !HAS_HALO || box == 0, tails = !HAS_HALO || box == LAST_BOX;
 #pragma unroll 1
-    for (int tail = !heads; tail <= tails; tail++) {
-#pragma unroll 1
-        for (uint slot = item; slot < RUN_COUNT * SECTOR; slot += GROUP) {
-            const int2 run = runs[slot / SECTOR];
-            const int edge = tail ? RUN_LENGTH : 0, cut = (skew + run.x + edge) & (SECTOR - 1);
-            const int at = edge - cut + slot % SECTOR;
-            if (cut && (uint)at < RUN_LENGTH)
-                to[run.x + at] = staged[run.y + at];
-        }
+    for (uint slot = GROUP - 1 - item; (heads | tails) && slot < RUN_COUNT * 2; slot += GROUP) {
+        const int2 run = runs[slot / 2];
+        const int head = min(-(skew + run.x) & (SECTOR - 1), RUN_LENGTH), tail = head + ((RUN_LENGTH - head) & -SECTOR);
+        const int start = slot & 1 ? tail : 0, count = slot & 1 ? tails * (RUN_LENGTH - tail) : heads * head;
+        write_part((__global uchar *)(to + (run.x + start)), (__local const uchar *)(staged + (run.y + start)),
+                   (skew + run.x + start) * sizeof(TARGET_TYPE), count * sizeof(TARGET_TYPE));
     }
 }

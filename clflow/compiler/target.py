@@ -44,6 +44,8 @@ class Target:
     memory: Literal["host", "shared", "device"] = "device"
     max_group: int = 256
     local_bytes: int = 32768
+    # Whether each of a GPU's units has 256 KiB to divide between its groups' local memory and its cache.
+    large_cache: bool = False
     argument_bytes: int = 1024
     max_allocation: int = 1 << 40
     # Width and height; zeros if the device has no images.

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from tests.support import reference
-from tests.support.common import assert_same, noise, pipeline, to_device, to_host
+from tests.support.common import assert_same, engine_with, noise, pipeline, to_device, to_host
 from tests.support.generate import pick
 from tests.support.reference import Tensor
-from tests.support.skeleton_cases import forced
+from tests.support.skeleton_cases import forced, forced_facts
 
 FORMS = ["NCHW", "NHWC", "NC4HW4", "activation"]
 
@@ -96,6 +96,12 @@ def check_move(engine, seed, how):
 @pytest.mark.parametrize("seed", range(12))
 def test_permute(skeletons, seed):
     check_permute(skeletons, seed)
+
+
+def test_permute_of_small_elements_in_the_boxes_of_a_gpu_with_a_large_cache():
+    with engine_with(forced_facts("gpu") | {"large_cache": True}) as engine:
+        for seed in (12, 13, 16, 17):
+            check_permute(engine, seed)
 
 
 @pytest.mark.parametrize("seed", range(8))

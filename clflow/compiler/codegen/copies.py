@@ -1,4 +1,4 @@
-"""Writes what the `tile`, `sectors`, `spans` and `blocks` skeletons need to know of a permutation."""
+"""Writes what the skeletons that only move elements need to know of a permutation."""
 
 from __future__ import annotations
 
@@ -61,6 +61,7 @@ def define_vectors(source: Source, copy: Permutation, lanes: int) -> None:
 
 def define_word(source: Source, nbytes: int) -> None:
     source.define_text(VECTOR=WORDS[nbytes])
+    source.define(VECTOR_BYTES=nbytes)
 
 
 def define_table(source: Source, name: str, numbers: Array) -> None:

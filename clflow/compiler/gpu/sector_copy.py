@@ -20,8 +20,22 @@ from clflow.ir.tensor import Array, Shape, ceil_div
 from clflow.util.gil import breathe
 
 _MAX_STEPS = 24
+# The words of small elements that an item has in flight.
+_BURST_WORDS = 10
 # The most boxes whose local tile is worked out, to see how often items would meet in a memory bank.
 _FINALISTS = 6
+
+
+class _Budget(NamedTuple):
+    """An item fetches `grain` elements at each of about `steps` steps, and has code for the `most`.
+
+    The steps of a `burst` share one test if elements come singly, and are in flight together if they come in words.
+    """
+
+    grain: int
+    steps: int
+    burst: int
+    most: int
 
 
 class _Loading(NamedTuple):
@@ -51,7 +65,7 @@ def _loading(reader: Side, box: Box, items: int, grain: int) -> _Loading:
 
 
 def _cost(box: Box, loading: _Loading, reader: Side, writer: Side) -> float:
-    """The weights were fitted to the timings of 4,000 boxes, over 146 random permutations, on an NVIDIA H100."""
+    """The weights were fitted to the timings of thousands of boxes, over random permutations, on an NVIDIA H100."""
     breathe()
     counts = boxes.box_counts(reader.sizes, box.sides, box.advances)
     # Per byte of the tensor: the groups, the loads, and the sectors that are written in parts.
@@ -59,15 +73,15 @@ def _cost(box: Box, loading: _Loading, reader: Side, writer: Side) -> float:
     groups = math.prod(counts) / (math.prod(reader.sizes) * element_bytes)
     loads = groups * ceil_div(loading.item_count, 32) * 32 * loading.sharing.step_count
     ends = 1 / (writer.run(box.sides)[0] * writer.element_bytes * (counts[box.lead] if box.halo else 1))
-    # Larger boxes leave part-written sectors waiting longer, and fewer groups to hide each other's waits.
     size, read = math.prod(box.sides) * element_bytes, reader.run(box.sides)[0] * reader.element_bytes
     if loading.grain > 1:
-        return 1960 * groups + size / 68_000 + 0.67 * loads + 4.2 / read + 43 * ends
+        return (630 + 0.11 * size) * groups + 0.09 * loads * loading.grain * element_bytes + 3.2 / read + 40 * ends
+    # Larger boxes leave part-written sectors waiting longer, and fewer groups to hide each other's waits.
     return 1520 * groups + size / 50_000 + 0.2 * loads + 4.2 / read + 29 * ends
 
 
-def _choose(copy: Permutation, items: int, grain: int, steps: int, most: int) -> tuple[Box, _Loading, Tile] | None:
-    """A box of about `steps` steps, and at `most`."""
+def _choose(copy: Permutation, items: int, budget: _Budget) -> tuple[Box, _Loading, Tile] | None:
+    grain, steps, _, most = budget
     (reader, writer), capacity = boxes.sides_of(copy), items * grain * steps
     ways = []
     for sides in boxes.candidates(reader, writer, capacity):
@@ -94,14 +108,29 @@ def _define_loads(
     copies.define_table(source, "PUT_PLACES", np.stack(places))
     reads -= reads.min()
     copies.define_steps(source, "SOURCE_STEPS", boxes.padded(reads, most))
-    copies.define_steps(source, "PUT_STEPS", boxes.padded(puts, most))
+    # Small elements' steps in the tile count in bytes.
+    copies.define_steps(source, "PUT_STEPS", boxes.padded(puts * (copy.target_size if grain > 1 else 1), most))
     source.define_sizes(LOAD_ITEMS=loading.item_count, LOADS=len(reads), PUTS=len(reads))
     if grain > 1:
-        copies.define_steps(source, "SHIFT_STEPS", boxes.padded(reads % grain * (32 // grain), most))
+        copies.define_steps(source, "SHIFT_STEPS", boxes.padded(reads * copy.source_size % 4 * 8, most))
     if grain > 1 or padded:
         copies.define_table(source, "STEPS", np.stack([reads, puts], axis=1))
         (below, span), length = reach(box.sides, strides), copy.source.length
         source.define_sizes(FIRST_WITH_ROOM=below, LAST_WITH_ROOM=length + below - span - grain, SOURCE_LAST=length - 1)
+
+
+def _budget(copy: Permutation, target: Target) -> _Budget:
+    grain, size = boxes.grain_of(copy), max(copy.source_size, copy.target_size)
+    if grain == 1:
+        steps = min(sectors.tile_bytes(target) // (target.group * size), _MAX_STEPS)
+        burst = 2 if steps > 6 else 1
+        return _Budget(grain, steps, burst, ceil_div(steps * 7, 6 * burst) * burst)
+    # Two words that start anywhere take three loads, where one takes two.
+    reader = boxes.sides_of(copy)[0]
+    if size == copy.source_size and reader.run(reader.sizes)[0] >= 2 * grain:
+        grain *= 2
+    steps = min(sectors.tile_bytes(target, small=True) // (target.group * grain * size), _MAX_STEPS)
+    return _Budget(grain, steps, _BURST_WORDS // (grain * copy.source_size // 4 + 1), ceil_div(steps * 9, 8))
 
 
 def sector_copy(copy: Permutation, target: Target, worst: float, masked: Masked | None = None) -> Kernel | None:
@@ -109,19 +138,15 @@ def sector_copy(copy: Permutation, target: Target, worst: float, masked: Masked 
     costs no more than `worst`."""
     if not copy.target.aligned or copy.axes[0].target != 1:
         return None
-    grain = boxes.grain_of(copy)
-    step_bytes = target.group * grain * max(copy.source_size, copy.target_size)
-    steps = min(sectors.tile_bytes(target) // step_bytes, _MAX_STEPS)
-    burst = 2 if steps > 6 else 1
-    most = ceil_div(steps * 7, 6 * burst) * burst
-    chosen = _choose(copy, target.group, grain, steps, most)
+    budget = _budget(copy, target)
+    chosen = _choose(copy, target.group, budget)
     if chosen is None or chosen[2].cost > worst:
         return None
     box, loading, tile = chosen
     source = Source(target, copy.target, copy.magnitude)
     copies.define_map(source, copy)
-    source.define(GRAIN=grain, MOST_LOADS=most, LOAD_BURST=burst)
-    _define_loads(source, copy, box, loading, tile, most, bool(masked))
+    source.define(GRAIN=budget.grain, MOST_LOADS=budget.most, LOAD_BURST=budget.burst)
+    _define_loads(source, copy, box, loading, tile, budget.most, bool(masked))
     if masked:
         margins.define(source, masked, box, tile)
     return sectors.finish(source, copy, box, tile)

@@ -46,8 +46,9 @@ class Tile(NamedTuple):
     room: int
 
 
-def tile_bytes(target: Target) -> int:
-    return min(target.tuning.tile_bytes * 3 // 4, target.local_bytes * 2 // 3)
+def tile_bytes(target: Target, small: bool = False) -> int:
+    """Halos take more of a box of `small` elements, which is larger if that leaves enough cache for the loads."""
+    return min(target.tuning.tile_bytes * (4 if small and target.large_cache else 3) // 4, target.local_bytes * 2 // 3)
 
 
 def with_and_without_halo(sides: Shape, writer: Side) -> list[Box]:
@@ -81,7 +82,10 @@ def tile_for(box: Box, writer: Side, capacity: int, order: Sequence[int], puts: 
                 used *= side
             if used + lanes <= best.room:
                 turns = boxes.conflicts(puts(tuple(strides)), size)
-                best = min(best, Tile(cost + (turns - 1) * 0.06 / size, tuple(strides), lanes, best.room))
+                best = min(
+                    best,
+                    Tile(cost + (turns - 1) * (0.04 if size < 4 else 0.06 / size), tuple(strides), lanes, best.room),
+                )
     return best
 
 

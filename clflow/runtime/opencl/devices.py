@@ -218,6 +218,8 @@ def target_of(device: cl.Device) -> Target:
         memory="host" if cpu else "shared" if _shares_memory(device) else "device",
         max_group=min(device.max_work_group_size, device.max_work_item_sizes[0]),
         local_bytes=device.local_mem_size,
+        large_cache="cl_nv_device_attribute_query" in device.extensions
+        and device.compute_capability_major_nv in (9, 10),
         argument_bytes=device.max_parameter_size,
         max_allocation=device.max_mem_alloc_size,
         max_image=(device.image2d_max_width, device.image2d_max_height) if images else (0, 0),
