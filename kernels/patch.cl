@@ -22,9 +22,10 @@ __kernel void patch(PARAMETERS) {
     }
     const Cover cover = load_cover(source, from, mask);
     uint4 value = 0;
-    // Part of a memory sector is written far sooner if the sector is in the cache.
-    if (READS_ENDS && mask && (column < 16 || column + 32 > SPAN_BYTES))
-        value = *(__global const uint4 *)to;
+    // Part of a memory sector is written far sooner if the sector is in the cache. A byte of this row's own fetches it.
+    const idx sector = column - (first & 16);
+    if (mask && (sector < 0 || sector + 32 > SPAN_BYTES))
+        value = to[max(-column, (idx)0)];
     value = merged(value, cover, from, mask);
     if (mask == 0xffff) {
         *(__global uint4 *)to = value;
@@ -42,7 +43,7 @@ __kernel void patch(PARAMETERS) {
             part_mask = own | word << 4;
         }
     }
-    // A row is longer than a vector, so at most one word is cut.
+    // A row is no shorter than a vector, so at most one word is cut.
 #pragma unroll
     for (int at = 0; at < 4; at++)
         if (part_mask >> at & 1)

@@ -87,7 +87,7 @@ def lower(node: Node, fuser: Fuser, storage: Storage, target: Target, *, in_plac
     if target.kind == "cpu":
         return (copy and not _flows(final, 64) and blocks.blocks(copy, target)) or _in_vectors(final, target)
     wide = direct.widen(final, target)
-    if copy and not (_flows(wide, 256) and _moves_words(wide)):
+    if copy and (not (_flows(wide, 256) and _moves_words(wide)) or (_has_gaps(copy) and direct.is_ragged(wide))):
         return spans.patch(copy, target) or _in_boxes(copy, target) or direct.direct(wide, target)
     along, kernel = _worth_staging(final), None
     if masked := as_masked(simple):
@@ -107,10 +107,10 @@ def _in_vectors(nest: Nest, target: Target) -> Kernel:
 
 
 def _moves_crumbs(nest: Nest) -> bool:
-    """Whether items would store single bytes, or read runs too short to use up the memory sectors that they touch."""
+    """Whether items would store small elements singly, or read runs too short to use up their memory sectors."""
     loop, size = nest.loops[0], nest.target.memory.itemsize
     short = loop.extent * size < 2 * boxes.SECTOR and all(read.step(loop) == size for read in nest.reads)
-    return direct.is_ragged(nest) and (short or (size == 1 and not _moves_words(nest)))
+    return direct.is_ragged(nest) and (short or (size < 4 and not _moves_words(nest)))
 
 
 def _worth_staging(nest: Nest) -> Variable | None:
@@ -125,6 +125,12 @@ def _worth_staging(nest: Nest) -> Variable | None:
     return first if step > 16 and step % 16 and any(read.step(first) for read in nest.reads) else None
 
 
+def _has_gaps(copy: Permutation) -> bool:
+    """Whether the target's runs are so short that `sectors` would write nothing but their ends."""
+    writer = boxes.sides_of(copy)[1]
+    return writer.run(writer.sizes)[0] * copy.target_size < 2 * boxes.SECTOR < math.prod(writer.sizes)
+
+
 def _in_boxes(copy: Permutation, target: Target) -> Kernel | None:
     """`sectors` writes a ragged target well. `tile` is the leaner, and its tile has the source's order, so that
     round strides in the target never make its items meet in a memory bank."""
@@ -133,8 +139,7 @@ def _in_boxes(copy: Permutation, target: Target) -> Kernel | None:
     writer = boxes.sides_of(copy)[1]
     whole = writer.aligned and copy.target_offset * copy.target_size % boxes.SECTOR == 0
     lean = tile.packing(copy) > 1 or (whole and (copy.source_size == 1 or min(copy.source_size, copy.target_size) >= 4))
-    # With gaps after runs this short, `sectors` would do nothing but their ends.
-    lean |= writer.run(writer.sizes)[0] * copy.target_size < 2 * boxes.SECTOR < math.prod(writer.sizes)
+    lean |= _has_gaps(copy)
     return (not lean and sector_copy(copy, target, _TILE_LOSS * (1 if whole else 2))) or tile.tile(copy, target)
 
 

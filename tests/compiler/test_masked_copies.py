@@ -21,6 +21,13 @@ def test_they_equal_numpy(gpu, make, skeleton, dtype):
     assert {skeleton} in taken
 
 
+@pytest.mark.parametrize(("dtype", "long"), [("uint8", 65), ("int16", 33), ("float32", 9), ("int64", 5)])
+@pytest.mark.parametrize("skeleton", ["patch", "tile"])
+def test_a_blit_in_place_leaves_one_channel_between_its_rows_alone(gpu, dtype, long, skeleton):
+    count = long if skeleton == "patch" else 4
+    assert masked_copies.check(gpu, *masked_copies.all_channels_but_one(dtype, count)) == {skeleton}
+
+
 @pytest.mark.heavy
 def test_they_are_clean_under_oclgrind():
     run_under_oclgrind("tests.support.masked_copies")

@@ -53,6 +53,13 @@ def blit_in_place(rng, dtype):
     return stage | {"name": "in_place"}, layout, inputs
 
 
+def all_channels_but_one(dtype, count):
+    """In place. Neighbouring rows then share their vectors and their memory sectors."""
+    shape, size = (2, 5, 71, count + 1), [2, 4, 67, count]
+    stage = {"op": "blit", "into": "into", "source_offset": [0, 1, 1, 0], "target_offset": [0, 0, 3, 1], "size": size}
+    return stage | {"name": "in_place"}, "NHWC", {"x": noise(shape, dtype), "into": noise(shape, dtype, seed=1)}
+
+
 KINDS = [(blit, "spans"), (blit_in_place, "patch"), (pad, "spans"), (space_to_batch, "sectors")]
 
 
@@ -78,3 +85,5 @@ if __name__ == "__main__":
         for make, _ in KINDS:
             for dtype in ("uint8", "int16", "float32") * 2:
                 check(engine, *make(rng, dtype))
+        for dtype, count in (("uint8", 65), ("float32", 9)):
+            check(engine, *all_channels_but_one(dtype, count))

@@ -17,8 +17,8 @@ from clflow.ir.tensor import Array, ceil_div, dense_strides
 from clflow.ir.values import Constant
 
 _VECTOR = 16
-# The fewest bytes in a row that is pasted in place.
-_LEAST_PATCH = 64
+# The fewest bytes in a row that is pasted in place: if its elements are smaller than words, and if not.
+_LEAST_PATCH = 64, 36
 # The most bytes in a pixel: the inner axes of a row, whose bounds go in a table.
 _MOST_IN_PIXEL = 256
 
@@ -90,29 +90,15 @@ def spans(nest: Nest, masked: Masked, target: Target) -> Kernel | None:
     return source.finish("spans", ceil_div(total, _VECTOR), target.group)
 
 
-def _rows_are_apart(copy: Permutation) -> bool:
-    """Whether no vector of the target holds parts of two rows."""
-    reach = copy.axes[0].size
-    for axis in copy.axes[1:]:
-        if (axis.target - reach) * copy.target_size < _VECTOR - 1:
-            return False
-        reach += axis.target * (axis.size - 1)
-    return True
-
-
 def patch(copy: Permutation, target: Target) -> Kernel | None:
-    """For long rows with gaps between them in the target. Where those are narrow, it gains only on bytes."""
-    (row, *others), size, apart = copy.axes, copy.target_size, _rows_are_apart(copy)
+    """For long rows with gaps between them in the target."""
+    (row, *others), size = copy.axes, copy.target_size
     plain = copy.source.aligned and copy.target.aligned and not copy.change and (row.source, row.target) == (1, 1)
-    if not (plain and others and row.size * size >= _LEAST_PATCH and others[0].target != row.size):
-        return None
-    if size > 1 and not apart:
+    if not (plain and others and row.size * size >= _LEAST_PATCH[size >= 4] and others[0].target != row.size):
         return None
     source, slots = _source(copy, target), ceil_div(row.size * size + _VECTOR - size, _VECTOR)
     items = slots * math.prod(axis.size for axis in others)
     copies.define_row_starts(source, copy)
     copies.define_quotient(source, "ROW", slots * _VECTOR)
     source.define_sizes(ITEMS=items, SPAN_BYTES=row.size * size, TARGET_BYTES=copy.target.length * size)
-    # A vector that two rows share may not be read, as the other is writing it.
-    source.define_sizes(READS_ENDS=int(apart))
     return source.finish("patch", items, target.group)
