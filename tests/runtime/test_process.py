@@ -109,7 +109,7 @@ def test_an_interrupt_at_any_call_of_a_run_leaves_an_engine_that_works_and_close
 @posix
 def test_fork_works_before_the_first_run_and_is_refused_after_it():
     output = run_script("""
-        import asyncio
+        import asyncio, ctypes
 
         def in_child(work):
             if os.fork() == 0:
@@ -128,6 +128,10 @@ def test_fork_works_before_the_first_run_and_is_refused_after_it():
                 except clflow.DeviceError as error:
                     print("spawn" in str(error), flush=True)
             engine.close()
+            # Python shuts down in full. The driver's own exit handlers come later, and may wait for a lock that one
+            # of the parent's threads held.
+            if hasattr(libc := ctypes.CDLL(None), "on_exit"):
+                libc.on_exit(libc._exit, None)
 
         engine = clflow.Engine()
         in_child(right)
