@@ -12,6 +12,7 @@ from benchmarks.timing import kernel_seconds, median_seconds
 from benchmarks.torch_peers import cuda_seconds, has_cuda, torch
 from clflow.measure import device_copy_seconds
 from tests.support import reference
+from tests.support.common import engine_with
 
 _COPY = "The copy is the driver's own, of 256 MB, in the same run; bytes count as read plus written."
 
@@ -103,11 +104,12 @@ def random_permutes(device):
     table = Table(
         "Random permutes",
         "60 seeded permutes of rank 2 to 6, with odd extents and 200 MB or more, none of which the kernels were tuned "
-        "on. Kernel time as a share of a device copy's speed.",
+        "on. Each has a plan of its own. Kernel time as a share of a device copy's speed.",
         ["element size", "median", "worst", "best", "the worst case"],
     )
     shares = {}
-    with clflow.Engine(device, profile=True) as engine:
+    # Cases can share a pipeline, whose later shapes would get their tuned kernels only after more runs than are timed.
+    with engine_with({"specialise_after": 0}, device=device, profile=True) as engine:
         limit = copy_rate(engine)
         for case in cases.random_permutes(scaled(60, 4)):
             x = noise(case.shape, case.dtype)
