@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import importlib
 import inspect
 import itertools
 import threading
@@ -122,7 +121,7 @@ async def test_a_brisk_source_may_reuse_its_dict_and_its_ordinary_arrays(discret
 @pytest.fixture
 def always_ready(monkeypatch):
     """Every source counts as having had its frame ready, and no consumer is ever brisk."""
-    monkeypatch.setattr(importlib.import_module("clflow.streaming.stream"), "_READY_SECONDS", 60)
+    monkeypatch.setattr("clflow.streaming.stream._READY_SECONDS", 60)
     monkeypatch.setattr("clflow.streaming.in_flight.POLL_SECONDS", 0)
 
 

@@ -68,6 +68,8 @@ def tile_for(box: Box, writer: Side, capacity: int, order: Sequence[int], puts: 
     The tile has the target's order, and each run lies at the same place within a vector as it does there.
     """
     size = writer.element_bytes
+    # What each further turn on a memory bank adds to the cost.
+    per_turn = 0.04 if size < 4 else 0.06 / size
     axes = [axis for axis in order if axis > box.lead and box.sides[axis] > 1][:2]
     best = Tile(math.inf, (), 0, ceil_div(capacity * 9 // 8, 16) * 16)
     # Narrower vectors take more instructions, but leave more freedom to keep items out of each other's banks.
@@ -82,10 +84,7 @@ def tile_for(box: Box, writer: Side, capacity: int, order: Sequence[int], puts: 
                 used *= side
             if used + lanes <= best.room:
                 turns = boxes.conflicts(puts(tuple(strides)), size)
-                best = min(
-                    best,
-                    Tile(cost + (turns - 1) * (0.04 if size < 4 else 0.06 / size), tuple(strides), lanes, best.room),
-                )
+                best = min(best, Tile(cost + (turns - 1) * per_turn, tuple(strides), lanes, best.room))
     return best
 
 

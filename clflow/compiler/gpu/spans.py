@@ -17,8 +17,8 @@ from clflow.ir.tensor import Array, ceil_div, dense_strides
 from clflow.ir.values import Constant
 
 _VECTOR = 16
-# The fewest bytes in a row that is pasted in place: if its elements are smaller than words, and if not.
-_LEAST_PATCH = 64, 36
+# The fewest bytes in a row that is pasted in place. Whole words need no stores of single bytes, so they gain sooner.
+_LEAST_PATCH, _LEAST_PATCH_OF_WORDS = 64, 36
 # The most bytes in a pixel: the inner axes of a row, whose bounds go in a table.
 _MOST_IN_PIXEL = 256
 
@@ -94,7 +94,8 @@ def patch(copy: Permutation, target: Target) -> Kernel | None:
     """For long rows with gaps between them in the target."""
     (row, *others), size = copy.axes, copy.target_size
     plain = copy.source.aligned and copy.target.aligned and not copy.change and (row.source, row.target) == (1, 1)
-    if not (plain and others and row.size * size >= _LEAST_PATCH[size >= 4] and others[0].target != row.size):
+    least = _LEAST_PATCH if size < 4 else _LEAST_PATCH_OF_WORDS
+    if not (plain and others and row.size * size >= least and others[0].target != row.size):
         return None
     source, slots = _source(copy, target), ceil_div(row.size * size + _VECTOR - size, _VECTOR)
     items = slots * math.prod(axis.size for axis in others)
