@@ -44,6 +44,8 @@ class Window:
         With `stages_ahead`, frames may still need their staging copy, and workers make several at once.
         A `plain` window's consumers neither start nor poll a job, as Ctrl-C could leave it half ended."""
         self._drops, self._borrows, self._stages_ahead, self.plain = drops, borrows, stages_ahead, plain
+        # Whether consumers may start and poll jobs.
+        self.attended = not (drops or plain)
         # Only the feeder writes these.
         self.capacity, self._most = capacity, 2 * capacity + 2 if drops else capacity
         self._expected = False
@@ -83,7 +85,7 @@ class Window:
     def expect(self) -> None:
         """The reader will put a job in once it has copied one frame. Until then consumers sleep, and leave it the
         interpreter."""
-        self._expected = not (self._drops or self.plain)
+        self._expected = True
 
     def block_until_room(self) -> None:
         with self._lock:
@@ -115,7 +117,7 @@ class Window:
             if self._sleepers and (awaited or (self._jobs and self._jobs[0][1].done)):
                 self._wake_consumers()
             soon = not self._sleepers and (on_loop or awaited or perf_counter() < self._brisk_until)
-            attended = not (self._drops or self.plain or self.closed or self._borrower or job.done)
+            attended = self.attended and not (self.closed or self._borrower or job.done)
             job.polled = attended and (soon or len(self._jobs) > 1)
             if attended and soon and not on_loop:
                 self._unstarted.append((job, False))

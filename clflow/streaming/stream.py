@@ -138,7 +138,8 @@ class Stream:
         """
         try:
             if job.snapshot and not job.detach(allowed):
-                if rushed and self._across_bus and not self._cold and job.stage(QUICK) is COPY and job.is_frame:
+                relayed = rushed and window.attended and self._across_bus and not self._cold
+                if relayed and job.stage(QUICK) is COPY and job.is_frame:
                     window.expect()
                 if needed := job.stage(allowed):
                     return needed
