@@ -15,6 +15,7 @@ from tests.support.pictures import OPENCV_SLACK, assert_close, cropping, opencv_
 PICTURES = [noise((*size, 3), "uint8", seed) for seed, size in enumerate([(20, 31), (9, 5), (40, 40), (20, 31)])]
 RESIZED = np.stack([opencv_resize(picture, 7, 11, "nearest") for picture in PICTURES])
 RESIZING = resizing(7, 11, "nearest", format="rgb")
+_TO_IMAGE = [{"op": "cast", "dtype": "float32"}, {"op": "to_layout", "layout": "NHWC"}, {"op": "to_image"}]
 
 
 @pytest.fixture(scope="module", params=["host", "device"])
@@ -174,6 +175,26 @@ async def test_join_is_for_lists_alone_and_does_not_go_with_out(engine):
     assert_same(clflow.run_sync(RESIZING, PICTURES[:1], join=False)["output"][0], RESIZED[0])
     with pytest.raises(InputError, match="join=False"):
         await engine.run(RESIZING, PICTURES, join=False, out={"output": to_device(engine, RESIZED)})
+
+
+@pytest.mark.parametrize(
+    ("side", "pinned", "after", "launches"),
+    [(600, False, [], 2), (600, True, [], 3), (1200, False, [], 3), (600, False, _TO_IMAGE, 3)],
+    ids=["ordinary", "pinned", "large", "images"],
+)
+def test_across_a_bus_ordinary_frames_of_a_prepared_size_share_their_launches(side, pinned, after, launches):
+    described = pipeline([{"op": "resize", "height": 7, "width": 11, "filter": "nearest"}, *after], x={"format": "rgb"})
+    frames = [noise((side, side, 3), "uint8", seed) for seed in range(3)]
+    expected = np.stack([opencv_resize(frame, 7, 11, "nearest") for frame in frames])
+    with engine_with({"memory": "device"}) as engine:
+        for at, frame in enumerate(frames if pinned else ()):
+            frames[at] = engine.empty(frame.shape, "uint8")
+            frames[at][...] = frame
+        engine.prepare_sync(described, frames)
+        builds = engine.stats().builds
+        actual = engine.run_sync(described, frames)["output"]
+        assert_same(actual.reshape(3, 7, 11, -1)[..., :3], expected.astype(actual.dtype))
+        assert (engine.stats().kernel_launches, engine.stats().builds) == (launches, builds)
 
 
 def test_large_frames_of_a_prepared_size_go_one_by_one_with_no_copy(copies):

@@ -20,7 +20,7 @@ from clflow.runtime.cuda.foreign import Borrowed
 from clflow.runtime.cuda.layout import FromCuda
 from clflow.runtime.memory import binding
 from clflow.runtime.memory.binding import Bound, OnDevice
-from clflow.runtime.memory.host_pool import HostPool
+from clflow.runtime.memory.host_pool import HostPool, lease_of
 from clflow.runtime.opencl.handles import Context, Event
 from clflow.runtime.opencl.memory import DeviceArray, Image
 from clflow.runtime.opencl.queues import context_of
@@ -109,6 +109,12 @@ def _split(given: Mapping[str, Any], lists: Sequence[str]) -> list[Mapping[str, 
         {name: value[item] if name in lists else value for name, value in given.items()}
         for item in range(lengths[lists[0]])
     ]
+
+
+def is_pageable(item: Given) -> bool:
+    """Whether any of its inputs is in ordinary host memory."""
+    data = (bound.data for bound in item[0].values())
+    return any(type(own) is list or (type(own) is np.ndarray and lease_of(own) is None) for own in data)
 
 
 def all_inputs(items: Sequence[Given]) -> dict[str, Bound]:

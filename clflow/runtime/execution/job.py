@@ -173,7 +173,8 @@ class Job:
     def _plan_list(self, executor: Executor, allowed: Cost) -> Cost | None:
         direct = self._delivery
         deliveries = (direct if self._out is None else "joined", "joined" if self.join else direct)
-        options = self.snapshot and executor.in_place, self.want, allowed is BUILD, lambda: self.done
+        pageable = executor.resources.target.memory == "device" and any(map(arguments.is_pageable, self._items[:1]))
+        options = self.snapshot and executor.in_place, self.want, allowed is BUILD, lambda: self.done, pageable
         planned = plan_list(executor.plans, self.pipeline, self._signatures, deliveries, *options)
         if planned is None and not self.done:
             return BUILD

@@ -9,7 +9,7 @@ import numpy as np
 
 from clflow.errors import InputError
 from clflow.ir.signature import LARGEST, Signature
-from clflow.pipeline.model import Pipeline, list_pads
+from clflow.pipeline.model import Pipeline, list_pads, resamples
 from clflow.planner.parts import Delivery
 from clflow.runtime.execution.arguments import Signatures
 from clflow.runtime.execution.loaded import BuiltPlan, SizedPlan
@@ -17,8 +17,9 @@ from clflow.runtime.execution.plan_cache import Fit, Plans, Want, input_bytes
 
 # A list up to the first size is one run. A longer one goes in pieces of the second, whose transfers overlap.
 _WHOLE_BYTES, _PIECE_BYTES = 1 << 30, 128 << 20
-# From this size, an item with a specialised plan gains more from it than from sharing a launch.
-_ALONE_BYTES = 1 << 20
+# From this size, an item with a specialised plan gains more from it than from sharing a launch. The second
+# is for pageable items across a bus, whose copies go far quicker if no thread wants the interpreter meanwhile.
+_ALONE_BYTES, _ALONE_IF_PAGEABLE = 1 << 20, 4 << 20
 
 # A run's plan, and the places in the list of its items.
 Piece = tuple[SizedPlan, Sequence[int]]
@@ -88,8 +89,12 @@ def plan_list(
     want: Want,
     may_compile: bool,
     given_up: Callable[[], bool],
+    pageable: bool = False,
 ) -> tuple[list[Piece], Delivery] | None:
-    """`deliveries` are those for one run and for several. None if it takes compiling and may not, or is given up."""
+    """`deliveries` are those for one run and for several. None if it takes compiling and may not, or is given up.
+
+    Items are `pageable` if they must be copied into pinned memory.
+    """
 
     def attempt(delivery: Delivery, copied: bool, want: Want, count: int) -> list[Piece] | None:
         found: list[SizedPlan | Fit] = []
@@ -114,8 +119,14 @@ def plan_list(
 
     count, (whole, in_parts) = len(signatures), deliveries
     request: tuple[Any, ...] = (signatures[0], in_parts, (), snapshot)
-    alike = input_bytes(request) >= _ALONE_BYTES and signatures.count(signatures[0]) == count
-    if alike and plans.has_specialised(pipeline, request, want):
+    alone = (nbytes := input_bytes(request)) >= _ALONE_BYTES and signatures.count(signatures[0]) == count
+    may_share = pageable and count > 1 and nbytes < _ALONE_IF_PAGEABLE and want is not Want.SPECIALISED
+    # Only where there is a resize has `prepare` made the general plan ready too.
+    if alone and may_share and resamples(pipeline):
+        if (pair := attempt(whole, True, Want.GENERAL, 2)) is None:
+            return None
+        alone = len(pair) > 1
+    if alone and plans.has_specialised(pipeline, request, want):
         pieces = attempt(in_parts, snapshot, Want.SPECIALISED, 1)
         return ([(pieces[0][0], [place]) for place in range(count)], in_parts) if pieces else None
     if count > 1 and in_parts == "joined" and list_pads(pipeline):
