@@ -16,7 +16,7 @@ from clflow.ir.node import Box, Node, whole
 from clflow.ir.ops import Op
 from clflow.ir.sizes import as_one, either, least, most
 from clflow.ir.tables import Constants, Lookup
-from clflow.ir.tensor import Array
+from clflow.ir.tensor import Array, distinct
 from clflow.ir.types import BITS
 from clflow.util.gil import breathe
 
@@ -112,7 +112,7 @@ def _of(index: Index, known: Mapping[Expr, Positions]) -> Positions:
         own = _of_atom(atom, known)
         if own is None or len(own) * len(found) > _MOST:
             return None
-        found = np.unique(found[:, None] + own * factor)
+        found = distinct(found[:, None] + own * factor)
     return found
 
 
@@ -126,7 +126,7 @@ def needed_positions(
         found = [_of(at, known) for at in index]
         found = [own if own is None else own[(own >= 0) & (own < size)] for own, size in zip(found, source.type.shape)]
         before = needed.get(source, found)
-        needed[source] = [None if a is None or b is None else np.union1d(a, b) for a, b in zip(before, found)]
+        needed[source] = [None if a is None or b is None else distinct(a, b) for a, b in zip(before, found)]
 
     for node in reversed(order):
         if node not in boxes or node not in needed:

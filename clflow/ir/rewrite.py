@@ -12,6 +12,7 @@ from clflow.ir.expr import Expr, walk
 from clflow.ir.index import Clamp, Division, Index
 from clflow.ir.ops import Op
 from clflow.ir.values import Within
+from clflow.util.gil import breathe
 
 E = TypeVar("E", bound=Expr)
 # From an expression and its operands as they have become, what takes its place, or None for the same op on those.
@@ -20,6 +21,7 @@ Rule = Callable[[Expr, Sequence[Expr]], Expr | None]
 
 def rewrite(roots: Sequence[E], rule: Rule, children: Callable[[Expr], Iterable[Expr]] = attrgetter("args")) -> list[E]:
     """Offer `rule` each expression that `children` leads to, operands first. A root must keep its kind."""
+    breathe()
     done: dict[Expr, Expr] = {}
     for expr in walk(roots, children):
         args = tuple([done.get(arg, arg) for arg in expr.args])

@@ -57,6 +57,12 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def distinct(*arrays: Array) -> Array:
+    """Their values, in order. `np.unique` would import `numpy.ma`, and stall an event loop for 10 ms."""
+    values = np.sort(np.concatenate(arrays, axis=None))
+    return np.concatenate([values[:1], values[1:][values[1:] != values[:-1]]])
+
+
 def dense_strides(shape: Sequence[int]) -> Shape:
     """C-order strides, in elements."""
     strides = [1] * len(shape)

@@ -22,7 +22,7 @@ from clflow.ir.origin import Entry, Ratio
 from clflow.ir.sizes import either, is_known, least, most, roughly, size_rule
 from clflow.ir.symbols import bounds
 from clflow.ir.tables import Constants, Table
-from clflow.ir.tensor import DTYPE, Array, Misfit, TensorType
+from clflow.ir.tensor import DTYPE, Array, Misfit, TensorType, distinct
 from clflow.ir.types import Type
 from clflow.stages import alpha, sampling
 from clflow.stages.base import shifted_origin
@@ -103,7 +103,7 @@ def _taps(axis: AxisTaps) -> Callable[[Index], Taps]:
 
 def _even_step(pixels: Array) -> int:
     """How far apart a whole ratio puts these pixels, if they are near enough to be loaded as vectors; or else 0."""
-    steps = np.unique(np.diff(pixels)).tolist()
+    steps = distinct(np.diff(pixels)).tolist()
     return steps[0] if len(pixels) >= 16 and len(steps) == 1 and 1 <= steps[0] <= _NEAR_PIXELS else 0
 
 
