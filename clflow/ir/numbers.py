@@ -12,7 +12,7 @@ from clflow.ir.ops import Op
 from clflow.ir.small_floats import SMALL_FLOATS, narrowed, widened
 from clflow.ir.tensor import DTYPE, Misfit
 from clflow.ir.types import BITS, FLOATS, NUMBERS, SIGNED, Type
-from clflow.ir.values import add, apply, convert, multiply, reinterpret
+from clflow.ir.values import add, apply, convert, multiply, reinterpret, shift_right
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:
@@ -97,3 +97,10 @@ def _round(number: Expr, type: Type) -> Expr:
     fits = convert(apply(Op.IF_LESS, number, target.max + 1, number, 0), type)
     over = convert(apply(Op.IF_LESS, number, target.max + 1, 0, 1), type)
     return add(fits, multiply(over, target.max))
+
+
+def fixed_to_byte(fixed: Expr) -> Expr:
+    """From 20 fractional bits. Clamping before the shift, and as unsigned, takes a CPU three instructions, not five."""
+    positive = reinterpret(apply(Op.MAX, fixed, 0), Type.U32)
+    clamped = apply(Op.MIN, positive, (256 << 20) - 1)
+    return convert(shift_right(clamped, 20), Type.U8)

@@ -51,6 +51,11 @@ class Op(Enum):
     DIVIDE = auto()
     # a * b + c, rounded once. Nothing else is ever contracted.
     FMA = auto()
+    # a * b + c * d, and (a * b) >> 16, for operands from 0 to 32,767.
+    BLEND = auto()
+    HIGH_PRODUCT = auto()
+    # A BLEND whose `a` and `c` are still to go through `numbers.fixed_to_byte`.
+    BLEND_FIXED = auto()
     MIN = auto()
     MAX = auto()
     SHIFT_LEFT = auto()
@@ -102,6 +107,8 @@ ARITHMETIC = {
     Op.WHOLE_DIVIDE: Rule(2, {Type.U32, Type.U64}),
     **dict.fromkeys((Op.FLOOR, Op.RINT, Op.SQRT, Op.EXP, Op.LOG, Op.TANH), Rule(1, FLOATS)),
     Op.FMA: Rule(3, FLOATS),
+    **dict.fromkeys((Op.BLEND, Op.BLEND_FIXED), Rule(4, {Type.I32})),
+    Op.HIGH_PRODUCT: Rule(2, {Type.I32}),
     **dict.fromkeys((Op.IF_EQUAL, Op.IF_LESS), Rule(4, NUMBERS)),
     **dict.fromkeys((Op.CONVERT, Op.REINTERPRET), Rule(1, NUMBERS, NUMBERS)),
     Op.JOIN_WORDS: Rule(2, {Type.U32}, {Type.U64}),

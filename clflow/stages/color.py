@@ -58,14 +58,7 @@ def _from_yuv8(samples: Sequence[Expr], matrix: str, full: bool) -> Channels:
     exact = _gains(matrix, 1, 1) if full else _gains(matrix, 255 / 219, 255 / 224)
     gains = _OPENCV_601 if matrix == "bt601" and not full else [round(gain * 2**20) for gain in exact]
     mixed = _mix(y, u, v, [values.literal(gain) for gain in gains], values.literal(1 << 19))
-    return {name: _to_byte(sum_) for name, sum_ in mixed.items()}
-
-
-def _to_byte(fixed: Expr) -> Expr:
-    """Clamping before the shift, and as unsigned, takes a CPU three instructions rather than five."""
-    positive = values.reinterpret(values.apply(Op.MAX, fixed, 0), Type.U32)
-    clamped = values.apply(Op.MIN, positive, (256 << 20) - 1)
-    return values.convert(values.shift_right(clamped, 20), Type.U8)
+    return {name: numbers.fixed_to_byte(sum_) for name, sum_ in mixed.items()}
 
 
 def _from_yuv10(samples: Sequence[Expr], matrix: str, full: bool) -> Channels:

@@ -52,20 +52,20 @@ def _weighted(number: Expr, weight_bits: Expr, dtype: DType) -> Expr:
 
 def linear_across(bits_at: Callable[[Index], Expr], columns: Taps, dtype: DType, width: int) -> Expr:
     """The first half of OpenCV's 2x2 mix. For uint8 it drops the same low bits that OpenCV's vector code does."""
-    fixed, left, terms = dtype == np.uint8, columns.pixel(0), []
-    for column in range(2):
-        bits = bits_at(left + (column if width > 1 else 0))
-        number = values.convert(bits, Type.I32) if fixed else numbers.to_float(bits, dtype)
-        terms.append(_weighted(number, columns.bits(ix.fixed(2 + column)), dtype))
-    return values.shift_right(values.add(*terms), 4) if fixed else values.add(*terms)
+    left, weights = columns.pixel(0), [columns.bits(ix.fixed(2 + column)) for column in range(2)]
+    pair = [bits_at(left + (column if width > 1 else 0)) for column in range(2)]
+    if dtype == np.uint8:
+        (a, b), (p, q) = (values.convert(x, Type.I32) for x in pair), (values.reinterpret(x, Type.I32) for x in weights)
+        return values.shift_right(values.apply(Op.BLEND, a, p, b, q), 4)
+    return values.add(*(_weighted(numbers.to_float(bits, dtype), own, dtype) for bits, own in zip(pair, weights)))
 
 
 def linear_down(line_at: Callable[[Index], Expr], rows: Taps, dtype: DType) -> Expr:
-    lines = [_weighted(line_at(rows.pixel(row)), rows.bits(ix.fixed(2 + row)), dtype) for row in range(2)]
+    taps = [(line_at(rows.pixel(row)), rows.bits(ix.fixed(2 + row))) for row in range(2)]
     if dtype == np.uint8:
-        total = values.add(*(values.shift_right(line, 16) for line in lines), 2)
-        return values.convert(values.shift_right(total, 2), Type.U8)
-    return numbers.encode(values.add(*lines), dtype)
+        shares = (values.apply(Op.HIGH_PRODUCT, line, values.reinterpret(bits, Type.I32)) for line, bits in taps)
+        return values.convert(values.shift_right(values.add(*shares, 2), 2), Type.U8)
+    return numbers.encode(values.add(*(_weighted(line, bits, dtype) for line, bits in taps)), dtype)
 
 
 def linear(pixels: Pixels, rows: Taps, columns: Taps, dtype: DType, width: int) -> Expr:

@@ -9,7 +9,7 @@ from clflow.compiler.growth import growth
 from clflow.compiler.needed import needed_boxes, needed_positions
 from clflow.compiler.nest import Nest
 from clflow.ir import index as ix
-from clflow.ir import values
+from clflow.ir import numbers, values
 from clflow.ir.access import load, store
 from clflow.ir.memory import Memory
 from clflow.ir.ops import Op
@@ -95,6 +95,20 @@ def test_pair_chroma_reads_two_neighbours_in_place_of_two_halves():
 
     assert len({read.offset.terms for read in nest_of([6], value).reads}) == 2
     assert len({read.offset.terms for read in after(passes.pair_chroma, nest_of([6], value)).reads}) == 1
+
+
+@pytest.mark.parametrize(("shift", "op"), [(0, Op.BLEND_FIXED), (1, Op.BLEND)])
+def test_clamp_in_pairs_leaves_the_clamps_to_a_blend_that_takes_them_directly(shift, op):
+    def byte(at):
+        # From far below 0 to far above 255.
+        fixed = values.multiply(values.add(values.convert(load(SOURCE, at), Type.I32), -80), 3_000_001)
+        return values.convert(numbers.fixed_to_byte(fixed), Type.I32)
+
+    def value(i):
+        second = values.shift_right(byte(i + 1), shift) if shift else byte(i + 1)
+        return values.convert(values.shift_right(values.apply(Op.BLEND, byte(i), 700, second, 1348), 11), Type.U8)
+
+    assert op in ops(after(passes.clamp_in_pairs, nest_of([59], value)))
 
 
 @pytest.mark.parametrize(("before", "size", "tests"), [(4, 60, 1), (0, 60, 1), (3, 60, 2), (4, 59, 2), (-5, 40, 2)])

@@ -4,7 +4,7 @@ import pytest
 from PIL import Image
 
 from tests.support import exactness, pictures
-from tests.support.common import engine_with
+from tests.support.common import engine_with, noise, pipeline
 from tests.support.oclgrind import run_under_oclgrind
 from tests.support.pictures import OPENCV_SLACK, assert_close
 
@@ -28,6 +28,21 @@ def test_camera_nv12_is_one_launch_with_nothing_in_between(kind):
         assert engine.stats().kernel_launches == 1
         assert plan.nbytes < 1.01 * (frames.nbytes + actual.nbytes)
     assert_close(actual, np.concatenate([exactness.RECIPES["camera_nv12"](frame) for frame in frames]), _ARM)
+
+
+@pytest.mark.pocl
+@pytest.mark.parametrize("format", ["nv12", "rgb"])
+@pytest.mark.parametrize("specialise_after", [0, 16])
+def test_linear_resizes_hold_at_the_ends_of_the_range(format, specialise_after):
+    """Random YUV is mostly outside RGB's range, and white gives the largest sums that 16 bits must hold."""
+    stages = [{"op": "convert_color", "to": "rgb"}, {"op": "resize", "height": 113, "width": 151}]
+    with engine_with({"specialise_after": specialise_after}) as engine:
+        for height, width in [(46, 58), (230, 304)]:
+            frame = noise((height * 3 // 2, width) if format == "nv12" else (height, width, 3), "uint8")
+            frame[: height // 4], frame[height // 4 : height // 2, ::2] = 255, 0
+            rgb = cv2.cvtColor(frame, cv2.COLOR_YUV2RGB_NV12) if format == "nv12" else frame
+            actual = engine.run_sync(pipeline(stages, x={"format": format}), frame)["output"]
+            assert_close(actual, pictures.opencv_resize(rgb, 113, 151), 2 * OPENCV_SLACK)
 
 
 def test_pyramid(engine):

@@ -11,6 +11,8 @@ _ARITHMETIC = {
     Op.ADD: operator.add,
     Op.SUBTRACT: operator.sub,
     Op.MULTIPLY: operator.mul,
+    Op.BLEND: lambda a, p, b, q: a * p + b * q,
+    Op.BLEND_FIXED: lambda a, p, b, q: min(max(a >> 20, 0), 255) * p + min(max(b >> 20, 0), 255) * q,
     Op.MIN: min,
     Op.MAX: max,
     Op.SHIFT_RIGHT: operator.rshift,

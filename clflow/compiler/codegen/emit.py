@@ -209,6 +209,9 @@ class Emitter:
         if expr.type is Type.F32 and width in ("8", "16") and expr.op in spelling.OF_WIDE_FLOATS:
             source.include("instructions")
             return spelling.OF_WIDE_FLOATS[expr.op].format(*args, N=width)
+        if width == "16" and expr.op in spelling.OF_HALVES:
+            source.include("halves")
+            return f"{spelling.OF_HALVES[expr.op]}({', '.join(args)})"
         source.provide(expr.op, width)
         return spelling.TEMPLATES[expr.op].format(*args, T=ctype, N=width)
 

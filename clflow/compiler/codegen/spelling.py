@@ -32,6 +32,9 @@ TEMPLATES = {
     Op.SUBTRACT: "{0} - {1}",
     Op.MULTIPLY: "{0} * {1}",
     Op.FMA: "fma({0}, {1}, {2})",
+    Op.BLEND: "{0} * {1} + {2} * {3}",
+    Op.BLEND_FIXED: "clamp({0} >> 20, 0, 255) * {1} + clamp({2} >> 20, 0, 255) * {3}",
+    Op.HIGH_PRODUCT: "{0} * {1} >> 16",
     Op.MIN: "MIN({0}, {1})",
     Op.MAX: "MAX({0}, {1})",
     Op.SHIFT_LEFT: "{0} << {1}",
@@ -68,6 +71,8 @@ TEMPLATES = {
 OF_DOUBLES = {Op.DIVIDE: "{0} / {1}", Op.SQRT: "sqrt({0})"}
 # For wide vectors of float32, from instructions.cl.
 OF_WIDE_FLOATS = {Op.FMA: "FMA{N}({0}, {1}, {2})", Op.FLOOR: "FLOOR{N}({0})", Op.RINT: "RINT{N}({0})"}
+# For sixteen ints, from halves.cl.
+OF_HALVES = {Op.BLEND: "blend16", Op.BLEND_FIXED: "blend_fixed16", Op.HIGH_PRODUCT: "high_product16"}
 # The macros of numbers.cl that define what an op calls.
 HELPERS = {
     Op.DIVIDE: ["DIVIDE"],

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from clflow.compiler.nest import Nest
+from clflow.compiler.passes.clamp_in_pairs import clamp_in_pairs
 from clflow.compiler.passes.guard_reads import guard_reads
 from clflow.compiler.passes.guard_values import guard_values
 from clflow.compiler.passes.into_branches import into_branches
@@ -28,7 +29,7 @@ UNROLL = (unroll_short,)
 # One of these comes last: for a GPU's work-item, for single elements on a CPU, or for its vectors.
 FOR_ITEMS = (guard_reads, guard_values)
 FOR_ELEMENTS = (guard_values,)
-FOR_VECTORS = (pair_chroma, join_borders, into_branches, guard_values)
+FOR_VECTORS = (pair_chroma, join_borders, into_branches, clamp_in_pairs, guard_values)
 
 
 def run(passes: Iterable[Pass], nest: Nest) -> Nest:
