@@ -139,9 +139,10 @@ class Stream:
         try:
             if job.snapshot and not job.detach(allowed):
                 relayed = rushed and window.attended and self._across_bus and not self._cold
-                if relayed and job.stage(QUICK) is COPY and job.is_frame:
+                needed = job.stage(QUICK) if relayed else allowed
+                if relayed and needed is COPY and job.is_frame:
                     window.expect()
-                if needed := job.stage(allowed):
+                if needed is not None and (needed := job.stage(allowed)):
                     return needed
             if self._cold:
                 return job.plan(allowed) or self._warm(window, job, allowed)
