@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import compileall
 import contextlib
 import gc
 import itertools
@@ -120,5 +121,7 @@ async def in_turn(engine, jobs):
 
 def first_call_seconds(engine):
     """The first camera frame of a new process, on the same device and the same clflow, with an empty driver cache."""
+    # An installed package has its bytecode.
+    compileall.compile_dir(Path(clflow.__file__).parent, quiet=1)
     command = [sys.executable, "-c", _FIRST_CALL, str(engine.device.index)]
     return float(subprocess.check_output(command, cwd=Path(clflow.__file__).parents[1]))
