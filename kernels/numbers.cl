@@ -4,7 +4,11 @@
 // Where the compiler knows that it targets x86, the conversions are single instructions rather than calls.
 #if defined(ON_CPU) && defined(__F16C__) && defined(__clang__)
 #define NARROW8(value) as_ushort8(__builtin_ia32_vcvtps2ph256(value, 0))
+#ifdef __AVX512F__
+#define NARROW16(value) __builtin_astype(__builtin_ia32_vcvtps2ph512_mask(value, 0, (short16)0, 0xffff), ushort16)
+#else
 #define NARROW16(value) (ushort16)(NARROW8(value.lo), NARROW8(value.hi))
+#endif
 #define NARROW4(value) NARROW8((float8)(value, value)).lo
 #define NARROW2(value) NARROW4((float4)(value, value)).lo
 #define NARROW(value) NARROW8((float8)(value)).s0
