@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 
+from clflow.compiler.gpu import sector_nest
 from tests.support import reference
 from tests.support.common import assert_same, engine_with, noise, pipeline, to_device, to_host
 from tests.support.generate import pick
@@ -122,3 +123,16 @@ def test_a_large_space_to_batch_whose_offsets_take_turns(skeletons, layout, firs
     x = noise((9, 250, 251, 10) if layout == "NHWC" else (40, 12, 250, 251), "uint8")
     actual = skeletons.run_sync(pipeline(stages, x={"layout": layout}), x)["output"]
     assert_same(actual, reference.chain(stages[-1:], x, layout))
+
+
+@pytest.mark.parametrize("shape", [(1, 62, 5, 257), (1, 52, 5, 149)])
+def test_a_box_shrinks_until_no_item_takes_a_second_turn(shape, monkeypatch):
+    fillings, fill = [], sector_nest._filling
+    monkeypatch.setattr(sector_nest, "_filling", lambda *given: fillings.append(fill(*given)) or fillings[-1])
+    stages = [{"op": "to_image", "materialize": True}, {"op": "from_image", "layout": "NHWC"}]
+    x = noise(shape, "float16")
+    with forced("gpu") as engine:
+        actual = engine.run_sync(pipeline(stages, x={"layout": "NCHW"}), x)["output"]
+    assert_same(actual, x.transpose(0, 2, 3, 1))
+    first, second = (filling.nest.turns for filling in fillings)
+    assert second <= 256 < first

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 from clflow.compiler import passes
 from clflow.compiler.codegen import copies
@@ -12,7 +13,7 @@ from clflow.compiler.gpu import boxes, sectors
 from clflow.compiler.gpu.boxes import Side
 from clflow.compiler.gpu.sectors import Box, Tile
 from clflow.compiler.kernel import Kernel
-from clflow.compiler.nest import Nest, crossing_loop, spread
+from clflow.compiler.nest import Digit, Nest, crossing_loop, spread
 from clflow.compiler.passes.merge_loops import merge_loops
 from clflow.compiler.permutation import Axis, Permutation
 from clflow.compiler.target import Target
@@ -26,6 +27,17 @@ from clflow.ir.tensor import Shape, ceil_div
 # The bytes that neighbouring items read together: the first of these that leaves room for a box.
 _READ_BYTES = (128, 64, 32)
 _MOST_STORES = 16
+_SPILL = 1.5
+
+
+class _Filling(NamedTuple):
+    """A box, and the nest that fills its tile: each turn is one item's, whose number has these `digits`."""
+
+    box: Box
+    tile: Tile
+    corners: list[Variable]
+    nest: Nest
+    digits: list[Digit]
 
 
 def _axis_of(loop: Variable, final: Nest, writer: Side) -> int:
@@ -76,17 +88,34 @@ def _within_box(nest: Nest, box: Box, tile: Tile) -> tuple[Nest, list[Variable]]
     return passes.run((*passes.SIMPLIFY, *passes.UNROLL), filling), corners
 
 
-def _define_unit(source: Source, nest: Nest, corners: list[Variable]) -> None:
+def _shared_out(nest: Nest, group: int) -> tuple[Nest, list[Digit]]:
     """Items go along the source first. Each takes enough turns of one other loop for the group to cover the box."""
     first = crossing_loop(nest) or nest.loops[0]
     loops = [first, *(loop for loop in nest.loops if loop is not first)]
     longest = max(loops[1:] or loops, key=lambda loop: loop.extent)
-    sharing = max(source.target.group // (nest.turns // longest.extent), 1)
+    sharing = max(group // (nest.turns // longest.extent), 1)
     count = min(ceil_div(longest.extent, sharing), max(_MOST_STORES // len(nest.stores), 1))
     nest, part = spread(nest, longest, count, ceil_div(longest.extent, count))
-    digits = [(part, part.extent) if loop is longest else (loop, loop.extent) for loop in loops]
-    define_staging_unit(source, passes.run(passes.FOR_ITEMS, nest), digits, corners)
-    source.define_sizes(UNITS=nest.turns)
+    return nest, [(part, part.extent) if loop is longest else (loop, loop.extent) for loop in loops]
+
+
+def _filling(nest: Nest, final: Nest, crossing: Variable, writer: Side, target: Target, most: float) -> _Filling | None:
+    """The largest box of up to `most` elements that local memory has room for."""
+    per_item = _MOST_STORES * (2 if writer.element_bytes == 1 else 1)
+    capacity = min(sectors.tile_bytes(target) // writer.element_bytes, per_item * target.group)
+    leasts = (_least_sides(nest, final, crossing, writer, size) for size in _READ_BYTES)
+    found = (_largest_box(least, writer, int(min(capacity, most))) for least in leasts)
+    box = next(filter(None, found), None)
+    if box is None:
+        return None
+    along = _axis_of(crossing, final, writer)
+    order = [along, *(axis for axis in range(len(box.sides)) if axis != along)]
+    sides = [box.sides[axis] for axis in order]
+    tile = sectors.tile_for(box, writer, capacity, order, boxes.Sharing(order, sides, boxes.deal(sides, 128)).items)
+    if tile.cost == math.inf:
+        return None
+    inside, corners = _within_box(nest, box, tile)
+    return _Filling(box, tile, corners, *_shared_out(inside, target.group))
 
 
 def sector_nest(nest: Nest, final: Nest, crossing: Variable, target: Target) -> Kernel | None:
@@ -102,23 +131,19 @@ def sector_nest(nest: Nest, final: Nest, crossing: Variable, target: Target) -> 
     if not memory.aligned or strides[0] != 1 or min(strides) < 1 or nest.target.guard is not values.TRUE:
         return None
     writer = Side(tuple(loop.extent for loop in nest.loops), strides, memory.itemsize)
-    per_item = _MOST_STORES * (2 if memory.itemsize == 1 else 1)
-    capacity = min(sectors.tile_bytes(target) // memory.itemsize, per_item * target.group)
-    found = (_largest_box(_least_sides(nest, final, crossing, writer, size), writer, capacity) for size in _READ_BYTES)
-    box = next(filter(None, found), None)
-    if box is None:
+    filling = _filling(nest, final, crossing, writer, target, math.inf)
+    if filling is None:
         return None
-    along = _axis_of(crossing, final, writer)
-    order = [along, *(axis for axis in range(len(strides)) if axis != along)]
-    sides = [box.sides[axis] for axis in order]
-    tile = sectors.tile_for(box, writer, capacity, order, boxes.Sharing(order, sides, boxes.deal(sides, 128)).items)
-    if tile.cost == math.inf:
-        return None
+    # The whole group would wait for a few items to take a second turn.
+    if target.group < (turns := filling.nest.turns) < target.group * _SPILL:
+        smaller = math.prod(filling.box.sides) * target.group // turns
+        filling = _filling(nest, final, crossing, writer, target, smaller) or filling
 
-    source = Source(target, memory, nest.magnitude())
+    source, along = Source(target, memory, nest.magnitude()), _axis_of(crossing, final, writer)
     copies.define_target(source, memory, memory.itemsize)
-    _define_unit(source, *_within_box(nest, box, tile))
+    define_staging_unit(source, passes.run(passes.FOR_ITEMS, filling.nest), filling.digits, filling.corners)
+    source.define_sizes(UNITS=filling.nest.turns)
     # To the order of the boxes, only the source's fastest axis matters.
     axes = tuple(Axis(size, int(axis == along), strides[axis]) for axis, size in enumerate(writer.sizes))
     copy = Permutation(axes, memory, memory, 0, offset.constant, memory.itemsize, memory.itemsize, None, 0)
-    return sectors.finish(source, copy, box, tile)
+    return sectors.finish(source, copy, filling.box, filling.tile)
