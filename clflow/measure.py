@@ -56,7 +56,7 @@ def threaded_copy_seconds(nbytes: int, repeats: int = 9) -> float:
     """A copy in host memory, split among the cores, which is the limit for a CPU device."""
     source, target, parts = random_bytes(nbytes), np.ones(nbytes, np.uint8), min(cores(), 8)
     pairs = list(zip(np.array_split(target, parts), np.array_split(source, parts)))
-    return median_seconds(lambda: wait([hand_over("split", np.copyto, *pair) for pair in pairs]), repeats)
+    return median_seconds(lambda: wait([hand_over("copy", np.copyto, *pair) for pair in pairs]), repeats)
 
 
 def device_copy_seconds(engine: Engine, nbytes: int, repeats: int = 9) -> float:

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -126,14 +127,50 @@ def _perform(future: Future[T], call: list[Callable[[], T]]) -> None:
 @cache
 def _crew(role: str) -> Crew:
     """Camera frames get few threads, as more would only wait for the interpreter lock."""
-    counts = {"copy": min(cores() + 2, 12), "frame": 3, "build": 4, "split": min(cores(), 8)}
+    counts = {"copy": min(cores() + 2, 12), "frame": 3, "build": 4}
     return Crew(role, min(cores(), 32) if role == "decode" else counts[role])
 
 
 def hand_over(role: str, function: Callable[..., T], *arguments: Any) -> Future[T]:
-    """Call a function on a thread for "copy", "build", "decode", "split" (the parts of one large copy) or "frame"."""
+    """Call a function on a thread for "copy", "build", "decode" or "frame"."""
     return _crew(role).submit(function, arguments)
+
+
+class _Helper:
+    """A thread that joins in its caller's work. A crew's futures would cost as much as they save on one frame."""
+
+    def __init__(self) -> None:
+        self.inbox: SimpleQueue[tuple[Callable[[], None], threading.RLock]] = SimpleQueue()
+        # Only its own thread writes this, so a caller that is interrupted cannot leave it wrong.
+        self.busy = False
+        threading.Thread(target=self._serve, name="clflow-split", daemon=True).start()
+
+    def _serve(self) -> None:
+        while True:
+            work, working = self.inbox.get()
+            with working:
+                self.busy = True
+                work()
+                self.busy = False
+
+
+# Any thread may append. The first that is idle is asked, as its core is the likeliest to be awake.
+_helpers: list[_Helper] = []
+
+
+def ask_for_help(work: Callable[[], None], working: threading.RLock) -> None:
+    """If a thread is idle, it calls `work`, which must not raise, and holds `working` meanwhile. It may come late."""
+    for helper in _helpers:
+        if not helper.busy and helper.inbox.empty():
+            helper.inbox.put((work, working))
+            return
+    if len(_helpers) < min(cores(), 8):
+        # Python starts no thread once it is ending.
+        with contextlib.suppress(RuntimeError):
+            _helpers.append(helper := _Helper())
+            helper.inbox.put((work, working))
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_crew.cache_clear)
+    os.register_at_fork(after_in_child=_helpers.clear)

@@ -5,7 +5,6 @@ import collections
 import functools
 import gc
 import threading
-from concurrent.futures import Future
 from unittest import mock
 
 import numpy as np
@@ -89,7 +88,7 @@ def run_batch(engine, seed):
 
 def run_long_list(engine, seed):
     """It is uploaded in parts as they are copied. No helper takes any, so the calls are the same each time."""
-    alone = {"cores": lambda: 2, "hand_over": lambda *_: Future()}
+    alone = {"cores": lambda: 2, "ask_for_help": lambda *_: None}
     with mock.patch.multiple(shared_copies, LIST_PART_BYTES=1, _SENT_BYTES=1, **alone):
         run_batch(engine, seed)
 

@@ -134,9 +134,9 @@ def test_a_cpu_reads_and_writes_in_place(engine, copies):
 
 
 def test_a_large_copy_is_split_among_threads(monkeypatch):
-    parts, hand_over = [], shared_copies.hand_over
+    parts, ask = [], shared_copies.ask_for_help
     monkeypatch.setattr(staging, "cores", lambda: 8)
-    monkeypatch.setattr(shared_copies, "hand_over", lambda *given: parts.append(1) or hand_over(*given))
+    monkeypatch.setattr(shared_copies, "ask_for_help", lambda *given: parts.append(1) or ask(*given))
     source = noise((3, 2001, 3001), "uint8")[:, ::-1]
     target = np.zeros(source.shape, source.dtype)
     staging.copy(target, source)

@@ -2,9 +2,10 @@
 
 import contextlib
 import itertools
+import signal
 import threading
 import time
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 
 import numpy as np
@@ -14,20 +15,41 @@ from clflow.engine import executors_of
 from clflow.runtime.execution import executor
 from clflow.runtime.memory import host_pool, shared_copies
 from clflow.runtime.opencl import private
-from clflow.util.workers import hand_over
+from clflow.util import workers
 from tests.support.common import assert_same, engine_with, noise
 from tests.support.engines import TRANSPOSE, assert_balanced
 
 
-def test_copies_do_not_wait_for_threads_that_are_busy():
+@pytest.fixture
+def idle_helpers(monkeypatch):
+    monkeypatch.setattr(workers, "_helpers", [])
+
+
+def test_copies_do_not_wait_for_threads_that_are_busy(idle_helpers):
     go, done = threading.Event(), []
-    busy = [hand_over("split", go.wait, 60) for _ in range(8)]
+    for _ in range(8):
+        workers.ask_for_help(partial(go.wait, 60), threading.RLock())
     shared_copies.share_out([partial(done.append, number) for number in range(9)], 4)
     go.set()
-    assert done == [*range(9)] and all(each.result() for each in busy)
+    assert done == [*range(9)]
 
 
-def test_an_error_is_raised_only_once_the_other_copies_are_over():
+def test_a_helpers_error_reaches_the_caller_and_the_helper_goes_on(idle_helpers):
+    caller, began, helpers = threading.current_thread(), threading.Barrier(2, timeout=60), set()
+
+    def copy():
+        began.wait()
+        if threading.current_thread() is not caller:
+            helpers.add(threading.current_thread())
+            raise MemoryError
+
+    for _ in range(20):
+        with pytest.raises(MemoryError):
+            shared_copies.share_out([copy, copy], 2)
+    assert len(helpers) == 1
+
+
+def test_an_error_is_raised_only_once_the_other_copies_are_over(idle_helpers):
     caller, began, ended = threading.current_thread(), threading.Barrier(2, timeout=60), threading.Event()
 
     def copy():
@@ -40,6 +62,28 @@ def test_an_error_is_raised_only_once_the_other_copies_are_over():
 
     with pytest.raises(MemoryError):
         shared_copies.share_out([copy, copy], 2)
+    assert ended.is_set()
+
+
+@pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="needs a signal for one thread")
+def test_ctrl_c_is_raised_only_once_the_other_copies_are_over(idle_helpers):
+    caller, began, ended = threading.current_thread(), threading.Barrier(2, timeout=60), threading.Event()
+
+    def copy():
+        began.wait()
+        if threading.current_thread() is not caller:
+            # By then, the caller is waiting for this thread.
+            time.sleep(0.05)
+            signal.pthread_kill(caller.ident, signal.SIGINT)
+            time.sleep(0.05)
+            ended.set()
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            shared_copies.share_out([copy, copy], 2)
+    finally:
+        signal.signal(signal.SIGINT, before)
     assert ended.is_set()
 
 
@@ -90,7 +134,7 @@ async def test_a_long_list_is_uploaded_while_it_is_copied(monkeypatch):
     monkeypatch.setattr(private, "write_buffer", lambda *each: uploads.append(each[2].nbytes) or write(*each))
     # With its helpers busy, the sender makes every copy itself.
     monkeypatch.setattr(shared_copies, "cores", lambda: 2)
-    monkeypatch.setattr(shared_copies, "hand_over", lambda *_: Future())
+    monkeypatch.setattr(shared_copies, "ask_for_help", lambda *_: None)
     with engine_with({"memory": "device"}) as engine:
         result = await engine.run(TRANSPOSE, pictures, join=False)
         assert engine.stats().kernel_launches == 1

@@ -6,12 +6,11 @@ import itertools
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import wait
 from functools import partial
 from typing import NamedTuple
 
 from clflow.ir.tensor import Shape
-from clflow.util.workers import cores, hand_over
+from clflow.util.workers import ask_for_help, cores
 
 # Waking a thread for a smaller share of a list costs more than it saves.
 LIST_PART_BYTES = 2 << 20
@@ -38,7 +37,7 @@ def cuts(shape: Shape, parts: int) -> list[tuple[slice, ...]]:
 
 def share_out(tasks: Iterable[Callable[[], object]], threads: int) -> None:
     """Do some copies on up to that many threads, this one among them. It never waits for one that has not begun."""
-    left = deque(tasks)
+    left, errors, helpers = deque(tasks), list[BaseException](), []
 
     def work() -> None:
         while True:
@@ -46,17 +45,32 @@ def share_out(tasks: Iterable[Callable[[], object]], threads: int) -> None:
                 task = left.popleft()
             except IndexError:
                 return
-            task()
+            try:
+                task()
+            except BaseException as error:
+                left.clear()
+                errors.append(error)
 
-    others = [hand_over("split", work) for _ in range(min(threads, len(left)) - 1)]
     try:
+        for _ in range(min(threads, len(left)) - 1):
+            # If Ctrl-C leaves it held, this thread can take it again.
+            helpers.append(working := threading.RLock())
+            ask_for_help(work, working)
         work()
     finally:
-        # Even after an error, a block must not go back to its pool while a part is being written.
-        left.clear()
-        wait(begun := [other for other in others if not other.cancel()])
-    for other in begun:
-        other.result()
+        # Even after an error or Ctrl-C, a block must not go back to its pool while a part is being written.
+        while helpers:
+            try:
+                left.clear()
+                with helpers[-1]:
+                    del helpers[-1]
+            except BaseException as error:
+                errors.insert(0, error)
+    if errors:
+        try:
+            raise errors[0]
+        finally:
+            errors.clear()
 
 
 def list_threads(nbytes: int) -> int:
