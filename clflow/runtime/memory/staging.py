@@ -11,6 +11,7 @@ import numpy as np
 from clflow.ir.axis_taps import AxisTaps
 from clflow.ir.tensor import Array
 from clflow.planner.parts import Feed, HostTables
+from clflow.runtime.memory.copy_trials import CopyTrials
 from clflow.runtime.memory.host_pool import Block, HostPool, address_of, lease_of
 from clflow.runtime.memory.shared_copies import LIST_PART_BYTES, Part, cuts, list_threads, share_out
 from clflow.runtime.opencl.handles import Buffer
@@ -19,8 +20,9 @@ from clflow.util.workers import cores
 
 # A copy this small takes less time than handing it to a thread, or than wrapping the array in a buffer.
 _QUICK_BYTES = 128 << 10
-# Waking a thread for a smaller share of a copy costs more than it saves.
-_PART_BYTES = 4 << 20
+# A thread always pays for itself on this share of a copy. A frame of the second size or more may gain from a few.
+_PART_BYTES, _TRIED_BYTES = 4 << 20, 1 << 20
+_trials = CopyTrials()
 # The host's tables are kept for axes up to this long.
 _KEPT_SIDES = 8192
 _BITS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
@@ -43,8 +45,17 @@ class Staged:
 
 def copy(target: Array, source: Array, wanted: Array | None = None, split: bool = True) -> None:
     """A large copy is split among threads. `wanted` picks elements."""
-    if source.nbytes > _PART_BYTES and split and (count := min(source.nbytes // _PART_BYTES, cores() // 2, 8)) > 1:
-        share_out([partial(_copy_whole, *views) for views in _cut_up(target, source, wanted, count)], count)
+    if (nbytes := source.nbytes) < _TRIED_BYTES or not split:
+        _copy_whole(target, source, wanted)
+    elif nbytes < 2 * _PART_BYTES:
+        _trials.copy(partial(_copy_on, target, source, wanted), nbytes)
+    else:
+        _copy_on(target, source, wanted, min(nbytes // _PART_BYTES, cores() // 2, 8))
+
+
+def _copy_on(target: Array, source: Array, wanted: Array | None, threads: int) -> None:
+    if threads > 1:
+        share_out([partial(_copy_whole, *views) for views in _cut_up(target, source, wanted, threads)], threads)
     else:
         _copy_whole(target, source, wanted)
 
