@@ -96,8 +96,9 @@ async def _cancel_storm(engine):
             cancelled.append(seconds)
 
     async with asyncio.TaskGroup() as tasks:
-        for _ in range(1000):
-            for seconds in rng.random(4) * 0.001:
+        # A quick CPU would finish a smaller burst before the loop's first timer is due.
+        for _ in range(500):
+            for seconds in rng.random(8) * 0.001:
                 tasks.create_task(hurried(seconds))
             await asyncio.sleep(0.001)
     assert len(cancelled) > 1000, "too few runs were cancelled to call it a storm"
