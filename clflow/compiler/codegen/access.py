@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
@@ -172,7 +173,11 @@ class Accesses:
 
     def _interleaved(self, vector: str, parts: Sequence[str]) -> Iterator[str]:
         """As many vectors again, which hold the first lane of each part, then the second of each, and so on."""
-        width = self._body.width
+        width, half = self._body.width, len(parts) // 2
+        if half > 1 and len(parts) % 2 == 0:
+            # Zipping pairs first takes fewer shuffles.
+            zipped = [[*self._interleaved(vector, parts[at::half])] for at in range(half)]
+            return (each for own in zip(*zipped) for each in self._interleaved(vector, own))
         picks = [(part, lane) for lane in range(width) for part in parts]
         return (self._shuffled(vector, picks[at : at + width]) for at in range(0, len(picks), width))
 
@@ -292,39 +297,44 @@ class Accesses:
         space = "__local" if memory.local else "__global"
         self._body.line(f"*({space} {type} *){self._address(memory, index)} = ({type})({', '.join(names)});")
 
+    def _joined(self, stores: Sequence[Access]) -> tuple[Type, list[str]]:
+        """The vectors for some neighbouring stores, joined in words of up to 4 bytes: shifts beat shuffles."""
+        body, size = self._body, stores[0].memory.itemsize
+        each = math.gcd(max(4 // size, 1), len(stores))
+        vector, words = body.ctype(word := BITS[size * each], True), []
+        for first in range(0, len(stores), each):
+            parts = [body.name(store.args[-1], True) for store in stores[first : first + each]]
+            shifted = (f"convert_{vector}({part}) << {at * size * 8}" for at, part in enumerate(parts))
+            words.append(body.declare(vector, " | ".join(shifted) if each > 1 else parts[0]))
+        return word, words
+
     def _store_lanes(self, run: _Run, left: dict[int, Access]) -> None:
         """Store the first of `left` lane by lane, each time with as many of its neighbours as 16 bytes hold."""
-        body, width, size, start = self._body, self._body.width, run.memory.itemsize, next(iter(left))
-        count = 16 // size
+        body, start, count = self._body, next(iter(left)), 16 // run.memory.itemsize
         while any(start + at not in left for at in range(count)):
             count //= 2
-        each = min(max(4 // size, 1), count)
-        word, per_lane = BITS[size * each], count // each
-        vector, words = body.ctype(word, True), []
-        for first in range(start, start + count, each):
-            parts = [body.name(left.pop(first + at).args[-1], True) for at in range(each)]
-            shifted = (f"convert_{vector}({part}) << {at * size * 8}" for at, part in enumerate(parts))
-            words.append(body.declare(vector, " | ".join(shifted)))
-        chunks = [*self._interleaved(vector, words)]
+        word, words = self._joined([left.pop(start + at) for at in range(count)])
+        chunks, per_lane = [*self._interleaved(body.ctype(word, True), words)], len(words)
         type = body.source.loose(body.source.ctype(word, per_lane))
         for lane, address in enumerate(self._lanes(run, start)[2]):
-            chunk, first = divmod(lane * per_lane, width)
+            chunk, first = divmod(lane * per_lane, body.width)
             digits = "".join(f"{first + at:x}" for at in range(per_lane))
             body.line(f"*(__global {type} *)({address}) = {chunks[chunk]}.s{digits};")
 
     def _store_vectors(self, run: _Run) -> None:
-        body, width = self._body, self._body.width
-        vector, step, left = body.ctype(run.memory.type, True), body.split(run.index)[2], dict(run.by_offset)
+        body, left = self._body, dict(run.by_offset)
+        step, pitches = body.split(run.index)[2], [factor for atom, factor in run.index.terms if atom is not body.lane]
         while left:
             start = next(iter(left))
             if not 0 < roughly(step) <= len(left) or any(start + k not in left for k in range(step)):
                 self._store_lanes(run, left)
                 continue
-            parts = [body.declare(vector, body.name(left.pop(start + k).args[-1], True)) for k in range(step)]
-            address = self._address(run.memory, run.at(start))
+            word, words = self._joined([left.pop(start + k) for k in range(step)])
+            vector, address = body.ctype(word, True), self._address(run.memory, run.at(start))
+            streams = self._stream and math.gcd(start, *pitches) % (body.width * step // len(words)) == 0
             self._ahead.of_store(body, address)
-            for at, value in enumerate(self._interleaved(vector, parts)):
-                if self._stream and start % width == 0:
+            for at, value in enumerate(self._interleaved(vector, words)):
+                if streams:
                     body.line(f"STREAM({value}, (__global {vector} *){address} + {at});")
                 else:
                     body.line(f"((__global {body.source.loose(vector)} *){address})[{at}] = {value};")

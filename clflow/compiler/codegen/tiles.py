@@ -49,15 +49,15 @@ class TileFunctions:
         self._source.function("void", "one", _PLACE, [*self._lines, *body.lines])
         self._define_put("put_one", Body(self._source, self._bound))
 
-    def define_many(self, nest: Nest, width: int) -> None:
+    def define_many(self, nest: Nest, width: int, stream: bool) -> None:
         body = Body(self._source, self._bound, self._down, width)
         Emitter(body, _IntoTile(body, ahead=Ahead(rows=self._across))).stretch(nest, "tile += PLANES * PITCH * 16;")
         self._source.function("idx", "many", f"{_PLACE}, const idx last", [*self._lines, *body.lines])
-        self._define_put("put_many", Body(self._source, self._bound, self._across, width))
+        self._define_put("put_many", Body(self._source, self._bound, self._across, width), stream)
 
-    def _define_put(self, name: str, body: Body) -> None:
+    def _define_put(self, name: str, body: Body, stream: bool = False) -> None:
         body.names.update({value: f"({_in_tile(body, plane)})" for plane, value in enumerate(self._kept)})
         # The runs are too short for a core to foresee the next, so each asks for the one a square below it.
-        below = Ahead(written=self._nest.target.offset.stride(self._down) * 16)
-        Emitter(body, Accesses(body, ahead=below)).stores(self._nest)
+        below = None if stream else Ahead(written=self._nest.target.offset.stride(self._down) * 16)
+        Emitter(body, Accesses(body, stream=stream, ahead=below)).stores(self._nest)
         self._source.function("void", name, _PLACE, [*self._lines, *body.lines])

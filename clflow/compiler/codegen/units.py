@@ -62,7 +62,7 @@ class RowFunctions:
     def __init__(
         self, source: Source, lane: Variable, down: Variable | None, piece: Variable, digits: Sequence[Digit]
     ) -> None:
-        self._source, self._lane = source, lane
+        self._source = source
         self._lines, bound, past = coordinates(source, "piece", digits)
         self._bound = {**bound, lane: "x"} | ({down: "y"} if down else {})
         start = f"return {past or 'false'} ? ROW_LENGTH : {bound[piece]} * PIECE_LENGTH;"
@@ -72,7 +72,9 @@ class RowFunctions:
         lines = _statements(nest, Body(self._source, self._bound))
         self._source.function("void", "one", _PLACE, [*self._lines, *lines])
 
-    def define_many(self, nest: Nest, width: int, stream: bool, ahead: Ahead) -> None:
-        body = Body(self._source, self._bound, self._lane, width)
-        Emitter(body, Accesses(body, stream=stream, ahead=ahead)).stretch(nest)
+    def define_many(self, nest: Nest, width: int, count: int, stream: bool, ahead: Ahead) -> None:
+        """One turn of this nest's first loop stores `count` vectors of each row."""
+        body = Body(self._source, self._bound | {nest.loops[0]: "x"}, nest.loops[0], width)
+        advance = f"x += {(count - 1) * width};" if count > 1 else ""
+        Emitter(body, Accesses(body, stream=stream, ahead=ahead)).stretch(nest, advance)
         self._source.function("idx", "many", f"{_PLACE}, const idx last", [*self._lines, *body.lines])

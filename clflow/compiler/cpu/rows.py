@@ -8,6 +8,7 @@ from clflow.compiler import passes
 from clflow.compiler.codegen.prefetches import Ahead
 from clflow.compiler.codegen.source import Source
 from clflow.compiler.codegen.units import RowFunctions
+from clflow.compiler.cpu import past_cache
 from clflow.compiler.kernel import Kernel
 from clflow.compiler.nest import Digit, Nest, crossing_loop, remaining_digits, spread
 from clflow.compiler.target import Target
@@ -31,17 +32,12 @@ def vector_width(nest: Nest) -> int:
     return 16 if roughly(lane.extent) >= 16 or nest.gathers else 8 if lane.extent >= 8 else 4
 
 
-def _streams(nest: Nest, target: Target, width: int) -> bool:
-    """Whether the output is large, and every vector of it aligned, so that it can bypass the cache."""
-    memory, offset = nest.target.memory, nest.target.offset
-    lane = nest.loops[0]
-    return (
-        not target.general
-        and nest.turns * len(nest.stores) * memory.itemsize >= target.stream_from
-        and not (memory.borrowed or nest.gathers)
-        and lane.extent * nest.target.step(lane) >= 256
-        and math.gcd(lane.extent, *(factor for loop, factor in offset.terms if loop is not lane)) % width == 0
-    )
+def _side_by_side(nest: Nest, width: int, count: int) -> Nest:
+    """Each lane also makes its element of the vectors that follow."""
+    if count == 1:
+        return nest
+    lane = ix.variable(nest.loops[0].extent - (count - 1) * width)
+    return nest.swap(nest.loops[0], [lane], [ix.of(lane) + at * width for at in range(count)])
 
 
 def _blocking(nest: Nest, piece: Variable) -> list[Digit]:
@@ -98,14 +94,15 @@ def rows(nest: Nest, target: Target) -> Kernel:
     # A vector's arithmetic is written out even for a row that is too short to fill one.
     magnitude = nest.magnitude() * ceil_div(width, lane.extent)
     source = Source(target, nest.target.memory, most(pieces + batch, magnitude))
+    together = past_cache.vectors_together(nest, target, width)
+    streams, count = together > 0, max(together, 1)
     # The search for a border is worth it only where single elements are dear.
-    source.define(WIDTH=width, MOST_BACK=width - 1 if nest.gathers else 0)
+    source.define(WIDTH=width * count, MOST_BACK=width - 1 if nest.gathers else 0)
     (source.define_sizes if inside else source.define)(ROWS=inside.extent if inside else 1)
     source.define_sizes(BATCH=batch, PIECES=pieces, PIECE_LENGTH=length, ROW_LENGTH=lane.extent)
     functions = RowFunctions(source, lane, inside, piece, digits)
     functions.define_one(passes.run(passes.FOR_ITEMS if nest.uses_images else passes.FOR_ELEMENTS, nest))
     if width > 1:
-        streams = _streams(nest, target, width)
-        ahead = _ahead(nest, streams, inside is not None)
-        functions.define_many(passes.run(passes.FOR_VECTORS, nest), width, streams, ahead)
+        vectors = passes.run(passes.FOR_VECTORS, _side_by_side(nest, width, count))
+        functions.define_many(vectors, width, count, streams, _ahead(nest, streams, inside is not None))
     return source.finish("rows", ceil_div(pieces, batch), 1)

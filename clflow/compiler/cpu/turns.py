@@ -9,7 +9,7 @@ from dataclasses import replace
 from clflow.compiler import passes
 from clflow.compiler.codegen.source import Source
 from clflow.compiler.codegen.tiles import TileFunctions
-from clflow.compiler.cpu import rows
+from clflow.compiler.cpu import past_cache, rows
 from clflow.compiler.kernel import Kernel
 from clflow.compiler.nest import Nest
 from clflow.compiler.target import Target
@@ -83,6 +83,7 @@ def turns(nest: Nest, target: Target) -> Kernel | None:
     plain = nest.specialised and not nest.uses_images and all(store.guard is values.TRUE for store in nest.stores)
     if not (plain and (down := _along_source(nest))):
         return None
+    streams = past_cache.suits_tiles(nest, target, _SIDE)
     across, *others = (loop for loop in nest.loops if loop is not down)
     nest = replace(nest, loops=(down, across, *others))
     kept, width = _kept(nest, across), rows.vector_width(nest) if target.vectors else 1
@@ -107,5 +108,5 @@ def turns(nest: Nest, target: Target) -> Kernel | None:
     filling = nest.storing(nest.target.changed(values.TRUE, [value]) for value in kept)
     functions.define_one(passes.run(passes.FOR_ELEMENTS, filling))
     if width > 1:
-        functions.define_many(passes.run(passes.FOR_VECTORS, filling), width)
+        functions.define_many(passes.run(passes.FOR_VECTORS, filling), width, streams)
     return source.finish("turns", pieces, 1)
