@@ -123,9 +123,11 @@ def turns(device):
     photos, turn = noise((3, 3024, 4032, 3), "uint8"), clflow.stages.Rotate(degrees=90)
     filters = [(name, "opencv") for name in ("nearest", "linear", "area")] + [("linear", "pillow"), ("cubic", "pillow")]
     to_planes = [clflow.stages.Cast(dtype="float32"), clflow.stages.ToLayout(layout="CHW")]
+    # Rows of 1,000 floats do not end with a cache line.
+    forms = [(768, [], "bytes"), (1024, to_planes, "float32 planes"), (1000, to_planes, "ragged float32 planes")]
     source = itertools.cycle(photos)
     with clflow.Engine(device) as engine:
-        for side, after, form in ((768, [], "bytes"), (1024, to_planes, "float32 planes")):
+        for side, after, form in forms:
             ratios = []
             for filter, convention in filters:
                 resize = clflow.stages.Resize(shorter_side=side, filter=filter, convention=convention)

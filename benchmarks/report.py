@@ -35,7 +35,8 @@ _HEADLINES = {
     "imagenet from 1080x1920 / torchvision v2": "the same, times torchvision",
     "a turn and a resize / the resize alone, bytes, worst case": "the time of a quarter turn and a resize, against the "
     "resize alone, worst filter",
-    "a turn and a resize / the resize alone, float32 planes, worst case": "the same into larger float32 planes",
+    "a turn and a resize / the resize alone, float32 planes, worst case": "the same into float32 planes, 1,024 wide",
+    "a turn and a resize / the resize alone, ragged float32 planes, worst case": "the same, 1,000 wide",
     "pinned stream / transfers alone": "a stream of pinned 1080p frames, as a share of what the bus moves",
     "pinned stream / torch.compile on pinned streams": "the same, times torch.compile on four pinned streams",
     "ordinary arrays with copy=False / a plain torch.compile loop": "a stream of ordinary arrays with `copy=False`, "
