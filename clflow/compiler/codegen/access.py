@@ -332,7 +332,7 @@ class Accesses:
             word, words = self._joined([left.pop(start + k) for k in range(step)])
             vector, address = body.ctype(word, True), self._address(run.memory, run.at(start))
             streams = self._stream and math.gcd(start, *pitches) % (body.width * step // len(words)) == 0
-            self._ahead.of_store(body, address)
+            self._ahead.of_store(body, address, body.width * step * run.memory.itemsize)
             for at, value in enumerate(self._interleaved(vector, words)):
                 if streams:
                     body.line(f"STREAM({value}, (__global {vector} *){address} + {at});")

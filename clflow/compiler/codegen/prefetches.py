@@ -63,6 +63,10 @@ class Ahead:
             for address in addresses[::8]:
                 body.line(f"PREFETCH({address} + {apart}); PREFETCH({address} - {apart});")
 
-    def of_store(self, body: Body, address: str) -> None:
-        if self.written is not None:
-            body.line(f"PREFETCH({address} + {body.source.scalar('written ahead', _bounded(self.written))});")
+    def of_store(self, body: Body, address: str, nbytes: int) -> None:
+        if self.written is None:
+            return
+        later = f"(__global const uchar *)({address} + {body.source.scalar('written ahead', _bounded(self.written))})"
+        # Ragged rows end in one line more.
+        for at in (*range(0, nbytes, _LINE), nbytes - 1):
+            body.line(f"PREFETCH({later} + {at});")
