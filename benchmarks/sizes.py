@@ -292,7 +292,8 @@ def sizes_ticker(device):
     table = Table(
         "The event loop through new sizes",
         "A ticker sleeps 1 ms at a time while a new engine runs 2,000 sizes with sides from 200 to 2,000, taking the "
-        "five pipelines in turn. The figures are of the whole interval, sleep and first builds included.",
+        "five pipelines in turn. The figures are of the whole interval, sleep and first builds included. Earlier "
+        "suites' garbage is collected first.",
         ["torch is imported", "99th percentile, ms", "worst, ms"],
     )
     photos = Photos()
@@ -301,6 +302,7 @@ def sizes_ticker(device):
             _check_some(engine, job, photos)
     sizes = photos.sizes(scaled(2000), *SIDES)
     jobs = [(job.pipeline, job.make(photos, size)) for job, size in zip(itertools.cycle(JOBS), sizes)]
+    gc.collect()
     with clflow.Engine(device) as engine:
         late, worst = (np.percentile(tick_gaps(in_turn(engine, jobs)), [99, 100]) * 1e3).tolist()
     table.add("yes" if torch_peers.torch else "no", late, worst)
