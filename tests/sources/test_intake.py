@@ -164,10 +164,18 @@ async def test_a_stream_decodes_two_or_more_at_once(engine, decoding, tmp_path, 
         for at, shade in enumerate(SHADES[:9]):
             (path := tmp_path / f"{at}.png").write_bytes(encoded(shade))
             yield [path, encoded(shade), io.BytesIO(encoded(shade))][at % 3]
+            # A frame that others overtook could find the window full of them, with no partner left to read.
+            assert begun.acquire(timeout=30)
 
-    # The first is decoded alone, as it sizes the pools.
-    pair = threading.Barrier(2, timeout=30)
-    threads = decoding(lambda: len(threads) > 1 and pair.wait())
+    def meet():
+        # The first is decoded alone, as it sizes the pools.
+        paired = len(threads) > 1
+        begun.release()
+        if paired:
+            pair.wait()
+
+    pair, begun = threading.Barrier(2, timeout=30), threading.Semaphore(0)
+    threads = decoding(meet)
     async with engine.stream(copy(), kind(source()), copy=keeps_a_copy) as results:
         assert_same(np.stack([result["output"] async for result in results]), np.stack(SHADES[:9]))
 
