@@ -5,6 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+# The bytes in a line of a CPU's cache.
+CACHE_LINE = 64
+
 
 @dataclass(frozen=True)
 class Tuning:

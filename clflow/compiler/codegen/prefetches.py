@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from clflow.compiler.codegen.body import Body
 from clflow.compiler.growth import drift
+from clflow.compiler.target import CACHE_LINE
 from clflow.ir import index as ix
 from clflow.ir.access import Access
 from clflow.ir.expr import Expr, walk
 from clflow.ir.ops import Op
 from clflow.ir.sizes import least, most, roughly
 
-_LINE = 64
 _ROWS_AROUND = 8
 
 
@@ -46,7 +46,7 @@ class Ahead:
             ahead = body.source.scalar((memory, even.terms, "ahead"), distance)
         else:
             return
-        for at in range(0, span * memory.itemsize, _LINE):
+        for at in range(0, span * memory.itemsize, CACHE_LINE):
             body.line(f"PREFETCH((__global const uchar *)({pointer}) + {ahead} + {at});")
 
     def of_lanes(self, body: Body, read: Access, addresses: Sequence[str]) -> None:
@@ -68,5 +68,5 @@ class Ahead:
             return
         later = f"(__global const uchar *)({address} + {body.source.scalar('written ahead', _bounded(self.written))})"
         # Ragged rows end in one line more.
-        for at in (*range(0, nbytes, _LINE), nbytes - 1):
+        for at in (*range(0, nbytes, CACHE_LINE), nbytes - 1):
             body.line(f"PREFETCH({later} + {at});")

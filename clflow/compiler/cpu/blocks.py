@@ -8,11 +8,10 @@ from clflow.compiler.codegen import copies
 from clflow.compiler.codegen.source import Source
 from clflow.compiler.kernel import Kernel
 from clflow.compiler.permutation import Axis, Permutation
-from clflow.compiler.target import Target
+from clflow.compiler.target import CACHE_LINE, Target
 from clflow.ir.tensor import ceil_div
 from clflow.ir.types import Type
 
-_LINE = 64
 # The block of a tensor that fits the outer caches, which needs no long runs and can stay in the innermost.
 _SMALL_BLOCK_BYTES = 16384
 # Enough to share among the cores. Each pays for one block whose reads and writes do not overlap.
@@ -61,12 +60,12 @@ def blocks(copy: Permutation, target: Target) -> Kernel | None:
     across_length, along_length = _length(across), _length(along)
     if across_length < lanes or along_length < 2 * lanes:
         return None
-    unit = max(_LINE // copy.target_size, lanes)
+    unit = max(CACHE_LINE // copy.target_size, lanes)
     starts = [across_length, copy.target_offset, *(axis.target for axis in along + rest)]
     streaming = large and not copy.target.borrowed and math.gcd(*starts) % unit == 0
     along_side = _side(along_length, capacity // min(line, across_length), 2 * lanes)
     # The spare line keeps strips out of each other's places in the cache.
-    pitch, buffer_size = along_side + _LINE // 16, block_bytes * 9 // 8 // 16 + 128
+    pitch, buffer_size = along_side + CACHE_LINE // 16, block_bytes * 9 // 8 // 16 + 128
     most = min(capacity // along_side, buffer_size // pitch * lanes)
     across_side = _side(across_length, most, unit if streaming else lanes)
     counts = [ceil_div(along_length, along_side), ceil_div(across_length, across_side), *(axis.size for axis in rest)]

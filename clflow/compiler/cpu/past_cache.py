@@ -9,10 +9,8 @@ from __future__ import annotations
 import math
 
 from clflow.compiler.nest import Nest
-from clflow.compiler.target import Target
+from clflow.compiler.target import CACHE_LINE, Target
 from clflow.ir.values import Within
-
-_LINE = 64
 
 
 def _pitches(nest: Nest) -> list[int]:
@@ -35,9 +33,9 @@ def _vectors_in_lines(nest: Nest, width: int) -> int:
     lane, size = nest.loops[0], nest.target.memory.itemsize
     step, offsets = nest.target.step(lane), {store.offset.constant for store in nest.stores}
     starts = [offset for offset in offsets if offset - 1 not in offsets]
-    if math.gcd(lane.extent * step // size, *_pitches(nest), *starts) * size % _LINE:
+    if math.gcd(lane.extent * step // size, *_pitches(nest), *starts) * size % CACHE_LINE:
         return 0
-    return _LINE // math.gcd(_LINE, width * step)
+    return CACHE_LINE // math.gcd(CACHE_LINE, width * step)
 
 
 def vectors_together(nest: Nest, target: Target, width: int) -> int:
