@@ -16,7 +16,12 @@ from tests.support.pictures import OPENCV_SLACK
 # One stage on a 1080p frame: its format, the stage, OpenCV's call, and by how much the two may differ.
 _LONE_STAGES = {
     "NV12 to RGB": ("nv12", s.ConvertColor(to="rgb"), partial(cv2.cvtColor, code=cv2.COLOR_YUV2RGB_NV12), 0),
-    "linear resize to 720p": ("rgb", s.Resize(height=720, width=1280), partial(cv2.resize, dsize=(1280, 720)), 0),
+    "linear resize to 720p": (
+        "rgb",
+        s.Resize(height=720, width=1280),
+        partial(cv2.resize, dsize=(1280, 720)),
+        OPENCV_SLACK,
+    ),
     "cubic resize to 720p": (
         "rgb",
         s.Resize(height=720, width=1280, filter="cubic"),
@@ -27,7 +32,7 @@ _LONE_STAGES = {
         "rgb",
         s.Resize(height=540, width=960, filter="area"),
         partial(cv2.resize, dsize=(960, 540), interpolation=cv2.INTER_AREA),
-        0,
+        OPENCV_SLACK,
     ),
     "reflected border": (
         "rgb",
@@ -43,7 +48,7 @@ def _lone_stages(table, engine):
         frame = noise((1620, 1920) if format == "nv12" else (1080, 1920, 3), "uint8")
         pipeline, out = clflow.Pipeline(inputs={"x": clflow.Input(format=format)}, stages=[stage]), call(frame)
         engine.prepare_sync(pipeline, frame)
-        check(name, engine.run_sync(pipeline, frame)["output"], out, max(tolerance, OPENCV_SLACK))
+        check(name, engine.run_sync(pipeline, frame)["output"], out, tolerance)
         ours = run_seconds(engine, pipeline, itertools.repeat(frame), 50)
         theirs = median_seconds(partial(call, frame, dst=out), 50)
         table.add(f"a lone {name}", ours * 1e3, theirs * 1e3, theirs / ours)
