@@ -12,7 +12,7 @@ from clflow.compiler.codegen.tiles import TileFunctions
 from clflow.compiler.cpu import past_cache, rows
 from clflow.compiler.kernel import Kernel
 from clflow.compiler.nest import Nest
-from clflow.compiler.target import Target
+from clflow.compiler.target import CACHE_LINE, Target
 from clflow.ir import index as ix
 from clflow.ir import values
 from clflow.ir.expr import Expr
@@ -41,7 +41,7 @@ def _along_source(nest: Nest) -> Variable | None:
             for read in nest.reads
         )
 
-    if not nest.reads or step(nest.loops[0]) <= 64 or roughly(nest.loops[0].extent) < _SIDE:
+    if not nest.reads or step(nest.loops[0]) <= CACHE_LINE or roughly(nest.loops[0].extent) < _SIDE:
         return None
     return next((loop for loop in nest.loops if roughly(loop.extent) >= _SIDE and 0 < step(loop) <= 16), None)
 
