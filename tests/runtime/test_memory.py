@@ -10,7 +10,7 @@ import clflow
 from clflow.engine import executors_of
 from clflow.runtime.execution import plan_cache
 from clflow.runtime.memory import shared_copies, staging
-from tests.support.common import assert_same, noise, pipeline
+from tests.support.common import assert_same, engine_with, noise, pipeline
 from tests.support.engines import MODES, TRANSPOSE, assert_balanced, engine_in, numbered
 
 SHAPE = (256, 256)
@@ -43,6 +43,30 @@ async def test_a_warm_stream_allocates_and_builds_nothing(mode):
             stats = engine.stats()
             assert (stats.runs, stats.builds) == (150, builds)
             assert (stats.allocations, stats.pinned_bytes) == (warm.allocations, warm.pinned_bytes)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_bursts_of_many_small_shapes_allocate_nothing_the_second_time(mode):
+    frames = [numbered(0, (17, columns)) for columns in sorted({round(17 * 1.07**k) for k in range(50)})]
+    with engine_with({**MODES[mode], "specialise_after": 0}) as engine:
+        counts = []
+        for _ in range(2):
+            for frame in frames:
+                burst = [engine.run_sync(TRANSPOSE, frame)["output"] for _ in range(20)]
+                assert_same(np.stack(burst), np.stack([frame.T] * 20))
+                del burst
+            counts.append(engine.stats().allocations)
+        assert 20 < counts[0] == counts[1]
+
+
+def test_a_list_does_not_enlarge_the_blocks_of_later_lone_frames():
+    frames = [numbered(k, (90 + k, 100)) for k in range(30)]
+    with engine_in("device") as engine:
+        engine.run_sync(TRANSPOSE, frames, join=False)
+        for executor in executors_of(engine):
+            executor.resources.host.trim()
+        assert_same(engine.run_sync(TRANSPOSE, frames[0])["output"], frames[0].T)
+        assert engine.stats().pinned_bytes < 4 * frames[0].nbytes
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -67,9 +67,9 @@ class BuiltPlan:
         # The outputs that a kernel writes in host memory, with their slots, and those that are downloaded there.
         self.in_host_memory = {at: slot for at, slot in placed if slots[slot].kind == "host"}
         self.downloads = [s.subject for s in steps if s.kind == "download" and s.subject not in self.in_host_memory]
-        # By feed, the largest block so far for a frame. Pictures of all sizes then share one, which stays in the cache.
-        # Any thread may write it; a lost update only costs a block of another size.
-        self.staging_sizes: dict[int, int] = {}
+        # By feed and whether it is a lone item's, the largest block so far. Pictures of all sizes then share one, which
+        # stays in the cache. Any thread may write it; a lost update only costs a block of another size.
+        self.staging_sizes: dict[tuple[int, bool], int] = {}
         # Some runtimes finish compiling in the first launch. Any thread may set this, and none clears it.
         self.launched = False
 
@@ -112,7 +112,7 @@ class SizedPlan:
                 nbytes = feed.nbytes if alone else sum([item.feeds[at].nbytes for item in self.items])
             size = rounded(nbytes, largest)
             if is_general and size <= FRAME_BYTES:
-                size = built.staging_sizes[at] = max(size, built.staging_sizes.get(at, 0))
+                size = built.staging_sizes[at, alone] = max(size, built.staging_sizes.get((at, alone), 0))
             self.host_feeds.append((at, feed, size))
         self.outputs = [*zip(itertools.count(), first.outputs, first.output_shapes)]
         self.output_bytes = first.output_bytes if alone else [*map(sum, zip(*[own.output_bytes for own in self.items]))]

@@ -22,20 +22,27 @@ _log = logging.getLogger("clflow")
 # Past this, idle memory is freed once it is stale, or when the pool holds four times the most ever in use.
 IDLE_ALLOWANCE = 256 << 20
 SHARE_A_MARKER = 4
-_LEAST_COARSE, _COARSE_BYTES = 1024, 256 << 20
+_LEAST_BYTES, _SMALL_BYTES, _COARSE_BYTES = 1024, 32 << 10, 256 << 20
 
 
 def size_class(nbytes: int, largest: int) -> int:
-    """Sizes are rounded up by at most an eighth, so that similar ones share memory, but never past `largest`."""
-    step = max(1 << max(nbytes.bit_length() - 4, 0), 64)
-    return max(min(max(nbytes + -nbytes % step, step), largest), nbytes)
+    """Sizes are rounded up by at most an eighth, so that similar ones share memory, but never past `largest`.
+
+    Small ones go up to a power of two. In finer classes, a mix of them would overflow a pool's shelf, and nearly every
+    run would allocate.
+    """
+    if nbytes <= _SMALL_BYTES:
+        rounded = max(1 << (nbytes - 1).bit_length(), _LEAST_BYTES)
+    else:
+        rounded = nbytes + -nbytes % (1 << nbytes.bit_length() - 4)
+    return max(min(rounded, largest), nbytes)
 
 
 def coarse_class(nbytes: int, largest: int) -> int:
     """For sizes that keep changing: up by at most a half, so that a few blocks serve them all."""
-    if nbytes > _COARSE_BYTES or 2 * nbytes + _LEAST_COARSE > largest:
+    if not _SMALL_BYTES < nbytes <= min(_COARSE_BYTES, largest // 2):
         return size_class(nbytes, largest)
-    return nbytes + -nbytes % (1 << nbytes.bit_length() - 2) if nbytes > _LEAST_COARSE else _LEAST_COARSE
+    return nbytes + -nbytes % (1 << nbytes.bit_length() - 2)
 
 
 class Key(NamedTuple):
