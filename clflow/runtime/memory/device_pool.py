@@ -39,7 +39,7 @@ def size_class(nbytes: int, largest: int) -> int:
 
 
 def coarse_class(nbytes: int, largest: int) -> int:
-    """For sizes that keep changing: up by at most a half, so that a few blocks serve them all."""
+    """For sizes that keep changing: all but small ones go up by at most a half, so that a few blocks serve them."""
     if not _SMALL_BYTES < nbytes <= min(_COARSE_BYTES, largest // 2):
         return size_class(nbytes, largest)
     return nbytes + -nbytes % (1 << nbytes.bit_length() - 2)
