@@ -63,8 +63,7 @@ def test_a_list_does_not_enlarge_the_blocks_of_later_lone_frames():
     frames = [numbered(k, (90 + k, 100)) for k in range(30)]
     with engine_in("device") as engine:
         engine.run_sync(TRANSPOSE, frames, join=False)
-        for executor in executors_of(engine):
-            executor.resources.host.trim()
+        executors_of(engine)[0].resources.trim()
         assert_same(engine.run_sync(TRANSPOSE, frames[0])["output"], frames[0].T)
         assert engine.stats().pinned_bytes < 4 * frames[0].nbytes
 
