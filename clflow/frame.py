@@ -13,7 +13,8 @@ import numpy as np
 from clflow import limits
 from clflow.errors import InputError
 from clflow.fields import word
-from clflow.ir.signature import BAYER_FORMATS, YUV_FORMATS, FrameFacts, Signature, plane_shapes
+from clflow.ir.frame_formats import BAYER_FORMATS, YUV_FORMATS, FrameFacts, plane_shapes
+from clflow.ir.signature import Signature
 from clflow.ir.tensor import COLORS, Array, Shape, ceil_div
 
 MATRICES = ("bt601", "bt709", "bt2020")

@@ -13,8 +13,9 @@ from clflow import limits
 from clflow.errors import InputError, MismatchError
 from clflow.fields import Colour, DType, Layout, Model, PackingName, Positive, Size, Word
 from clflow.frame import ORIENTATIONS, frame_planes, sample_dtypes
+from clflow.ir.frame_formats import BAYER_FORMATS, YUV_FORMATS, FrameFacts, array_shape, plane_shapes
 from clflow.ir.node import Node, Yuv
-from clflow.ir.signature import BAYER_FORMATS, YUV_FORMATS, FrameFacts, Signature, array_shape, plane_shapes, reach
+from clflow.ir.signature import Signature, reach
 from clflow.ir.tensor import COLORS, PACKINGS, Shape, TensorType, ceil_div, dense_strides, split_layout
 
 Format = Literal[

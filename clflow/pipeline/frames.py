@@ -12,18 +12,17 @@ import numpy as np
 
 from clflow import stages
 from clflow.errors import InputError
-from clflow.frame import ORIENTATIONS
 from clflow.inputs import Input, Source, arrangement, array_type, match_shape
 from clflow.ir import index as ix
 from clflow.ir import values
 from clflow.ir.expr import Expr
+from clflow.ir.frame_formats import BAYER_FORMATS, YUV_FORMATS, FrameFacts
 from clflow.ir.index import Indices
 from clflow.ir.node import Node, Reader
 from clflow.ir.ops import Op
-from clflow.ir.signature import BAYER_FORMATS, YUV_FORMATS, FrameFacts
 from clflow.ir.types import Type
+from clflow.pipeline.orientation import upright
 from clflow.stages.base import per_channel, retyped
-from clflow.stages.encoding import Encoded, encoded
 from clflow.stages.layout import to_layout
 
 
@@ -34,18 +33,6 @@ def stays_yuv(spec: Input, facts: FrameFacts, readers: Iterable[stages.Stage]) -
     own = "uint16" if facts.format == "p010" else None if facts.format in BAYER_FORMATS else "uint8"
     as_declared = spec.dtype in (None, own) and (spec.shape is None or len(spec.shape) == 2)
     return as_declared and all(isinstance(stage, stages.ConvertColor) for stage in readers)
-
-
-def upright(x: Node, source: Source) -> Node:
-    """The picture that `x` holds of a source, as it is meant to be seen. Geometry leads back only this far."""
-    mirrored, degrees = ORIENTATIONS[source.signature.frame.orientation if source.signature.frame else 1]
-    if not (mirrored or degrees):
-        return x
-    if isinstance(x, Encoded):
-        return replace(encoded(upright(x.sources[0], source), x.format, x.mixing), stored=x.stored)
-    turned = stages.Rotate(degrees=degrees).build(stages.Flip(axes=("W",)).build(x) if mirrored else x)
-    turned.origin, turned.stored, x.stored = x.origin, x.stored, False
-    return turned
 
 
 def _over(x: Node, background: tuple[int, int, int]) -> Node:

@@ -13,6 +13,7 @@ from clflow.ir.node import Node
 from clflow.ir.signature import Signature
 from clflow.ir.tensor import Misfit
 from clflow.pipeline import frames
+from clflow.pipeline.orientation import upright
 from clflow.stages import ConvertColor, Letterbox, Resize, Stage, Unletterbox
 from clflow.stages.base import retyped
 from clflow.util.gil import breathe
@@ -122,10 +123,10 @@ def build_graph(
             tensors = [nodes[operand] for operand in operands]
             for at in stage.measured():
                 if tensors[at].yuv:
-                    tensors[at] = frames.upright(tensors[at], sources[str(operands[at])])
+                    tensors[at] = upright(tensors[at], sources[str(operands[at])])
             nodes[position] = build_stage(stage.sized(sizes), tensors)
             if isinstance(stage, ConvertColor) and nodes[operands[0]].yuv:
-                nodes[position] = frames.upright(nodes[position], sources[str(operands[0])])
+                nodes[position] = upright(nodes[position], sources[str(operands[0])])
             tables += table_entries(stage, nodes[operands[0]], nodes[position])
             if tables > limits.TABLE_ENTRIES:
                 raise MismatchError(f"the resize tables so far pass the limit of {limits.TABLE_ENTRIES:,} entries")

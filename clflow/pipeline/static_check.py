@@ -20,8 +20,9 @@ from clflow import limits
 from clflow import stages as s
 from clflow.errors import InputError, MismatchError
 from clflow.inputs import Input, array_type, image_type, resolve
+from clflow.ir.frame_formats import BAYER_FORMATS, YUV_FORMATS, array_shape
 from clflow.ir.node import Node
-from clflow.ir.signature import BAYER_FORMATS, YUV_FORMATS, Signature, array_shape
+from clflow.ir.signature import Signature
 from clflow.ir.tensor import COLORS, DTYPE, PACKINGS, SIZES, Misfit, Shape, TensorType, ceil_div, split_layout
 from clflow.pipeline.graph import Reference, Wiring, build_stage, stage_label, table_entries
 from clflow.stages.size_rules import BY_SHORTER_SIDE

@@ -13,7 +13,8 @@ from typing import Any
 
 from clflow.compiler.nest import SHORT
 from clflow.inputs import Input
-from clflow.ir.signature import LARGEST, YUV_FORMATS, Signature
+from clflow.ir.frame_formats import YUV_FORMATS
+from clflow.ir.signature import LARGEST, Signature
 from clflow.ir.symbols import Trace
 from clflow.ir.tensor import Shape, split_layout
 from clflow.planner.parts import Request

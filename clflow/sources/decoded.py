@@ -11,7 +11,7 @@ import numpy as np
 
 from clflow.errors import InputError
 from clflow.frame import ORIENTATIONS, Frame, matrix_and_range
-from clflow.ir.signature import BAYER_FORMATS, YUV_FORMATS
+from clflow.ir.frame_formats import BAYER_FORMATS, YUV_FORMATS
 from clflow.ir.tensor import Array
 
 if TYPE_CHECKING:

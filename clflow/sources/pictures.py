@@ -20,7 +20,7 @@ from pydantic import ValidationError
 from clflow.errors import InputError
 from clflow.frame import ORIENTATIONS
 from clflow.inputs import Input, arrangement
-from clflow.ir.signature import YUV_FORMATS
+from clflow.ir.frame_formats import YUV_FORMATS
 from clflow.ir.tensor import COLORS, Array, Shape, split_layout
 from clflow.util.workers import KeyedLocks
 

@@ -13,10 +13,10 @@ from clflow.fields import Word
 from clflow.ir import index as ix
 from clflow.ir import numbers, values
 from clflow.ir.expr import Expr
+from clflow.ir.frame_formats import BAYER_FORMATS
 from clflow.ir.index import Indices
 from clflow.ir.node import Node, Reader, Yuv
 from clflow.ir.ops import Op
-from clflow.ir.signature import BAYER_FORMATS
 from clflow.ir.tensor import COLORS, DTYPE, Misfit, TensorType
 from clflow.ir.types import Type
 from clflow.stages.base import Stage

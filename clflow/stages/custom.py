@@ -13,8 +13,8 @@ from pydantic import BaseModel, Field, model_validator
 from clflow.errors import MismatchError
 from clflow.fields import DType, Model, Names, NumberOrName, Positive, Size
 from clflow.inputs import Input, array_type, image_type
+from clflow.ir.frame_formats import YUV_FORMATS
 from clflow.ir.node import NamedSize, Node, UserKernel
-from clflow.ir.signature import YUV_FORMATS
 from clflow.ir.sizes import is_known
 from clflow.ir.tensor import Shape, TensorType
 from clflow.stages.base import Stage, lost

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from clflow.ir import index as ix
 from clflow.ir import values
 from clflow.ir.expr import Expr
+from clflow.ir.frame_formats import array_shape
 from clflow.ir.index import Index, Indices
 from clflow.ir.node import Node, Reader
 from clflow.ir.ops import Op
-from clflow.ir.signature import array_shape
 from clflow.ir.tensor import Misfit, TensorType
 from clflow.ir.types import Type
 

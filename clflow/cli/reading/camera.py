@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from clflow.frame import Frame
-from clflow.ir.signature import BAYER_FORMATS
+from clflow.ir.frame_formats import BAYER_FORMATS
 from clflow.ir.tensor import Array
 from clflow.pipeline.model import Pipeline
 from clflow.sources import pictures

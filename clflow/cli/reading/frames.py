@@ -22,7 +22,7 @@ from clflow.cli.reading.inputs import PICTURE_SUFFIXES, files_in, read_file
 from clflow.errors import InputError
 from clflow.frame import Frame, frame_planes, unpack
 from clflow.inputs import Input
-from clflow.ir.signature import BAYER_FORMATS, YUV_FORMATS
+from clflow.ir.frame_formats import BAYER_FORMATS, YUV_FORMATS
 from clflow.ir.tensor import COLORS, Array
 from clflow.pipeline.model import Pipeline
 from clflow.sources.decoded import PIXEL_FORMATS, sample_dtype

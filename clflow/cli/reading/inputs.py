@@ -18,7 +18,7 @@ from PIL import UnidentifiedImageError
 from clflow.cli.options import read_shapes, split_name
 from clflow.cli.reading import arrays, box_tables, camera
 from clflow.errors import InputError, PipelineError
-from clflow.ir.signature import YUV_FORMATS, array_shape
+from clflow.ir.frame_formats import YUV_FORMATS, array_shape
 from clflow.ir.tensor import COLORS
 from clflow.pipeline.model import Pipeline, box_inputs
 from clflow.sources import pictures

@@ -13,7 +13,8 @@ import numpy as np
 from clflow.errors import InputError
 from clflow.frame import Frame, unpack
 from clflow.inputs import Input
-from clflow.ir.signature import YUV_FORMATS, Signature, reach
+from clflow.ir.frame_formats import YUV_FORMATS
+from clflow.ir.signature import Signature, reach
 from clflow.ir.tensor import Array, Shape, dense_strides
 from clflow.runtime.cuda.dlpack import View
 from clflow.runtime.cuda.driver import Copy, Gpu

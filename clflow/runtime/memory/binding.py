@@ -11,7 +11,8 @@ import numpy as np
 from clflow.errors import InputError
 from clflow.frame import Frame, unpack
 from clflow.inputs import Input
-from clflow.ir.signature import YUV_FORMATS, Signature, reach
+from clflow.ir.frame_formats import YUV_FORMATS
+from clflow.ir.signature import Signature, reach
 from clflow.ir.tensor import Array, dense_strides
 from clflow.planner.parts import Destination
 from clflow.runtime.cuda import layout
