@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from pydantic import Field
@@ -21,6 +21,14 @@ from clflow.ir.sizes import is_known, most, same
 from clflow.ir.tables import Constants
 from clflow.ir.tensor import Misfit, TensorType
 from clflow.ir.types import BITS
+
+
+class Draw(NamedTuple):
+    """A parameter that a stage drew for an item. Its numbers may be symbols, and a float64 is given as its bits."""
+
+    name: str
+    dtype: str
+    numbers: int | tuple[int, ...]
 
 
 class Stage(Model):
@@ -49,6 +57,14 @@ class Stage(Model):
 
     def build(self, *tensors: Node) -> Node:
         """The result, as a new node. Raises MismatchError if the tensors do not suit the stage."""
+        raise NotImplementedError
+
+    def is_random(self) -> bool:
+        """Whether it is built by `build_random`, in place of `build`."""
+        return False
+
+    def build_random(self, key: int, *tensors: Node) -> tuple[Node, tuple[Draw, ...]]:
+        """The result, and what was drawn. `key` is 62 random bits, which belong to this item and this stage."""
         raise NotImplementedError
 
 
