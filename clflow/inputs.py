@@ -11,7 +11,7 @@ from pydantic import Field, model_validator
 
 from clflow import limits
 from clflow.errors import InputError, MismatchError
-from clflow.fields import Colour, DType, Layout, Model, PackingName, Positive, Size, Word
+from clflow.fields import Colour, DType, Layout, Model, NumberOrName, PackingName, Positive, Size, Word
 from clflow.frame import ORIENTATIONS, frame_planes, sample_dtypes
 from clflow.ir.frame_formats import BAYER_FORMATS, YUV_FORMATS, FrameFacts, array_shape, plane_shapes
 from clflow.ir.node import Node, Yuv
@@ -19,10 +19,12 @@ from clflow.ir.signature import Signature, reach
 from clflow.ir.tensor import COLORS, PACKINGS, Shape, TensorType, ceil_div, dense_strides, split_layout
 
 Format = Literal[
-    "rgb", "bgr", "rgba", "bgra", "gray",
+    "rgb", "bgr", "rgba", "bgra", "gray", "labels",
     "nv12", "nv21", "i420", "yv12", "p010", "yuyv", "uyvy", "i422", "i444", "nv16",
     "bayer_rggb", "bayer_bggr", "bayer_grbg", "bayer_gbrg",
 ]  # fmt: skip
+# The formats in which an input takes picture files, and their channel counts.
+PICTURE_CHANNELS = {format: len(letters) for format, letters in COLORS.items()} | {"labels": 1}
 FORMAT_BY_CHANNELS = {1: "gray", 3: "rgb", 4: "rgba"}
 # An array with two sides this long, and a last one of 3 or 4, is more likely a colour picture than a thin batch.
 _PICTURE_SIDE = 16
@@ -40,13 +42,18 @@ class Input(Model):
     )
     layout: Layout | None = Field(None, description="One letter per axis, such as NCHW, or NC4HW4, NC8HW8, NC16HW16.")
     channels: Positive | None = Field(None, description="The true channel count of a blocked layout.")
-    format: Annotated[Format, Word] | None = Field(None, description="The pixel format.")
+    format: Annotated[Format, Word] | None = Field(
+        None, description="The pixel format. `labels` is a mask of ids, which arrive unchanged or are refused."
+    )
     image: PackingName | None = Field(
         None,
         description="The data is an image in this packing, or its (height, width, 4); `shape` is the logical one.",
     )
     background: Colour | None = Field(
         None, description="Red, green and blue, from 0 to 255, to lay transparent pictures and frames over."
+    )
+    initial: NumberOrName | None = Field(
+        None, description="For an input in the pipeline's `state`, its first value: a number, or the name of a stage."
     )
 
     @model_validator(mode="after")
@@ -56,6 +63,8 @@ class Input(Model):
             raise ValueError("`channels` goes with a blocked layout such as NC4HW4")
         if self.image and (block or self.shape is None):
             raise ValueError("an image needs its logical `shape`, and a layout that is not blocked")
+        if self.format == "labels" and (self.background or self.image or block):
+            raise ValueError("format labels holds plain ids; leave out `background`, `image` and any blocked layout")
         if self.format in YUV_FORMATS:
             if self.layout or self.image:
                 raise ValueError(f"format {self.format} has its own layout; leave out `layout` and `image`")
@@ -137,8 +146,14 @@ def _advice(spec: Input, dtype: np.dtype[Any], shape: Shape) -> str:
 
 
 def _check_one_reading(spec: Input, shape: Shape) -> None:
-    open_gray = spec.format == "gray" and spec.layout is None and not any(spec.shape or ()) and len(shape) == 3
-    if open_gray and 3 <= shape[2] <= 4 and shape[0] >= _PICTURE_SIDE and shape[1] >= _PICTURE_SIDE:
+    is_open = spec.layout is None and not any(spec.shape or ()) and len(shape) == 3
+    if (
+        spec.format in ("gray", "labels")
+        and is_open
+        and 3 <= shape[2] <= 4
+        and shape[0] >= _PICTURE_SIDE
+        and shape[1] >= _PICTURE_SIDE
+    ):
         raise InputError(
             f"{list(shape)} may be one colour picture, or a batch of {shape[0]} grey ones that are {shape[2]} pixels "
             "wide; for the picture, pass `PIL.Image.fromarray(x)`, and for the batch, `x[..., None]`"
@@ -147,10 +162,10 @@ def _check_one_reading(spec: Input, shape: Shape) -> None:
 
 def arrangement(spec: Input) -> tuple[str | None, str]:
     """The colour format in which an input takes a picture, or None for the picture's own, and the layout."""
-    rank = 3 if spec.shape is None else len(spec.shape)
+    rank = len(spec.shape) if spec.shape is not None else 2 if spec.format == "labels" else 3
     layout = spec.layout or {2: "HW", 4: "NHWC"}.get(rank, "HWC")
     last = spec.shape[-1] if spec.shape else None
-    if spec.format == "gray" and layout in ("HWC", "NHWC") and isinstance(last, int) and last != 1:
+    if spec.format in ("gray", "labels") and layout in ("HWC", "NHWC") and isinstance(last, int) and last != 1:
         layout = "HW" if rank == 2 else "NHW"
     letters, block = split_layout(layout)
     if spec.image or not set("HW") <= set(letters) <= set("NCHW"):
@@ -186,6 +201,8 @@ def array_type(spec: Input, dtype: np.dtype[Any], shape: Shape) -> TensorType:
             len(shape) == len(layout) - 1 if layout else len(shape) == 2 or (len(shape) == 3 and shape[2] != 1)
         )
         shape = (*shape, 1) if lacks_channel else shape
+    if spec.format == "labels" and layout is None and len(shape) < 4:
+        layout = "HW" if len(shape) < 3 else "HWC" if shape[2] == 1 else "NHW"
     if spec.format and layout is None:
         layout = "NHWC" if len(shape) == 4 else "HWC"
     if block:
@@ -199,11 +216,11 @@ def array_type(spec: Input, dtype: np.dtype[Any], shape: Shape) -> TensorType:
         raise InputError(
             f"layout {layout} has {len(layout)} axes, but got shape {list(shape)}{_advice(spec, dtype, shape)}"
         )
-    type = TensorType(dtype, shape, layout, block, color=spec.format)
+    type = TensorType(dtype, shape, layout, block, color=spec.format if spec.format in COLORS else None)
     channels = 1 if type.find("C") is None else type.size("C")
-    if spec.format and channels != len(COLORS[spec.format]):
+    if spec.format and channels != PICTURE_CHANNELS[spec.format]:
         raise InputError(
-            f"format {spec.format} has {len(COLORS[spec.format])} channels, but {type} has {channels}"
+            f"format {spec.format} has {PICTURE_CHANNELS[spec.format]} channels, but {type} has {channels}"
             f"{_advice(spec, dtype, shape)}"
         )
     return type

@@ -59,10 +59,21 @@ def _with_dtype(x: Node, dtype: str | None) -> Node:
     return stages.Cast(dtype=dtype).build(x)
 
 
+def _ids(x: Node, dtype: str | None) -> Node:
+    """A grey frame's numbers, unscaled."""
+    if x.type.color != "gray":
+        raise InputError(f"format labels takes ids from grey frames, but this one is {x.type.color}")
+    if dtype and not np.can_cast(x.type.dtype, dtype):
+        raise InputError(f"the frame's {x.type.dtype} ids may not fit the input's dtype, {dtype}")
+    return stages.Cast(dtype=dtype).build(x) if dtype else x
+
+
 def fitted(source: Source, spec: Input, sizes: dict[str, int]) -> Node:
     """The frame as the stages would see an array of its upright picture."""
     x = source.node
     format, layout = arrangement(spec)
+    if format == "labels":
+        x, format = _ids(x, spec.dtype), "gray"
     if spec.background and x.type.color in ("rgba", "bgra"):
         x = _over(x, spec.background)
     if x.yuv or format not in (None, x.type.color):
