@@ -116,6 +116,7 @@ def _example(example):
     text = f'{note}{{"inputs": {json.dumps(pipeline["inputs"])},\n "stages": {json.dumps(pipeline["stages"])}}}'
     arrays = {name: data for name, (_, data) in example.inputs.items()} | {"output": example.result}
     lines = [f"{name:<6}  {array.dtype!s:<7}  {array.tolist()}" for name, array in arrays.items()]
+    lines += [f"seed    {example.seed}"] * (example.seed is not None)
     return "\n".join([f"```{language}", text, "```", "", "```text", *lines, "```"])
 
 

@@ -15,7 +15,8 @@ def test_the_page_is_current():
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.stage["op"])
 def test_an_example_gives_the_result_shown(engine, example):
     pipeline = Pipeline.load(pipeline_of(example), allow_kernels=True)
-    result = engine.run_sync(pipeline, {name: data for name, (_, data) in example.inputs.items()})
+    options = {} if example.seed is None else {"seed": example.seed}
+    result = engine.run_sync(pipeline, {name: data for name, (_, data) in example.inputs.items()}, **options)
     assert_same(result["output"], example.result)
 
 
