@@ -27,8 +27,8 @@ def _serve(checkout, device, connection):
 
     # The rows come from this checkout, whichever clflow they time.
     del sys.path[0]
+    from benchmarks.harness.timing import empty_cache
     from benchmarks.rows import rows
-    from benchmarks.timing import empty_cache
 
     assert Path(clflow.__file__).parents[1] == checkout, f"clflow came from {clflow.__file__}"
     with empty_cache(), clflow.Engine(device) as engine, clflow.Engine(device, profile=True) as profiled:

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 import clflow
-from benchmarks import cases, latency, timing
-from benchmarks.harness import noise, to_device, to_host
+from benchmarks.harness import cases, noise, timing, to_device, to_host
+from benchmarks.suites import latency
 
 
 class Row(NamedTuple):

@@ -38,7 +38,7 @@ def test_a_quick_run_fills_its_table(suite):
 
 
 def test_results_in_another_folder_leave_the_manual_alone(tmp_path, monkeypatch):
-    from benchmarks import report
+    from benchmarks.harness import report
 
     page = tmp_path / "performance.md"
     page.write_text(text := "<!-- results -->\nkept\n<!-- end of results -->\n")
@@ -51,6 +51,6 @@ def test_results_in_another_folder_leave_the_manual_alone(tmp_path, monkeypatch)
 
 @pytest.mark.parametrize(("itemsize", "marked", "count"), [(1, [0, 31], 1), (1, [31, 32, 69], 3), (8, [3, 4, 5], 2)])
 def test_sectors_are_counted_once_each(itemsize, marked, count):
-    from benchmarks.blits import sectors
+    from benchmarks.suites.blits import sectors
 
     assert sectors(np.isin(np.arange(70), marked), itemsize) == count

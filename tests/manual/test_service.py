@@ -19,7 +19,7 @@ pytestmark = pytest.mark.heavy
 
 @pytest.fixture(scope="module")
 def benchmark():
-    from benchmarks import service
+    from benchmarks.soaks import service
 
     return service
 

@@ -1,7 +1,6 @@
 """Pictures, camera buffers, and what OpenCV, Pillow, torch and plain numpy make of them."""
 
 import functools
-import platform
 
 import cv2
 import numpy as np
@@ -9,6 +8,7 @@ import PIL
 import pytest
 from PIL import Image
 
+from benchmarks.peers import OPENCV_SLACK, PILLOW, pillow_in_two_passes
 from clflow import Frame
 from tests.support.common import PHOTO, noise, pipeline
 
@@ -16,13 +16,9 @@ FILTERS = ("nearest", "linear", "cubic", "area")
 YUV8 = ("nv12", "nv21", "i420", "yv12", "yuyv", "uyvy")
 IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 CLIP = ((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711))
-# OpenCV's Arm code rounds otherwise than its x86 code, which is what clflow matches.
-OPENCV_SLACK = 0 if platform.machine().lower() in ("x86_64", "amd64") else 1
 PILLOW_13 = int(PIL.__version__.split(".")[0]) >= 13
 
 _OPENCV = dict(zip(FILTERS, (cv2.INTER_NEAREST, cv2.INTER_LINEAR, cv2.INTER_CUBIC, cv2.INTER_AREA)))
-PILLOW = dict(zip(FILTERS, (Image.NEAREST, Image.BILINEAR, Image.BICUBIC, Image.BOX)))
-PILLOW |= {"lanczos": Image.LANCZOS, "hamming": Image.HAMMING}
 _TORCH = {"linear": "bilinear", "cubic": "bicubic", "nearest_exact": "nearest-exact"}
 # Every way in which torch resizes, as fields of the stage.
 TORCH_METHODS = [
@@ -82,15 +78,6 @@ def opencv_resize(picture, height, width, filter="linear"):
     finally:
         cv2.ipp.setUseIPP(used)
     return resized.reshape(height, width, *picture.shape[2:])
-
-
-def pillow_in_two_passes(image, height, width, filter, version=13):
-    """That version's order of passes, spelled out, so that any Pillow gives its result."""
-    shrinks_by = image.height - height
-    much = shrinks_by > 2 * (image.width - width) if version == 13 else image.height > 100 * image.width
-    vertical_first = shrinks_by > 0 and much
-    halfway = image.resize((image.width, height) if vertical_first else (width, image.height), PILLOW[filter])
-    return halfway.resize((width, height), PILLOW[filter])
 
 
 def pillow_resize(picture, height, width, filter="linear"):

@@ -4,12 +4,11 @@ import itertools
 import json
 import math
 import re
-from pathlib import Path
 
-from benchmarks.harness import peer
+from benchmarks.harness import ROOT, peer
 
-RESULTS = Path(__file__).parent / "results"
-DOCS = Path(__file__).parent.parent / "docs"
+RESULTS = ROOT / "benchmarks" / "results"
+DOCS = ROOT / "docs"
 _MARKS = re.compile(r"(<!-- results -->\n).*(<!-- end of results -->)", re.DOTALL)
 # The figures that the manual shows, by the name that they are saved under.
 _HEADLINES = {

@@ -3,10 +3,11 @@
 import numpy as np
 
 import clflow
-from benchmarks import peers, torch_peers
-from benchmarks.harness import Table, check, noise, pinned
-from benchmarks.timing import median_seconds
-from benchmarks.torch_peers import has_cuda, torch
+from benchmarks import peers
+from benchmarks.harness import Table, check, noise, pinned, suite
+from benchmarks.harness.timing import median_seconds
+from benchmarks.peers import torch_peers
+from benchmarks.peers.torch_peers import has_cuda, torch
 
 _FRAMES, _REPEATS = 16, 31
 _HOST, _PINNED, _COMPILED = "clflow, through the host", "clflow, pinned", "torch.compile, pinned"
@@ -47,6 +48,7 @@ def _on_bus(engine):
     return stats.bytes_uploaded + stats.bytes_downloaded
 
 
+@suite("gpu")
 def handoff(device):
     table = Table(
         "From frames to a model's answer",

@@ -7,11 +7,11 @@ import cv2
 import numpy as np
 
 import clflow
-from benchmarks import cases, peers
-from benchmarks.harness import Table, check, noise
-from benchmarks.timing import first_call_seconds, median_seconds, run_seconds
+from benchmarks import peers
+from benchmarks.harness import Table, cases, check, noise, suite
+from benchmarks.harness.timing import first_call_seconds, median_seconds, run_seconds
+from benchmarks.peers import OPENCV_SLACK
 from clflow import stages as s
-from tests.support.pictures import OPENCV_SLACK
 
 # One stage on a 1080p frame: its format, the stage, OpenCV's call, and by how much the two may differ.
 _LONE_STAGES = {
@@ -54,6 +54,7 @@ def _lone_stages(table, engine):
         table.add(f"a lone {name}", ours * 1e3, theirs * 1e3, theirs / ours)
 
 
+@suite("cpu", "gpu")
 def losses(device):
     table = Table(
         "Where clflow loses",

@@ -1,7 +1,7 @@
 """Runs, lists, streams and multiplexes of changing sizes, cancelled at random. A wrong frame or any growth fails.
 
-python -m benchmarks.soak --frames 1000000
-python -m benchmarks.soak --seconds 180
+python -m benchmarks.soaks.runs --frames 1000000
+python -m benchmarks.soaks.runs --seconds 180
 """
 
 import argparse
@@ -18,7 +18,7 @@ import numpy as np
 import psutil
 
 import clflow
-from tests.support.engines import as_async, leftovers
+from clflow.engine import executors_of
 
 PIPELINE = clflow.Pipeline.load(
     {
@@ -43,6 +43,11 @@ ALLOWED = {
     "plans": (0, 0),
     "builds": (0, 0),
 }
+
+
+async def _awaited(frames):
+    for frame in frames:
+        yield frame
 
 
 class Soak:
@@ -114,7 +119,7 @@ class Soak:
         """Plain or async. One in five ends in a frame that does not fit."""
         frames = self.frames(self.rng.randrange(60), self.any_shape())
         frames += [np.zeros((4, 4), np.float32)] * (self.rng.random() < 0.2)
-        return as_async(frames) if self.rng.random() < 0.5 else frames
+        return _awaited(frames) if self.rng.random() < 0.5 else frames
 
     async def multiplex(self):
         """Sources are added and removed on the way, and each must keep its order."""
@@ -166,7 +171,7 @@ class Soak:
             "device_kb": stats.device_bytes >> 10,
             "host_kb": stats.pinned_bytes >> 10,
             # Between rounds, any run or byte that is not idle would be a leak.
-            "in_use": sum(leftovers(self.engine).values()),
+            "in_use": sum(sum(each.in_use().values()) for each in executors_of(self.engine)),
             "plans": sum(type(each) is clflow.Plan for each in objects),
             "builds": stats.builds,
         }

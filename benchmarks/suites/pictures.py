@@ -9,12 +9,10 @@ import numpy as np
 from PIL import Image
 
 import clflow
-from benchmarks import torch_peers
-from benchmarks.harness import CORES, Table, check, peer, scaled
-from benchmarks.peers import MEAN, STD
-from benchmarks.photos import IMAGENET
-from benchmarks.torch_peers import torch, v2
-from tests.support.common import PHOTO
+from benchmarks.harness import CORES, PHOTO, Table, check, peer, scaled, suite
+from benchmarks.harness.photos import IMAGENET
+from benchmarks.peers import MEAN, STD, torch_peers
+from benchmarks.peers.torch_peers import torch, v2
 
 COUNT = 64
 _SCALE, _OFFSET = (1 / (255 * STD))[:, None, None], (-MEAN / STD)[:, None, None]
@@ -95,6 +93,7 @@ def _seconds(work, files):
     return time.perf_counter() - start
 
 
+@suite("cpu", "gpu")
 def jpegs(device):
     rng = np.random.default_rng(0)
     first = _jpegs(rng)

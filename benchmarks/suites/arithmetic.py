@@ -4,24 +4,23 @@ import cv2
 import numpy as np
 
 import clflow
-from benchmarks.gpu import checked_seconds, copy_rate
-from benchmarks.harness import Table, noise, scaled, to_device, to_host
-from benchmarks.timing import each_run_seconds, median_seconds
-from benchmarks.torch_peers import has_cuda, torch
-from tests.support import reference
-from tests.support.common import pipeline
+from benchmarks.harness import Table, noise, scaled, suite, to_device, to_host
+from benchmarks.harness.kernel_times import checked_seconds, copy_rate
+from benchmarks.harness.timing import each_run_seconds, median_seconds
+from benchmarks.peers.torch_peers import has_cuda, torch
 
 _PALETTE = noise((21, 3), "uint8")
-_OVERLAY = pipeline(
-    [
-        {"op": "resize", "input": "logits", "like": "frame"},
-        {"op": "reduce", "kind": "argmax", "axes": "C"},
-        {"op": "lookup", "table": _PALETTE},
-        {"op": "map", "expression": "(uint16(frame) + x) >> 1", "dtype": "uint8"},
-        {"op": "convert_color", "to": "nv12"},
-    ],
-    logits={"layout": "CHW"},
-    frame={"format": "rgb"},
+_OVERLAY = clflow.Pipeline.load(
+    {
+        "inputs": {"logits": {"layout": "CHW"}, "frame": {"format": "rgb"}},
+        "stages": [
+            {"op": "resize", "input": "logits", "like": "frame"},
+            {"op": "reduce", "kind": "argmax", "axes": "C"},
+            {"op": "lookup", "table": _PALETTE},
+            {"op": "map", "expression": "(uint16(frame) + x) >> 1", "dtype": "uint8"},
+            {"op": "convert_color", "to": "nv12"},
+        ],
+    }
 )
 
 
@@ -67,6 +66,7 @@ def _torch_way(logits, frame, place):
     return work
 
 
+@suite("cpu", "gpu")
 def overlay(device):
     on_gpu = device.kind != "cpu"
     table = Table(
@@ -103,7 +103,8 @@ def _reduction(shape, dtype, kind, axes):
     x = noise(shape, dtype)
     # A float sum's last bits are its own, so it is checked against doubles.
     inexact = kind in ("sum", "mean") and x.dtype.kind == "f"
-    expected = getattr(x, kind)(tuple(axes), float).astype(dtype) if inexact else reference.reduced(x, kind, axes)
+    reduce, over = getattr(x, kind), axes[0] if kind == "argmax" else tuple(axes)
+    expected = reduce(over, float).astype(dtype) if inexact else reduce(over)
     name = f"{kind} of {'x'.join(map(str, shape))} {dtype} over axes {axes}"
     stages = [{"op": "reduce", "kind": kind, "axes": axes}]
     return "reductions", name, stages, {"x": x}, np.asarray(expected), 1e-2 * inexact
@@ -140,6 +141,7 @@ def _kernel_cases():
     yield _reduction((32, 1080, 1920, 3), "uint8", "sum", [1, 2])
 
 
+@suite("gpu")
 def kernels(device):
     table = Table(
         "Expressions, quantizing and reductions",
@@ -152,7 +154,7 @@ def kernels(device):
         limit = copy_rate(engine)
         for group, name, stages, inputs, expected, tolerance in _kernel_cases():
             with table.attempt(name):
-                described = pipeline(stages, **{key: {} for key in inputs})
+                described = clflow.Pipeline.load({"inputs": {key: {} for key in inputs}, "stages": stages})
                 given = {key: to_device(engine, array) for key, array in inputs.items()}
                 seconds = checked_seconds(engine, name, described, given, expected, tolerance)
                 share = sum(array.nbytes for array in (*inputs.values(), expected)) / seconds / limit

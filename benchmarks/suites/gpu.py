@@ -6,26 +6,14 @@ import statistics
 import numpy as np
 
 import clflow
-from benchmarks import cases, peers, torch_peers
-from benchmarks.harness import Table, check, geometric_mean, noise, peer, scaled, to_device, to_host
-from benchmarks.timing import kernel_seconds, median_seconds
-from benchmarks.torch_peers import cuda_seconds, has_cuda, torch
-from clflow.measure import device_copy_seconds
-from tests.support import reference
-from tests.support.common import engine_with
+from benchmarks import peers
+from benchmarks.harness import Table, cases, check, geometric_mean, noise, peer, scaled, suite, to_device
+from benchmarks.harness.kernel_times import add_shares, checked_seconds, copy_rate
+from benchmarks.harness.timing import median_seconds
+from benchmarks.peers import layouts, torch_peers
+from benchmarks.peers.torch_peers import cuda_seconds, has_cuda, torch
 
 _COPY = "The copy is the driver's own, of 256 MB, in the same run; bytes count as read plus written."
-
-
-def copy_rate(engine):
-    return 2 * (256 << 20) / device_copy_seconds(engine, 256 << 20)
-
-
-def checked_seconds(engine, name, described, inputs, expected, tolerance=0, out=None):
-    """The kernel time of a pipeline with one output, once that is found right."""
-    ((key, output),) = engine.run_sync(described, inputs, on_device=True, out=out).items()
-    check(name, to_host(engine, output), expected, tolerance)
-    return kernel_seconds(engine, described, inputs, {key: output})
 
 
 def _transposed(x, axes):
@@ -36,7 +24,10 @@ def _transposed(x, axes):
 
 
 def _permute_seconds(engine, case, x):
-    return checked_seconds(engine, str(case), case.pipeline(), to_device(engine, x), _transposed(x, case.axes))
+    pipeline, given = case.pipeline(), to_device(engine, x)
+    # Cases can share a pipeline, whose later shapes would get their tuned kernels only after more runs than are timed.
+    engine.prepare_sync(pipeline, given, on_device=True)
+    return checked_seconds(engine, str(case), pipeline, given, _transposed(x, case.axes))
 
 
 def _peer_permutes(x, axes):
@@ -58,6 +49,7 @@ def _peer_permutes(x, axes):
     return [*times, None]
 
 
+@suite("gpu")
 def permutes(device):
     table = Table(
         "Permutes",
@@ -92,14 +84,7 @@ def permutes(device):
     return table
 
 
-def add_shares(table, name, size, shares, least_median, least_worst):
-    """The row for one element size, from each case's share of a copy."""
-    median, worst = statistics.median(shares.values()), min(shares.values())
-    table.add(size, median, worst, max(shares.values()), str(min(shares, key=shares.get)))
-    table.at_least(f"{name} / copy, {size}-byte elements, median", median, least_median)
-    table.at_least(f"{name} / copy, {size}-byte elements, worst case", worst, least_worst)
-
-
+@suite("gpu")
 def random_permutes(device):
     table = Table(
         "Random permutes",
@@ -108,8 +93,7 @@ def random_permutes(device):
         ["element size", "median", "worst", "best", "the worst case"],
     )
     shares = {}
-    # Cases can share a pipeline, whose later shapes would get their tuned kernels only after more runs than are timed.
-    with engine_with({"specialise_after": 0}, device=device, profile=True) as engine:
+    with clflow.Engine(device, profile=True) as engine:
         limit = copy_rate(engine)
         for case in cases.random_permutes(scaled(60, 4)):
             x = noise(case.shape, case.dtype)
@@ -127,17 +111,17 @@ def _given(shape, form, dtype, reverse):
     array = noise(shape, dtype)
     array = array[::-1] if reverse else array
     if not cases.is_image(form):
-        x = reference.Tensor(array, form if form in ("OIHW", "MIHW") else "NCHW")
-        return reference.apply({"op": "to_layout", "layout": form}, x, {})
+        x = layouts.Tensor(array, form if form in ("OIHW", "MIHW") else "NCHW")
+        return layouts.to_layout(x, form)
     layout = {"activation": "NCHW", "conv_filter": "OIHW", "depthwise_filter": "MIHW"}[form]
-    return reference.Tensor(array, layout, packing=form)
+    return layouts.Tensor(array, layout, packing=form)
 
 
 def _stored(x):
     """As `Tensor.stored`, by reshaping, which is many times quicker at this size."""
     if not (x.packing or x.block):
         return np.ascontiguousarray(x.array)
-    array = x.array if x.packing != "activation" else reference.in_layout(x.array, x.layout, "NCHW")
+    array = x.array if x.packing != "activation" else layouts.in_layout(x.array, x.layout, "NCHW")
     lane = 0 if x.packing == "conv_filter" else 1
     array = np.pad(array, [(0, -size % 4 * (axis == lane)) for axis, size in enumerate(array.shape)])
     array = array.reshape(*array.shape[:lane], -1, 4, *array.shape[lane + 1 :])
@@ -151,6 +135,7 @@ def _stored(x):
     return array.reshape(np.prod(array.shape[:rows]), -1, 4) if rows else array
 
 
+@suite("gpu")
 def moves(device):
     table = Table(
         "Packings, blits and space_to_batch",
@@ -167,7 +152,8 @@ def moves(device):
             tensors = {name: _given(*form, move.dtype, name == "into") for name, form in move.inputs.items()}
             result = tensors["x"]
             for stage in move.stages:
-                result = reference.apply(stage, result, tensors)
+                fields = {key: tensors[value] if key == "into" else value for key, value in stage.items()}
+                result = layouts.STAGES[fields.pop("op")](result, **fields)
             inputs = {name: to_device(engine, _stored(x), image=bool(x.packing)) for name, x in tensors.items()}
             described, expected = move.pipeline(), _stored(result)
             out = {"output": inputs["into"]} if move.in_place else None
@@ -183,6 +169,7 @@ def moves(device):
     return table
 
 
+@suite("gpu")
 def cameras(device):
     table = Table(
         "Camera to model",
@@ -225,6 +212,7 @@ def _torch_seconds(preset, batch, expected):
     return min(cuda_seconds(lambda way=way: way[0](way[1])) for way in ways)
 
 
+@suite("gpu")
 def huge_permute(device):
     table = Table(
         "Past 2^32 elements", "A uint8 transpose of 65,537x65,543, checked in full.", ["elements", "of a copy"]

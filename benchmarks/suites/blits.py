@@ -6,10 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 import clflow
-from benchmarks.gpu import add_shares, checked_seconds, copy_rate
-from benchmarks.harness import Table, noise, scaled, to_device
-from tests.support import reference
-from tests.support.common import pipeline
+from benchmarks.harness import Table, noise, scaled, suite, to_device
+from benchmarks.harness.kernel_times import add_shares, checked_seconds, copy_rate
+from benchmarks.peers import layouts
 
 _SECTOR = 32
 _DTYPES = "uint8", "int16", "float32", "int64"
@@ -72,7 +71,7 @@ def _space_to_batch(rng, layout, dtype):
     before = rng.integers(0, block, 2).tolist()
     padding = [[first, -(first + side) % block] for first, side in zip(before, sides)]
     stage = {"op": "space_to_batch", "block": [block, block], "padding": padding}
-    expected = reference.chain([stage], x, layout)
+    expected = layouts.space_to_batch(layouts.Tensor(x, layout), [block, block], padding).array
     name = f"space_to_batch by {block} of {layout} {x.shape}"
     return Case(name, layout, stage, {"x": x}, expected, _all_sectors(x) + _all_sectors(expected))
 
@@ -86,13 +85,15 @@ def _cases(dtype):
 
 
 def _share(engine, case, limit):
-    described = pipeline([case.stage], **{name: {"layout": case.layout} for name in case.inputs})
+    specs = {name: {"layout": case.layout} for name in case.inputs}
+    described = clflow.Pipeline.load({"inputs": specs, "stages": [case.stage]})
     inputs = {name: to_device(engine, array) for name, array in case.inputs.items()}
     out = {"output": inputs["into"]} if case.in_place else None
     seconds = checked_seconds(engine, case.name, described, inputs, case.expected, out=out)
     return case.sectors * _SECTOR / seconds / limit
 
 
+@suite("gpu")
 def random_blits(device):
     table = Table(
         "Random blits and space_to_batch",

@@ -18,15 +18,14 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import cv2
 import numpy as np
 import psutil
 
 from benchmarks import peers
+from benchmarks.harness import ROOT
 
-ROOT = Path(__file__).resolve().parent.parent
 SIZES = [(1080, 1920), (720, 1280), (972, 1296)]
 HANG_UPS = 0.1
 # Pools and the allocator take a while to reach their size, so the first third of a run is not compared.
@@ -188,7 +187,7 @@ def measure(arguments, cases, clients, seconds):
 
 
 def opencv_arguments(workers, threads):
-    return ["-m", "benchmarks.service", "--serve-opencv", workers, threads]
+    return ["-m", "benchmarks.soaks.service", "--serve-opencv", workers, threads]
 
 
 def main():

@@ -9,9 +9,9 @@ import numpy as np
 from PIL import Image
 
 import clflow
-from benchmarks.harness import Table, check, peer, scaled, to_host
-from benchmarks.photos import Photos
-from benchmarks.torch_peers import has_cuda, torch
+from benchmarks.harness import Table, check, peer, scaled, suite, to_host
+from benchmarks.harness.photos import Photos
+from benchmarks.peers.torch_peers import has_cuda, torch
 
 MODELS = {"Qwen2-VL": "Qwen2VL", "CLIP": "CLIP", "DETR": "Detr", "LLaVA-NeXT": "LlavaNext"}
 HOST, DEVICE, IN_CUDA = "to the host", "left on the device", "as CUDA tensors"
@@ -106,6 +106,7 @@ def _on_cuda(engine, photos, processor):
     return _race(engine, photos, processor, ours, theirs, on_cuda=True)
 
 
+@suite("cpu", "gpu")
 def processors(device):
     table = Table(
         "Image processors",

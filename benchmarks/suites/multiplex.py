@@ -12,7 +12,7 @@ import psutil
 
 import clflow
 from benchmarks import harness, peers
-from benchmarks.harness import Table, check, noise, to_host
+from benchmarks.harness import Table, check, noise, suite, to_host
 
 RATE = 30
 SHAPES = [(1620, 1920), (1080, 1280)]
@@ -132,6 +132,7 @@ def _measure(table, engine, name, serve, site):
     return site.dropped(), late, site.cores
 
 
+@suite("cpu", "gpu")
 def many_cameras(device):
     count = 4 if device.kind == "cpu" else 64
     table = Table(

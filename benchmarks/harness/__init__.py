@@ -7,6 +7,7 @@ import math
 import os
 import traceback
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 import pyopencl as cl
@@ -15,6 +16,22 @@ import pyopencl.array as cla
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 # Set by `--quick`, which only shows that everything runs.
 quick = False
+ROOT = Path(__file__).resolve().parents[2]
+PHOTO = ROOT / "examples" / "cat.jpg"
+# By kind of device, "cpu" or "gpu", and then by name.
+SUITES = {"cpu": {}, "gpu": {}}
+
+
+def suite(*kinds):
+    """Marks a function that takes a device of one of these kinds, and gives a `Table`."""
+
+    def register(function):
+        for kind in kinds:
+            if SUITES[kind].setdefault(function.__name__, function) is not function:
+                raise ValueError(f"two suites for a {kind} are named {function.__name__}")
+        return function
+
+    return register
 
 
 def scaled(count, least=1):

@@ -11,7 +11,6 @@ import numpy as np
 import clflow
 from benchmarks import peers
 from benchmarks.harness import check, noise, to_host
-from tests.support import pictures
 
 
 @functools.cache
@@ -55,14 +54,6 @@ class Photos:
         return {"frame": self.nv12(size), "boxes": np.hstack([corners, corners + sides]).astype("float32")}
 
 
-def _imagenet(rgb):
-    return pictures.as_tensor(pictures.classifier_crop(rgb, 256, "linear"), *pictures.IMAGENET)
-
-
-def _detr(rgb):
-    return pictures.as_tensor(pictures.pillow_resize(rgb, *peers.detr_size(*rgb.shape[:2])), *pictures.IMAGENET)
-
-
 def rgb_of(nv12):
     return cv2.cvtColor(nv12, cv2.COLOR_YUV2RGB_NV12)
 
@@ -70,7 +61,7 @@ def rgb_of(nv12):
 def _crops(inputs):
     rgb = rgb_of(inputs["frame"])
     crops = [cv2.resize(rgb[y1:y2, x1:x2], (224, 224)) for x1, y1, x2, y2 in inputs["boxes"].astype(int)]
-    return np.concatenate([pictures.as_tensor(crop, *pictures.IMAGENET) for crop in crops])
+    return np.concatenate([peers.normalized(crop) for crop in crops])
 
 
 class Job(NamedTuple):
@@ -96,6 +87,9 @@ def _preset(name, *fields):
     return Job(name, clflow.Pipeline.preset(name), *fields)
 
 
+# Pillow 13's values, whichever Pillow is installed.
+_imagenet = functools.partial(peers.pillow_imagenet, resize=peers.pillow_in_two_passes)
+_detr = functools.partial(peers.pillow_detr, resize=peers.pillow_in_two_passes)
 IMAGENET = _preset("imagenet", "tensor", Photos.rgb, _imagenet)
 LETTERBOX = _preset("letterbox", "tensor", Photos.rgb, peers.opencv_letterbox)
 CAMERA = _preset("camera_nv12", "tensor", Photos.nv12, peers.opencv_camera)

@@ -1,11 +1,17 @@
 """The same jobs in OpenCV and Pillow, each written for speed."""
 
+import platform
+
 import cv2
 import numpy as np
 from PIL import Image
 
 from benchmarks.harness import peer
 
+# OpenCV's Arm code rounds otherwise than its x86 code, which is what clflow matches.
+OPENCV_SLACK = 0 if platform.machine().lower() in ("x86_64", "amd64") else 1
+PILLOW = {"nearest": Image.NEAREST, "linear": Image.BILINEAR, "cubic": Image.BICUBIC, "area": Image.BOX}
+PILLOW |= {"lanczos": Image.LANCZOS, "hamming": Image.HAMMING}
 MEAN, STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
 _UNITS = np.arange(256, dtype="float32") * np.float32(1 / 255)
 _UNIT_HALVES = _UNITS.astype("float16").view("uint16")
@@ -50,7 +56,7 @@ def opencv_camera_blob(frame):
     return torch.from_numpy(blob).half().numpy() if torch else blob.astype("float16")
 
 
-def _normalized(image):
+def normalized(image):
     planes = np.ascontiguousarray(np.asarray(image).transpose(2, 0, 1), "float32")
     planes /= 255
     planes -= MEAN[:, None, None]
@@ -58,12 +64,25 @@ def _normalized(image):
     return planes[None]
 
 
-def pillow_imagenet(rgb):
+def pillow_in_two_passes(image, height, width, filter, version=13):
+    """That version's order of passes, spelled out, so that any Pillow gives its result."""
+    shrinks_by = image.height - height
+    much = shrinks_by > 2 * (image.width - width) if version == 13 else image.height > 100 * image.width
+    vertical_first = shrinks_by > 0 and much
+    halfway = image.resize((image.width, height) if vertical_first else (width, image.height), PILLOW[filter])
+    return halfway.resize((width, height), PILLOW[filter])
+
+
+def _pillow_resize(image, height, width, filter):
+    return image.resize((width, height), PILLOW[filter])
+
+
+def pillow_imagenet(rgb, resize=_pillow_resize):
     height, width = rgb.shape[:2]
     rows, columns = (256, int(256 * width / height)) if height <= width else (int(256 * height / width), 256)
     top, left = round((rows - 224) / 2), round((columns - 224) / 2)
-    small = Image.fromarray(rgb).resize((columns, rows), Image.BILINEAR)
-    return _normalized(small.crop((left, top, left + 224, top + 224)))
+    small = resize(Image.fromarray(rgb), rows, columns, "linear")
+    return normalized(small.crop((left, top, left + 224, top + 224)))
 
 
 def detr_size(height, width):
@@ -74,5 +93,5 @@ def detr_size(height, width):
     return sides if height <= width else sides[::-1]
 
 
-def pillow_detr(rgb):
-    return _normalized(Image.fromarray(rgb).resize(detr_size(*rgb.shape[:2])[::-1], Image.BILINEAR))
+def pillow_detr(rgb, resize=_pillow_resize):
+    return normalized(resize(Image.fromarray(rgb), *detr_size(*rgb.shape[:2]), "linear"))

@@ -5,14 +5,15 @@ import itertools
 import cv2
 import numpy as np
 import psutil
+from PIL import Image
 
 import clflow
-from benchmarks import cases, peers, torch_peers
-from benchmarks.harness import Table, check, geometric_mean, noise, scaled
-from benchmarks.timing import median_seconds, run_seconds
-from benchmarks.torch_peers import torch
+from benchmarks import peers
+from benchmarks.harness import Table, cases, check, geometric_mean, noise, scaled, suite
+from benchmarks.harness.timing import median_seconds, run_seconds
+from benchmarks.peers import torch_peers
+from benchmarks.peers.torch_peers import torch
 from clflow.measure import threaded_copy_seconds
-from tests.support.pictures import RESIZE
 
 
 def _peer_ways(x, axes, expected):
@@ -40,6 +41,7 @@ def _peer_ways(x, axes, expected):
     return {name: min(each, key=lambda work: median_seconds(work, 3, 0)) for name, each in ways.items() if each}
 
 
+@suite("cpu")
 def permutes(device):
     table = Table(
         "Permutes",
@@ -95,6 +97,7 @@ def _against(table, engine, case, rivals, tolerance=0):
         table.at_least(f"{label} / {name}", theirs / ours, bound)
 
 
+@suite("cpu")
 def cameras(device):
     table = Table(
         "Camera to model",
@@ -114,6 +117,13 @@ def cameras(device):
     return table
 
 
+def _resized(rgb, height, width, filter, convention):
+    if convention == "pillow":
+        return np.asarray(peers.pillow_in_two_passes(Image.fromarray(rgb), height, width, filter))
+    return cv2.resize(rgb, (width, height), interpolation=getattr(cv2, f"INTER_{filter.upper()}"))
+
+
+@suite("cpu")
 def turns(device):
     table = Table(
         "A quarter turn before a resize",
@@ -139,7 +149,7 @@ def turns(device):
                     engine.prepare_sync(way, photos[0])
                     actual = engine.run_sync(way, photos[0])["output"]
                     actual = actual.transpose(1, 2, 0) if after else actual
-                    check(filter, actual, RESIZE[convention](seen, *actual.shape[:2], filter).astype(actual.dtype))
+                    check(filter, actual, _resized(seen, *actual.shape[:2], filter, convention).astype(actual.dtype))
                 rounds = [[run_seconds(engine, way, source, 5) for way in ways] for _ in range(scaled(9))]
                 alone, turned = np.median(rounds, axis=0).tolist()
                 ratios.append(turned / alone)
@@ -148,6 +158,7 @@ def turns(device):
     return table
 
 
+@suite("cpu")
 def scaling(device):
     table = Table(
         "Ten times the data",

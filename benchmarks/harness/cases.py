@@ -7,7 +7,7 @@ import numpy as np
 
 import clflow
 from benchmarks.harness import noise, pinned
-from benchmarks.timing import stream_seconds
+from benchmarks.harness.timing import stream_seconds
 
 
 class Permute(NamedTuple):

@@ -186,7 +186,7 @@ def soak(count, seconds, held):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.handoff_soak", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.soaks.handoff", description=__doc__)
     parser.add_argument("--results", type=int, default=20_000, help="how many to hand on")
     parser.add_argument("--seconds", type=float, default=120, help="give up after this long")
     options, still_held = parser.parse_args(), []

@@ -11,8 +11,8 @@ import numpy as np
 import pyopencl as cl
 
 import clflow
-from benchmarks.harness import Table, check, noise, scaled
-from benchmarks.timing import empty_cache, in_turn, tick_gaps
+from benchmarks.harness import Table, check, noise, scaled, suite
+from benchmarks.harness.timing import empty_cache, in_turn, tick_gaps
 
 _SOURCE = """
 kernel void transpose(global const float *x, global float *y) {
@@ -115,6 +115,7 @@ def ticker_seconds(engine, work):
     return np.percentile(tick_gaps(work(engine)), 99)
 
 
+@suite("cpu", "gpu")
 def latency(device):
     table = Table(
         "The event loop",

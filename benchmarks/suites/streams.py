@@ -6,10 +6,11 @@ import statistics
 import numpy as np
 
 import clflow
-from benchmarks import cases, peers, torch_peers
-from benchmarks.harness import Table, check, noise, pinned, scaled, to_host
-from benchmarks.timing import median_seconds, stream_seconds
-from benchmarks.torch_peers import has_cuda, torch
+from benchmarks import peers
+from benchmarks.harness import Table, cases, check, noise, pinned, scaled, suite, to_host
+from benchmarks.harness.timing import median_seconds, stream_seconds
+from benchmarks.peers import torch_peers
+from benchmarks.peers.torch_peers import has_cuda, torch
 from clflow.measure import transfer_seconds
 
 
@@ -56,6 +57,7 @@ def _torch_rates(frames, count):
     return count // 10 / median_seconds(plain, 3, 1), count / median_seconds(overlapped, 3, 1)
 
 
+@suite("gpu")
 def camera_streams(device):
     table = Table(
         "camera_nv12, host to host",
@@ -92,6 +94,7 @@ def _frames_a_second(engine, items, each, **options):
     return each / statistics.median(times[1:])
 
 
+@suite("gpu")
 def batched_streams(device):
     table = Table(
         "camera_nv12 in batches",

@@ -1,9 +1,11 @@
-"""The command line: it runs each suite, saves its table, and rewrites the pages."""
+"""Checks outputs, then times clflow, the device's limit and each installed peer, and rewrites the docs."""
 
 import argparse
 import ctypes
 import dataclasses
+import importlib
 import json
+import pkgutil
 import platform
 import re
 import time
@@ -12,7 +14,8 @@ from importlib import metadata
 from pathlib import Path
 
 import clflow
-from benchmarks import harness, report
+from benchmarks import harness, suites
+from benchmarks.harness import report
 
 
 def _keep_freed_memory():
@@ -62,10 +65,17 @@ def _run(suite, device, folder):
     return not table.failures and all(kept for *_, kept in table.verdicts)
 
 
-def main(description, on_cpu, on_gpu):
+def _load_suites():
+    """Importing a module registers its suites."""
+    for module in pkgutil.iter_modules(suites.__path__):
+        importlib.import_module(f"{suites.__name__}.{module.name}")
+
+
+def main():
     """Gives the exit status."""
-    names = ", ".join(dict.fromkeys(suite.__name__ for suite in [*on_gpu, *on_cpu]))
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=description)
+    _load_suites()
+    names = ", ".join(harness.SUITES["gpu"] | harness.SUITES["cpu"])
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--device", help="as for Engine; by default, the best")
     parser.add_argument("--only", default="", help=f"run only the suites whose names match this pattern: {names}")
     parser.add_argument("--quick", action="store_true", help="very few repeats, to see that all runs; saves nothing")
@@ -77,12 +87,11 @@ def main(description, on_cpu, on_gpu):
         _keep_freed_memory()
         with clflow.Engine(options.device) as engine:
             device = engine.device
-        suites = [
-            each for each in (on_cpu if device.kind == "cpu" else on_gpu) if re.search(options.only, each.__name__)
-        ]
-        if not suites:
+        known = harness.SUITES["cpu" if device.kind == "cpu" else "gpu"]
+        chosen = [suite for name, suite in known.items() if re.search(options.only, name)]
+        if not chosen:
             parser.error(f"no suite for {device.name} matches {options.only!r}")
-        passed = [_run(suite, device, options.results) for suite in suites]
+        passed = [_run(suite, device, options.results) for suite in chosen]
     if not options.quick:
         report.write(options.results)
     return int(not all(passed))

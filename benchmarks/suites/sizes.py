@@ -12,12 +12,13 @@ import numpy as np
 import psutil
 
 import clflow
-from benchmarks import cases, peers, torch_peers
-from benchmarks.harness import CORES, Table, check, scaled
-from benchmarks.photos import CROPS, DETR, IMAGENET, JOBS, LETTERBOX, Photos, rgb_of
-from benchmarks.streams import check_stream
-from benchmarks.timing import each_run_seconds, in_turn, median_seconds, tick_gaps
-from benchmarks.torch_peers import has_cuda
+from benchmarks import peers
+from benchmarks.harness import CORES, Table, cases, check, scaled, suite
+from benchmarks.harness.photos import CROPS, DETR, IMAGENET, JOBS, LETTERBOX, Photos, rgb_of
+from benchmarks.harness.timing import each_run_seconds, in_turn, median_seconds, tick_gaps
+from benchmarks.peers import torch_peers
+from benchmarks.peers.torch_peers import has_cuda
+from benchmarks.suites.streams import check_stream
 
 SIDES = 200, 2000
 # Peers round otherwise than Pillow 13 and OpenCV, by up to three levels of 255.
@@ -47,6 +48,7 @@ def _repeat_seconds(engine, job, photos, size):
     return statistics.median(each_run_seconds(engine, job.pipeline, others)[4:])
 
 
+@suite("cpu", "gpu")
 def new_sizes(device):
     table = Table(
         "A new size against a known one",
@@ -80,6 +82,7 @@ def _held_megabytes(engine):
     return (psutil.Process().memory_info().rss + on_a_gpu) / 1e6
 
 
+@suite("cpu", "gpu")
 def many_sizes(device):
     table = Table(
         "2,000 sizes",
@@ -102,6 +105,7 @@ def many_sizes(device):
     return table
 
 
+@suite("cpu", "gpu")
 def cycles(device):
     table = Table(
         "Going round a set of sizes",
@@ -206,6 +210,7 @@ def _against(ours, theirs):
     return best * 1e3, best / ours, plain / ours
 
 
+@suite("cpu", "gpu")
 def photo_lists(device):
     table = Table(
         "Photos of mixed sizes",
@@ -246,6 +251,7 @@ def _crop_race(engine, photos, about, ways):
     return ours, {name: statistics.median(times[1:]) for name, times in theirs.items()}
 
 
+@suite("cpu", "gpu")
 def box_counts(device):
     table = Table(
         "Crops from a frame",
@@ -268,6 +274,7 @@ def box_counts(device):
     return table
 
 
+@suite("cpu", "gpu")
 def device_streams(device):
     table = Table(
         "Streams that stay on the device",
@@ -288,6 +295,7 @@ def device_streams(device):
     return table
 
 
+@suite("cpu", "gpu")
 def sizes_ticker(device):
     table = Table(
         "The event loop through new sizes",
@@ -309,6 +317,3 @@ def sizes_ticker(device):
     table.at_most("ticker through 2,000 new sizes, ms", late, 5)
     table.at_most("ticker through 2,000 new sizes, worst, ms", worst, 25)
     return table
-
-
-SUITES = [new_sizes, photo_lists, box_counts, device_streams, sizes_ticker, many_sizes, cycles]

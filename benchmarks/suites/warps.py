@@ -7,14 +7,11 @@ import cv2
 import numpy as np
 
 import clflow
-from benchmarks import timing, torch_peers
-from benchmarks.harness import CORES, Table, check, pinned, scaled, to_host
-from benchmarks.peers import MEAN, STD
-from tests.support import pictures
-from tests.support.warps import OPENCV_5, opencv_sampled
+from benchmarks.harness import CORES, PHOTO, Table, check, pinned, scaled, suite, timing, to_host
+from benchmarks.peers import MEAN, STD, normalized, torch_peers
 
 HEIGHT, WIDTH, SIDE = 1080, 1920, 224
-_CONVENTION = "opencv" if OPENCV_5 else "opencv4"
+_CONVENTION = "opencv4" if cv2.__version__.startswith("4.") else "opencv"
 PIPELINE = clflow.Pipeline.load(
     {
         "inputs": {"frame": {"format": "nv12"}, "matrices": {}},
@@ -26,6 +23,11 @@ PIPELINE = clflow.Pipeline.load(
         ],
     }
 )
+
+
+def _frame():
+    planar = cv2.cvtColor(cv2.resize(cv2.imread(str(PHOTO)), (WIDTH, HEIGHT)), cv2.COLOR_BGR2YUV_I420)
+    return np.vstack([planar[:HEIGHT], planar[HEIGHT:].reshape(2, -1).T.reshape(-1, WIDTH)])
 
 
 def _matrices(count):
@@ -110,8 +112,10 @@ def _some(matrices):
 
 def _expected(frame, matrices):
     rgb = cv2.cvtColor(frame, cv2.COLOR_YUV2RGB_NV12)
-    crops = [opencv_sampled(rgb, matrix, SIDE, SIDE, convention=_CONVENTION) for matrix in matrices[_some(matrices)]]
-    return np.concatenate([pictures.as_tensor(crop, *pictures.IMAGENET) for crop in crops])
+    # IPP's arithmetic is not OpenCV's own. The setting is the thread's, so it ends with this one.
+    with ThreadPoolExecutor(1, initializer=cv2.ipp.setUseIPP, initargs=(False,)) as thread:
+        crops = thread.map(lambda matrix: cv2.warpAffine(rgb, matrix, (SIDE, SIDE)), matrices[_some(matrices)])
+        return np.concatenate([normalized(crop) for crop in crops])
 
 
 def _clflow_seconds(engine, frame, matrices, repeats):
@@ -125,6 +129,7 @@ def _clflow_seconds(engine, frame, matrices, repeats):
     return float(np.median(timing.each_run_seconds(engine, PIPELINE, inputs, on_device=on_device)[2:]))
 
 
+@suite("cpu", "gpu")
 def warps(device):
     on_cpu = device.kind == "cpu"
     on_cuda = not on_cpu and torch_peers.has_cuda()
@@ -137,7 +142,7 @@ def warps(device):
         "a batch of grids or on one tall grid, whichever is faster. Medians, in ms.",
         ["warps", "clflow", "OpenCV", "grid_sample"],
     )
-    frame = pictures.nv12_photo(HEIGHT, WIDTH)
+    frame = _frame()
     with clflow.Engine(device) as engine:
         for count, over_torch in ((10, None), (100, 3), (1000, 5)):
             with table.attempt(f"{count} warps"):

@@ -4,8 +4,8 @@ import asyncio
 
 import clflow
 from benchmarks import peers
-from benchmarks.harness import Table, check, noise, pinned
-from benchmarks.timing import trace_events
+from benchmarks.harness import Table, check, noise, pinned, suite
+from benchmarks.harness.timing import trace_events
 
 
 async def _trace(device):
@@ -19,6 +19,7 @@ async def _trace(device):
         return trace_events(engine)
 
 
+@suite("gpu")
 def overlap(device):
     table = Table(
         "Overlap",
