@@ -19,11 +19,11 @@ import numpy as np
 from clflow import limits
 from clflow import stages as s
 from clflow.errors import InputError, MismatchError
-from clflow.inputs import Input, array_type, image_type, resolve
+from clflow.inputs import PICTURE_CHANNELS, Input, array_type, image_type, resolve
 from clflow.ir.frame_formats import BAYER_FORMATS, YUV_FORMATS, array_shape
 from clflow.ir.node import Node
 from clflow.ir.signature import Signature
-from clflow.ir.tensor import COLORS, DTYPE, PACKINGS, SIZES, Misfit, Shape, TensorType, ceil_div, split_layout
+from clflow.ir.tensor import DTYPE, PACKINGS, SIZES, Misfit, Shape, TensorType, ceil_div, split_layout
 from clflow.pipeline.graph import Reference, Wiring, build_stage, stage_label, table_entries
 from clflow.stages.size_rules import BY_SHORTER_SIDE
 from clflow.util.gil import breathe
@@ -68,12 +68,13 @@ def _yuv_guesses(name: str, spec: Input, made_up: str) -> list[_Guess]:
 def _shapes(spec: Input) -> list[tuple[Shape, list[int]]]:
     """A shape of each form that the input may have, and the axes whose sizes are made up."""
     layout, block = split_layout(spec.layout or "")
-    ranks = [len(layout) + bool(block)] if layout else [3, 4] if spec.format else [2, 3, 4, 1, 0, 5, 6, 7, 8]
+    usual_ranks = [2, 3, 4] if spec.format == "labels" else [3, 4] if spec.format else [2, 3, 4, 1, 0, 5, 6, 7, 8]
+    ranks = [len(layout) + bool(block)] if layout else usual_ranks
     found = []
     for rank in ranks if spec.shape is None else [len(spec.shape)]:
         implied = ("NHWC" if rank == 4 else "HWC") if spec.format else PACKINGS[spec.image].layout if spec.image else ""
         letters = (layout or implied).ljust(rank, SIZES)
-        settled = {"C": len(COLORS[spec.format])} if spec.format else {}
+        settled = {"C": PICTURE_CHANNELS[spec.format]} if spec.format else {}
         if block:
             settled = {SIZES: block} | ({"C": ceil_div(spec.channels, block)} if spec.channels else {})
         declared = [
@@ -84,7 +85,13 @@ def _shapes(spec: Input) -> list[tuple[Shape, list[int]]]:
         shape = tuple(usual.get(letter, 4) if size is None else size for letter, size in zip(letters, declared))
         made_up = [axis for axis, size in enumerate(declared) if size is None]
         found.append((shape, made_up))
-        if spec.format == "gray" and not layout and rank == 3 and spec.shape and not isinstance(spec.shape[2], int):
+        if (
+            spec.format in ("gray", "labels")
+            and not layout
+            and rank == 3
+            and spec.shape
+            and not isinstance(spec.shape[2], int)
+        ):
             # This may be a batch with no axis C, too.
             found.append(((*shape[:2], _SIDE), [*made_up, 2]))
     return found
