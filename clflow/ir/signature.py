@@ -25,6 +25,10 @@ class Signature(NamedTuple):
     # Whether a device array starts past the start of its buffer, and if it is on a 16-byte boundary.
     shifted: bool = False
     aligned: bool = True
+    # For a decoded picture's HWC pixels, the EXIF orientation that the device is to apply. A frame has its own.
+    orientation: int = 1
+    # For a JPEG file's bytes, what its header says. The device decodes it.
+    jpeg: Shape | None = None
 
 
 def reach(shape: Shape, strides: Shape) -> tuple[int, int]:

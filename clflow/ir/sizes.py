@@ -10,12 +10,16 @@ import math
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, cast
 
+import numpy as np
+
 from clflow.ir.symbols import Kind, Monomial, Symbol, Trace, bounds, example
 
 P = ParamSpec("P")
 R = TypeVar("R", bound=int | tuple[int, ...])
 
 _LONG = 1 << 16
+# The rules that work on columns and on plain numbers alike.
+TAKES_COLUMNS: set[Callable[..., Any]] = set()
 
 
 def is_known(*sizes: Any) -> bool:
@@ -99,26 +103,62 @@ def either(flag: int, yes: int, no: int) -> int:
     return trace_of(flag).derived(Kind.EITHER, (flag, yes, no), value, min(ends), max(ends))
 
 
+def _traced(plain: Callable[..., Any], low: int, high: int) -> Any:
+    """`plain` as a function that takes symbols too, and then gives symbols."""
+
+    def rule(*arguments: Any) -> Any:
+        if is_known(*arguments):
+            return plain(*arguments)
+        trace, value = trace_of(*arguments), plain(*map(example, arguments))
+        call = trace.atom(Kind.CALL, (plain, *arguments), value, low, high)
+        if not isinstance(value, tuple):
+            return trace.of(call)
+        return tuple(trace.derived(Kind.PART, (call, at), part, low, high) for at, part in enumerate(value))
+
+    return rule
+
+
 def size_rule(low: int, high: int) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Marks a function that is plain Python, floats and branches included, and gives numbers from `low` to `high`.
 
-    Called with a symbol, it gives symbols, and is called again whenever a plan is bound. Its arguments are positional
-    and hashable.
+    Called with a symbol, it gives symbols, and is called again for each item that a plan is bound to. Its arguments are
+    positional and hashable.
+    """
+    return lambda function: cast("Callable[P, R]", functools.wraps(function)(_traced(function, low, high)))
+
+
+class ColumnRule:
+    """A function of numpy columns. Calling this applies it to one item's numbers."""
+
+    def __init__(self, function: Callable[..., Any], count: int | None) -> None:
+        self._function, self._count = function, count
+
+    def on_columns(self, rows: int, *arguments: Any) -> Any:
+        columns = [np.full(rows, each) if type(each) is int else each for each in arguments[: self._count]]
+        return self._function(*columns, *arguments[len(columns) :])
+
+    def __call__(self, *arguments: Any) -> Any:
+        with np.errstate(all="ignore"):
+            found = self.on_columns(1, *arguments)
+        if isinstance(found, tuple):
+            return tuple([int(np.ravel(each)[0]) for each in found])
+        return int(np.ravel(found)[0])
+
+
+def column_rule(
+    low: int, high: int, *, columns: int | None = None, takes_ints: bool = False
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """As `size_rule`, for a function that is called once a batch. It gives an int64 column, or a tuple of those.
+
+    Each `int` among its first `columns` arguments, by default all, arrives as an int64 column with a row for each item.
+    The rest arrive as they are. With `takes_ints`, the function must also work on plain numbers, and give those. Then
+    only symbols become columns, and a lone item is bound without numpy, which is many times quicker.
     """
 
-    def decorate(function: Callable[P, R]) -> Callable[P, R]:
-        plain: Callable[..., Any] = function
-
-        @functools.wraps(function)
-        def rule(*arguments: Any) -> Any:
-            if is_known(*arguments):
-                return plain(*arguments)
-            trace, value = trace_of(*arguments), plain(*map(example, arguments))
-            call = trace.atom(Kind.CALL, (plain, *arguments), value, low, high)
-            if not isinstance(value, tuple):
-                return trace.of(call)
-            return tuple(trace.derived(Kind.PART, (call, at), part, low, high) for at, part in enumerate(value))
-
-        return cast("Callable[P, R]", rule)
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        if takes_ints:
+            TAKES_COLUMNS.add(function)
+        plain = function if takes_ints else ColumnRule(function, columns)
+        return functools.wraps(function)(_traced(plain, low, high))
 
     return decorate

@@ -11,13 +11,15 @@ from clflow.errors import InputError, MismatchError, PipelineError
 from clflow.inputs import Input, Source, frame_source, resolve
 from clflow.ir.node import Node
 from clflow.ir.signature import Signature
-from clflow.ir.tensor import Misfit
+from clflow.ir.sizes import column_rule
+from clflow.ir.tensor import Array, Misfit
 from clflow.pipeline import frames
 from clflow.pipeline.orientation import upright
 from clflow.stages import ConvertColor, Letterbox, Resize, Stage, Unletterbox
-from clflow.stages.base import retyped
+from clflow.stages.base import Draw, retyped
 from clflow.util.gil import breathe
 from clflow.util.graphs import children_first
+from clflow.util.hashing import mixed
 from clflow.util.spelling import suggestion
 
 # An input by its name, or a stage by its position.
@@ -100,11 +102,27 @@ class Graph:
     boxes: dict[str, Node]
     # Each input as the stages see it.
     inputs: dict[str, Node]
+    # By input, a small tensor that comes to the host, and is not zero if the device could not decode that input.
+    checks: dict[str, Node]
+    # What each random stage draws, by its name or else its position.
+    draws: tuple[tuple[str | int, tuple[Draw, ...]], ...]
+
+
+@column_rule(0, (1 << 62) - 1, columns=1)
+def _stage_key(key: Array, position: int) -> Array:
+    return mixed(key, position)
 
 
 def build_graph(
-    inputs: Mapping[str, Input], stages: Sequence[Stage], wiring: Wiring, signatures: Mapping[str, Signature]
+    inputs: Mapping[str, Input],
+    stages: Sequence[Stage],
+    wiring: Wiring,
+    signatures: Mapping[str, Signature],
+    key: int = 0,
 ) -> Graph:
+    """`key` is the item's random bits, from which every draw follows."""
+    checks: dict[str, Node] = {}
+    draws: list[tuple[str | int, tuple[Draw, ...]]] = []
     sizes: dict[str, int] = {}
     sources: dict[str, Source] = {}
     nodes: dict[Reference, Node] = {}
@@ -124,7 +142,9 @@ def build_graph(
             for at in stage.measured():
                 if tensors[at].yuv:
                     tensors[at] = upright(tensors[at], sources[str(operands[at])])
-            nodes[position] = build_stage(stage.sized(sizes), tensors)
+            own_key = _stage_key(key, position) if stage.is_random() else 0
+            nodes[position], drawn = _build(stage.sized(sizes), tensors, own_key)
+            draws += [(stage.name or position, drawn)] * bool(drawn)
             if isinstance(stage, ConvertColor) and nodes[operands[0]].yuv:
                 nodes[position] = upright(nodes[position], sources[str(operands[0])])
             tables += table_entries(stage, nodes[operands[0]], nodes[position])
@@ -142,7 +162,7 @@ def build_graph(
             raise MismatchError(f"output {name!r} is {node.yuv.format}, which must go through convert_color first")
         outputs[name] = node if node.input is None else copy_of(node, f"input {name!r}")
     results = tuple(nodes[position] for position in range(len(stages)))
-    return Graph(sources, results, outputs, boxes, {name: nodes[name] for name in inputs})
+    return Graph(sources, results, outputs, boxes, {name: nodes[name] for name in inputs}, checks, tuple(draws))
 
 
 def _read(stage: Stage, operands: Sequence[T]) -> list[T]:
@@ -177,13 +197,17 @@ def table_entries(stage: Stage, x: Node, result: Node) -> int:
 
 
 def build_stage(stage: Stage, tensors: Sequence[Node]) -> Node:
+    return _build(stage, tensors, 0)[0]
+
+
+def _build(stage: Stage, tensors: Sequence[Node], key: int) -> tuple[Node, tuple[Draw, ...]]:
     for tensor in _read(stage, tensors):
         if tensor.yuv and not isinstance(stage, ConvertColor):
             raise Misfit(f"{tensor.input!r} is {tensor.yuv.format}, which must go through convert_color first")
-    result = stage.build(*tensors)
+    result, drawn = stage.build_random(key, *tensors) if stage.is_random() else (stage.build(*tensors), ())
     result.stored |= stage.materialize
     result.type.check_limits()
-    return result
+    return result, drawn
 
 
 def _label(result: Node, label: str) -> None:

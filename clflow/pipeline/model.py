@@ -25,7 +25,8 @@ from clflow import stages as s
 from clflow.errors import MismatchError, PipelineError
 from clflow.fields import Frozen, Model, Name, Names, customisation, parts, word
 from clflow.inputs import Input
-from clflow.ir.signature import LARGEST, Signature
+from clflow.ir.signature import Signature
+from clflow.ir.tensor import Shape
 from clflow.pipeline import error_messages, inference, json_reader, json_writer
 from clflow.pipeline.graph import Graph, Wiring, build_graph, stage_label, wire
 from clflow.pipeline.inference import OutputType
@@ -80,7 +81,7 @@ class Pipeline(Model):
     """A graph of stages, from named inputs to named outputs. It cannot be changed once made."""
 
     # Slots are not copied, compared or pickled, so what is cached in them cannot go stale.
-    __slots__ = ("_box_sources", "_boxes", "_key", "_list_pads")
+    __slots__ = ("_box_sources", "_boxes", "_key", "_list_pads", "_traits")
 
     schema_: str | None = Field(
         None, alias="$schema", max_length=limits.TEXT_LENGTH, description="For editors; clflow does not read it."
@@ -264,16 +265,17 @@ def wiring(pipeline: Pipeline) -> Wiring:
     return wire(pipeline.inputs, pipeline.stages, pipeline.outputs)
 
 
-def graph_for(pipeline: Pipeline, signatures: Mapping[str, Signature]) -> Graph:
+def graph_for(pipeline: Pipeline, signatures: Mapping[str, Signature], key: int = 0, largest: Shape = ()) -> Graph:
+    """`key` is the item's random bits, and `largest` the sizes that its list is padded to."""
     stages = list(pipeline.stages)
-    if LARGEST in signatures:
-        sizes = iter(signatures[LARGEST].shape)
+    if largest:
+        sizes = iter(largest)
         for position, stage in list_pads(pipeline).items():
             stages[position] = stage.in_list(tuple(next(sizes) for _ in stage.axes))
-    return build_graph(pipeline.inputs, stages, wiring(pipeline), signatures)
+    return build_graph(pipeline.inputs, stages, wiring(pipeline), signatures, key)
 
 
-def _kept_in(slot: str) -> Callable[[Callable[[Pipeline], T]], Callable[[Pipeline], T]]:
+def kept_in(slot: str) -> Callable[[Callable[[Pipeline], T]], Callable[[Pipeline], T]]:
     """For a fact that each run asks for: it is worked out once per pipeline, and kept in that slot."""
 
     def decorate(function: Callable[[Pipeline], T]) -> Callable[[Pipeline], T]:
@@ -290,7 +292,7 @@ def _kept_in(slot: str) -> Callable[[Callable[[Pipeline], T]], Callable[[Pipelin
     return decorate
 
 
-@_kept_in("_list_pads")
+@kept_in("_list_pads")
 def list_pads(pipeline: Pipeline) -> Mapping[int, PadTo]:
     """The stages that pad to a list's largest item, by position."""
     stages = enumerate(pipeline.stages)
@@ -316,7 +318,7 @@ def resamples(pipeline: Pipeline) -> bool:
     return any(isinstance(stage, _RESAMPLING) for stage in pipeline.stages)
 
 
-@_kept_in("_key")
+@kept_in("_key")
 def cache_key(pipeline: Pipeline) -> str:
     """Canonical JSON.
 
@@ -326,7 +328,7 @@ def cache_key(pipeline: Pipeline) -> str:
     return key + uuid.uuid4().hex if has_custom_code(pipeline) else key
 
 
-@_kept_in("_box_sources")
+@kept_in("_box_sources")
 def box_sources(pipeline: Pipeline) -> frozenset[str]:
     """The inputs that boxes or a warp's matrices are, or are worked out from."""
     operands = wiring(pipeline).operands
@@ -335,7 +337,7 @@ def box_sources(pipeline: Pipeline) -> frozenset[str]:
     return frozenset(each for each in found if isinstance(each, str))
 
 
-@_kept_in("_boxes")
+@kept_in("_boxes")
 def box_inputs(pipeline: Pipeline) -> Mapping[str, str]:
     """The inputs whose values the way back needs, and what each holds: boxes of a `box_format`, or "matrices"."""
     return {

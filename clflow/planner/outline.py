@@ -45,7 +45,7 @@ def _least_open(format: str | None, layout: str | None, image: bool, shape: Any,
 
 def _outline(signature: Signature, least: Shape, sizes: list[int]) -> Signature:
     """The signature without its open sizes, which are added to `sizes`."""
-    shape, dtype, strides, place, frame, shifted, _ = signature
+    shape, dtype, strides, place, frame, shifted, *_ = signature
     marks = []
     for size, bound in zip(shape, (1,) if frame else least):
         marks.append(size if size < bound else -bound)

@@ -137,6 +137,8 @@ class Parts:
     feeds: list[Feed]
     outputs: list[Output]
     inputs: dict[str, TensorType] = field(default_factory=dict)
+    # What each random stage draws for an item, by the stage's name or else its position.
+    draws: tuple[tuple[str | int, tuple[Any, ...]], ...] = ()
 
     @property
     def nbytes(self) -> int:

@@ -14,8 +14,7 @@ import numpy as np
 
 from clflow.errors import InputError
 from clflow.frame import Frame
-from clflow.inputs import Input
-from clflow.ir.tensor import COLORS
+from clflow.inputs import PICTURE_CHANNELS, Input
 from clflow.sources import boxes, pictures
 from clflow.sources.decoded import DecodedFrame, as_frame
 from clflow.util.workers import cores, hand_over, standing_aside
@@ -30,7 +29,7 @@ def is_video_frame(value: object) -> bool:
 
 
 def _takes_pictures(spec: Input) -> bool:
-    return spec.format in COLORS and not spec.image
+    return spec.format in PICTURE_CHANNELS and not spec.image
 
 
 def _needs_decoding(value: object, spec: Input) -> bool:

@@ -1,4 +1,4 @@
-"""A short soak. `python -m benchmarks.soak` runs long ones."""
+"""A short soak. `python -m benchmarks.soaks.runs` runs long ones."""
 
 import subprocess
 import sys
@@ -8,11 +8,11 @@ import pytest
 from tests.support.common import ROOT
 
 pytest.importorskip("psutil")
-from benchmarks import soak
+from benchmarks.soaks import runs as soak
 
 
 def test_a_short_soak_is_right_and_flat():
-    command = [sys.executable, "-m", "benchmarks.soak", "--frames", "10000"]
+    command = [sys.executable, "-m", "benchmarks.soaks.runs", "--frames", "10000"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     assert (done.returncode, done.stderr) == (0, ""), done.stdout
 

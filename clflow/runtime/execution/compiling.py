@@ -8,8 +8,10 @@ from dataclasses import replace
 from clflow.compiler.target import Target, Tuning
 from clflow.errors import DeviceError, InputError
 from clflow.ir.binder import binder
+from clflow.ir.signature import LARGEST
 from clflow.ir.symbols import Trace
 from clflow.ir.tensor import Shape
+from clflow.pipeline.graph import Graph
 from clflow.pipeline.model import Pipeline, graph_for, list_pads, wiring
 from clflow.planner.build import build_plan
 from clflow.planner.general import General, as_binding
@@ -21,9 +23,14 @@ from clflow.runtime.opencl.programs import GroupTooLarge, Programs
 from clflow.util.spelling import suggestion
 
 
+def _graph(pipeline: Pipeline, request: Request) -> Graph:
+    signatures = dict(request.signatures)
+    return graph_for(pipeline, signatures, 0, signatures[LARGEST].shape if LARGEST in signatures else ())
+
+
 def sizes_to_pad(pipeline: Pipeline, request: Request) -> Shape:
     """An item's own sizes, along each axis that is padded to its list's largest."""
-    graph, operands = graph_for(pipeline, dict(request.signatures)), wiring(pipeline).operands
+    graph, operands = _graph(pipeline, request), wiring(pipeline).operands
     sizes: Shape = ()
     for position, stage in list_pads(pipeline).items():
         (x,) = operands[position]
@@ -49,7 +56,7 @@ class Compiler:
         for queues in dict.fromkeys((self._queues, 1)):
             if trace:
                 trace.attached.clear()
-            graph = graph_for(pipeline, dict(request.signatures))
+            graph = _graph(pipeline, request)
             for name, *_ in request.destinations:
                 if name not in graph.outputs:
                     raise InputError(f"out: the pipeline has no output {name!r}{suggestion(str(name), graph.outputs)}")
