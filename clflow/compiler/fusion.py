@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
-from clflow.compiler.needed import unread
-from clflow.compiler.storage import Storage
+from clflow.compiler.needed import elementwise_axes, unread
+from clflow.compiler.storage import Computed, Storage
 from clflow.ir.expr import Expr
 from clflow.ir.index import Indices
 from clflow.ir.node import Box, Node
@@ -45,6 +45,32 @@ def _reads_once(node: Node, source: Node) -> bool:
     return alike and node.reads == 1 and not (node.resamples or node.filters or node.folds)
 
 
+def unfused_inputs(node: Node) -> list[Node]:
+    """The sources that hand-written kernels take as dense buffers."""
+    work = node.handwritten
+    return [source for name, source in zip(work.inputs, node.sources) if name not in work.fused] if work else []
+
+
+def epilogue(
+    output: Node, order: list[Node], stored: set[Node], kept: set[Node], borrowed: Container[Node]
+) -> tuple[list[Node], list[int]]:
+    """The stages that a hand-written kernel can apply to an output as it stores it, and where their axes come from.
+
+    They are elementwise, and end with a stored tensor. What they replace has no other reader, and is not to be `kept`.
+    The caller's own memory is `borrowed`, and may have to be written later than these kernels run.
+    """
+    chain, axes = [output], list(range(output.type.rank))
+    while chain[-1] is output or chain[-1] not in stored:
+        readers = [node for node in order if chain[-1] in node.sources]
+        own = elementwise_axes(readers[0]) if len(readers) == 1 else None
+        ends = chain[-1] in kept or chain[-1].stored
+        if own is None or ends or readers[0] in borrowed or readers[0].type.block or readers[0].type.packing:
+            return [output], list(range(output.type.rank))
+        chain.append(readers[0])
+        axes = [axes[axis] for axis in own]
+    return chain, axes
+
+
 def stored_nodes(order: list[Node], forced: Iterable[Node]) -> set[Node]:
     """The nodes that live in memory: inputs, `forced` ones, and those where fusion should end."""
     stored = {node for node in order if node.stored or node.value is None} | set(forced)
@@ -56,6 +82,7 @@ def stored_nodes(order: list[Node], forced: Iterable[Node]) -> set[Node]:
 
     for node in order:
         breathe()
+        stored.update(unfused_inputs(node))
         for source in node.sources:
             # A filter's taps would be paid for again by each tap of a second filter, or by each reader.
             if node.kernel or (seen_by_reader(source).filters and (node.filters or readers[source] > 1)):
@@ -82,7 +109,7 @@ def stored_nodes(order: list[Node], forced: Iterable[Node]) -> set[Node]:
 class Fuser:
     """Gives the value of a node as one expression, which reads only from `storages`."""
 
-    storages: Mapping[Node, Storage]
+    storages: Mapping[Node, Storage | Computed]
     boxes: Mapping[Node, Box]
     _known: dict[tuple[Node, Indices], Expr] = field(default_factory=dict)
 

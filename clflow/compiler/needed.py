@@ -14,7 +14,7 @@ from clflow.ir.expr import Expr
 from clflow.ir.index import Clamp, Division, Index, Indices, Variable
 from clflow.ir.node import Box, Node, whole
 from clflow.ir.ops import Op
-from clflow.ir.sizes import as_one, either, least, most
+from clflow.ir.sizes import as_one, either, least, most, same
 from clflow.ir.tables import Constants, Lookup
 from clflow.ir.tensor import Array, distinct
 from clflow.ir.types import BITS
@@ -60,6 +60,34 @@ def _boxes_read(node: Node, box: Box, value: Callable[..., Expr]) -> list[tuple[
     ]
 
 
+def elementwise_axes(node: Node) -> list[int] | None:
+    """If each element comes from one of its only source's, and each of those serves one: the source's axis for each."""
+    if node.value is None or len(node.sources) != 1 or node.sources[0].type.rank != node.type.rank:
+        return None
+    loops, reads = _reads(node, whole(node.type.shape), node.value)
+    indices = {index for _, index in reads}
+    if len(indices) != 1 or set(index := indices.pop()) != set(map(ix.of, loops)):
+        return None
+    axes = [index.index(ix.of(loop)) for loop in loops]
+    return axes if all(same(node.sources[0].type.shape[a], size) for a, size in zip(axes, node.type.shape)) else None
+
+
+def output_boxes(work: Node, boxes: Mapping[Node, Box]) -> dict[str, Box]:
+    """Of those outputs of some hand-written kernels that are needed at all."""
+    return {node.output: box for node, box in boxes.items() if node.output and node.sources[0] is work}
+
+
+def _boxes_asked_for(node: Node, boxes: Mapping[Node, Box]) -> list[tuple[Node, Box]]:
+    """What a node with no `value` needs of its sources: all, but for what hand-written kernels say of fused ones."""
+    work, found = node.handwritten, [(source, whole(source.type.shape)) for source in node.sources]
+    if work and work.needs:
+        for name, box in work.needs(output_boxes(node, boxes)).items():
+            if name in work.fused:
+                source = node.sources[at := work.inputs.index(name)]
+                found[at] = source, tuple((most(a, 0), least(b, size)) for (a, b), size in zip(box, source.type.shape))
+    return found
+
+
 def needed_boxes(order: list[Node], stored: set[Node], outputs: Iterable[Node]) -> dict[Node, Box]:
     """Tensors of which no part can reach an output are left out."""
     boxes: dict[Node, Box] = {}
@@ -76,11 +104,7 @@ def needed_boxes(order: list[Node], stored: set[Node], outputs: Iterable[Node]) 
         boxes[node] = tuple((start, start + as_one(stop - start)) for start, stop in boxes[node])
         if node.kernel or node.box_taps or node.matrices or (node in stored and (node.type.block or node.type.packing)):
             boxes[node] = whole(node.type.shape)
-        if node.value is None:
-            for source in node.sources:
-                need(source, whole(source.type.shape))
-            continue
-        for source, box in _boxes_read(node, boxes[node], node.value):
+        for source, box in _boxes_read(node, boxes[node], node.value) if node.value else _boxes_asked_for(node, boxes):
             need(source, box)
     return boxes
 

@@ -114,4 +114,14 @@ class ImageStorage:
         return [loops[at] for at in order], access.write(self.memory, x, y, lanes, guard(pixel))
 
 
+@dataclass(frozen=True)
+class Computed:
+    """In the place of storage: the one element that a hand-written kernel is about to store."""
+
+    bits: Expr
+
+    def read(self, index: Indices) -> Expr:
+        return self.bits
+
+
 Storage = BufferStorage | ImageStorage

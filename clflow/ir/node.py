@@ -12,6 +12,7 @@ from clflow.ir import index as ix
 from clflow.ir import values
 from clflow.ir.box_taps import BoxTaps
 from clflow.ir.expr import Expr
+from clflow.ir.handwritten import Handwritten
 from clflow.ir.index import Indices
 from clflow.ir.origin import Origin
 from clflow.ir.sizes import least
@@ -89,8 +90,8 @@ class Yuv:
 class Node:
     """`value(index, *readers)` gives the raw bits at `index`, from one reader per source.
 
-    Fusion is no more than handing a source's own `value` to its consumer as the reader. Inputs, the taps
-    of boxes and user kernels have no `value`.
+    Fusion is no more than handing a source's own `value` to its consumer as the reader. Inputs, and what
+    hand-written kernels make, have no `value`.
     """
 
     type: TensorType
@@ -119,3 +120,7 @@ class Node:
     yuv: Yuv | None = None
     patch: Patch | None = None
     kernel: UserKernel | None = None
+    # Hand-written kernels are one node, which holds no tensor. It is the only source of each of their outputs.
+    handwritten: Handwritten | None = None
+    # The name by which those kernels know this output.
+    output: str | None = None

@@ -31,6 +31,12 @@ def _number_type(dtype: np.dtype[Any]) -> Type:
     return (SIGNED if dtype.kind == "i" else BITS)[dtype.itemsize]
 
 
+def stored_type(dtype: np.dtype[Any]) -> Type:
+    """What OpenCL C calls an element in memory: its own type if there is one, and else its bits."""
+    native = dtype.char in "fd" + np.typecodes["AllInteger"]
+    return _number_type(dtype) if native else BITS[dtype.itemsize]
+
+
 def decode(bits: Expr, dtype: np.dtype[Any]) -> Expr:
     """The number that `bits` hold. A narrower float becomes a float32."""
     if dtype.name in SMALL_FLOATS:

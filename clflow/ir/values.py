@@ -23,6 +23,11 @@ class Constant(Expr):
 
     value: int | float
 
+    @property
+    def bits(self) -> int:
+        """Of a parameter. They may be a symbol."""
+        return cast(int, self.value)
+
 
 @dataclass(eq=False, repr=False, slots=True)
 class Within(OfIndex):
@@ -55,6 +60,14 @@ def parameter(value: np.generic | Array) -> Expr:
     """The raw bits of a number from the pipeline. They are a kernel argument, so builds are shared."""
     bits = np.asarray(value).view(f"u{value.dtype.itemsize}")
     return make(Constant, Op.PARAMETER, BITS[value.dtype.itemsize], (), int(bits))
+
+
+def from_bits(bits: int, type: Type) -> Expr:
+    """A number of any type from a whole number, which may be a symbol and so differ among the items of a list.
+
+    An integer is that number, wrapped to its width. A float has those bits; a float64's are given as an int64.
+    """
+    return reinterpret(make(Constant, Op.PARAMETER, BITS[type.dtype.itemsize], (), bits), type)
 
 
 def apply(op: Op, first: Expr, *others: Expr | int | float, to: Type | None = None) -> Expr:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
 
-from clflow.compiler import fusion
+from clflow.compiler import fusion, handwritten
 from clflow.compiler.kernel import Kernel
 from clflow.compiler.lower import lower
-from clflow.compiler.needed import needed_boxes, needed_positions
+from clflow.compiler.needed import needed_boxes, needed_positions, output_boxes
 from clflow.compiler.storage import BufferStorage, ImageStorage, Storage
 from clflow.compiler.taps import axis_tables, box_tables
 from clflow.compiler.target import Target
@@ -22,9 +24,9 @@ from clflow.ir.memory import Memory
 from clflow.ir.node import Node
 from clflow.ir.origin import PerBox, WayBack
 from clflow.ir.signature import reach
-from clflow.ir.sizes import roughly
+from clflow.ir.sizes import as_one, most, roughly
 from clflow.ir.symbols import Trace
-from clflow.ir.tensor import TensorType, dense_strides
+from clflow.ir.tensor import TensorType, ceil_div, dense_strides
 from clflow.pipeline.graph import Graph, copy_of
 from clflow.planner import feeds, schedule
 from clflow.planner.destinations import Written, check_destination, route
@@ -75,18 +77,28 @@ class _Builder:
         self.fetched = self._boxes_to_fetch()
         self.order = list(dict.fromkeys([*fusion.ordered(self.fetched.values()), *self.order]))
         results = [*graph.outputs.values(), *self.outputs.values(), *self.fetched.values()]
-        self.stored = fusion.stored_nodes(self.order, results if fuse else [*results, *graph.results])
+        self.kept = {*results} if fuse else {*results, *graph.results}
+        self.stored = fusion.stored_nodes(self.order, self.kept)
         self.boxes = needed_boxes(self.order, self.stored, results)
         self.positions = cache(partial(needed_positions, self.order, self.boxes, results))
 
     def _copy_awkward_operands(self) -> None:
-        """A user's kernel is promised dense buffers, which a strided view is not."""
+        """Hand-written kernels are promised dense buffers, which a strided view is not."""
         for node in self.order:
+            if awkward := [x for x in fusion.unfused_inputs(node) if not self._is_dense(x)]:
+                copies = {x: copy_of(x, node.label) for x in awkward}
+                for copy in copies.values():
+                    copy.type = replace(copy.type, packing=None)
+                node.sources = tuple(copies.get(x, x) for x in node.sources)
             if node.kernel:
                 node.sources = tuple(
                     copy_of(x, node.label) if x.input and not feeds.is_plain(self.graph.sources[x.input]) else x
                     for x in node.sources
                 )
+
+    def _is_dense(self, node: Node) -> bool:
+        source = self.graph.sources.get(node.input or "")
+        return not node.type.packing and (source is None or (node is source.node and not source.signature.strides))
 
     def _leave_taps_to_host(self) -> dict[Node, str]:
         """The tables of boxes, which then count as inputs, and the input that each is made from."""
@@ -155,7 +167,7 @@ class _Builder:
         nbytes, label = shelf.memory.length * 4, "the taps of resizes"
         if self.target.doubles:
             self._add(shelf.memory, Slot("scratch", nbytes), label)
-            self._add_step(axis_tables(shelf, self.target), label, shelf.memory)
+            self._add_step(axis_tables(shelf, self.target), label, [shelf.memory])
         else:
             self._add_made(
                 Feed("", -1, nbytes, 4, "upload", made=tuple(axis for axis, _ in shelf.tables)), shelf.memory
@@ -178,7 +190,8 @@ class _Builder:
                 self.storages[node] = BufferStorage.dense(node.type, memory)
                 self._add_made(Feed(name, -1, node.type.nbytes, memory.itemsize, "upload", made=made), memory)
 
-    def _allocate(self, node: Node) -> Storage:
+    def _allocate(self, node: Node, dense: bool = False) -> Storage:
+        """Only its box gets memory, unless it is to be `dense`."""
         type, written = node.type, self.written.get(node)
         image = image_shape(type, self.target, node.label) if type.packing else None
         memory, box = Memory(type.dtype.itemsize, image=image is not None, made=bool(node.matrices)), None
@@ -190,7 +203,7 @@ class _Builder:
         elif node in self.fetched.values():
             slot.kind = "scratch" if self.target.memory == "device" else "host"
         elif node not in self.outputs.values():
-            box = None if image or type.block else self.boxes[node]
+            box = None if image or type.block or dense else self.boxes[node]
             slot.nbytes = type.nbytes if box is None else math.prod(b - a for a, b in box) * memory.itemsize
         elif self.request.delivery == "device":
             slot.kind = "given"
@@ -223,6 +236,49 @@ class _Builder:
             dtypes=tuple(each.type.dtype for each in (*node.sources, node)),
         )
 
+    def _scratch(self, dtype: np.dtype[Any], length: int, label: str) -> handwritten.Pointer:
+        memory = Memory(dtype.itemsize)
+        self._add(memory, Slot("scratch", as_one(ceil_div(most(length, 1) * dtype.itemsize, 16)) * 16), label)
+        return handwritten.Pointer(memory, dtype, written=True)
+
+    def add_handwritten(self, node: Node) -> None:
+        work, fuser = node.handwritten, fusion.Fuser(self.storages, self.boxes)
+        assert work is not None
+        program = work.program(self.target, output_boxes(node, self.boxes))
+        members = fuser.members(node)
+        operands: dict[str, handwritten.Pointer | handwritten.Accessor] = {}
+        for name, x in zip(work.inputs, node.sources):
+            memory = self.storages[x].memory if x in self.storages else None
+            fused = name in work.fused
+            operands[name] = handwritten.reader(x, fuser) if fused else handwritten.Pointer(memory, x.type.dtype)
+        needed = {x.output: x for x in self.order if x.output and x.sources[0] is node and x in self.boxes}
+        for name, type in work.outputs.items():
+            output = needed.get(name) or Node(type)
+            chain, axes = [output], list(range(type.rank))
+            if name in work.fused and name in needed and name not in program.zeroed:
+                chain, axes = fusion.epilogue(output, self.order, self.stored, self.kept, self.written)
+            if name in needed:
+                self.storages[chain[-1]] = self._allocate(chain[-1], dense=name not in work.fused)
+                self.stored -= {*chain[:-1]}
+                members += chain
+                operands[name] = handwritten.Pointer(self.storages[chain[-1]].memory, type.dtype, written=True)
+            if name in work.fused:
+                operands[name] = handwritten.writer(output, chain[-1], axes, fuser)
+            elif name not in needed:
+                operands[name] = self._scratch(type.dtype, math.prod(type.stored_shape), node.label)
+        for name, (dtype, length) in program.scratch.items():
+            operands[name] = self._scratch(np.dtype(dtype), length, node.label)
+        label = ", ".join(dict.fromkeys(member.label for member in members))
+        try:
+            for name in program.zeroed:
+                for memory in operands[name].written_memories:
+                    self._add_step(handwritten.zeroing(memory, self.target), node.label, [memory])
+            written = [memory for operand in operands.values() for memory in operand.written_memories]
+            for kernel in handwritten.kernels(program, operands, self.target):
+                self._add_step(kernel, label, written)
+        except DeviceError as error:
+            raise DeviceError(f"{node.label}: {error}") from None
+
     def add_kernel(self, node: Node) -> None:
         storage = self.storages[node] = self._allocate(node)
         written, fuser = self.written.get(node), fusion.Fuser(self.storages, self.boxes)
@@ -243,9 +299,9 @@ class _Builder:
         overlaps = written.destination.overlaps if written else ()
         label = ", ".join(dict.fromkeys(member.label for member in fuser.members(node)))
         overwritten = [feed.slot for feed in self.feeds if feed.name in overlaps and not feed.made]
-        self._add_step(kernel, label, storage.memory, *overwritten)
+        self._add_step(kernel, label, [storage.memory], *overwritten)
 
-    def _add_step(self, kernel: Kernel, label: str, memory: Memory, *overwritten: int) -> None:
+    def _add_step(self, kernel: Kernel, label: str, written: Sequence[Memory], *overwritten: int) -> None:
         arguments = [self.tensor_of[each] for each in kernel.memories]
         if kernel.table is not None:
             arguments.append(self._add(Memory(4), Slot("table", kernel.table.nbytes, table=kernel.table), label))
@@ -253,10 +309,10 @@ class _Builder:
             arguments.append(self.records)
             kernel = replace(kernel, scalars=(*kernel.scalars, np.int32(self.section)))
             self.section += 1 + len(kernel.memories) + len(kernel.sizes or ())
-        output = self.tensor_of[memory]
-        reads = tuple(dict.fromkeys(tensor for tensor in arguments if tensor != output))
+        outputs = [self.tensor_of[memory] for memory in written]
+        reads = tuple(dict.fromkeys(tensor for tensor in arguments if tensor not in outputs))
         self.steps.append(
-            Step("kernel", label, reads, (output, *overwritten), kernel=kernel, arguments=tuple(arguments))
+            Step("kernel", label, reads, (*outputs, *overwritten), kernel=kernel, arguments=tuple(arguments))
         )
 
     def add_download(self, position: int, name: str, node: Node) -> None:
@@ -288,7 +344,10 @@ def build_plan(
     names = {node: (position, name) for position, (name, node) in enumerate(delivered)}
     for node in builder.order:
         if node in builder.stored and node in builder.boxes and node.input is None:
-            builder.add_kernel(node)
+            if node.handwritten:
+                builder.add_handwritten(node)
+            elif node not in builder.storages:
+                builder.add_kernel(node)
             if node in names:
                 builder.add_download(*names[node], node)
 

@@ -40,8 +40,8 @@ def route(destination: Destination, graph: Graph, order: list[Node]) -> tuple[No
     """The node to store in the target: the output itself where that is safe, or else a copy of it."""
     node, patch = graph.outputs[destination.name], graph.outputs[destination.name].patch
     if not destination.overlaps:
-        # A user's kernel cannot follow strides, and is never trusted with the caller's memory.
-        direct = node.kernel is None
+        # A hand-written kernel cannot follow strides, and a user's is never trusted with the caller's memory.
+        direct = node.value is not None
         return (node if direct else copy_of(node, node.label)), Written(destination, in_place=False)
     into = node.sources[0]
     if patch is None or into.input is None or into.input != destination.same_as:

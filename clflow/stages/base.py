@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
@@ -13,6 +13,7 @@ from clflow.fields import Model, Name
 from clflow.ir import index as ix
 from clflow.ir import values
 from clflow.ir.expr import Expr
+from clflow.ir.handwritten import Boxes, DeviceFacts, Handwritten, Program
 from clflow.ir.index import Index, Indices
 from clflow.ir.node import Node, Reader
 from clflow.ir.ops import Op
@@ -103,6 +104,28 @@ def guarded(x: Node, index: Indices) -> Indices:
 def retyped(x: Node, type: TensorType) -> Node:
     """The same elements, labelled or stored another way."""
     return moved(x, type, lambda index: index, x.origin)
+
+
+def handwritten(
+    inputs: Mapping[str, Node],
+    outputs: Mapping[str, TensorType],
+    program: Callable[[DeviceFacts, Boxes], Program],
+    *,
+    fused: Collection[str] = (),
+    needs: Callable[[Boxes], Boxes] | None = None,
+    rereads: bool = False,
+) -> list[Node]:
+    """The outputs of hand-written kernels, in order. Their `origin` is for the caller to set.
+
+    `program` is called as a plan is made, with the box of each output that is needed; the rest may stay unwritten.
+    Inputs and outputs are dense buffers, but for the `fused` ones, which the kernels reach through generated functions.
+    From the outputs' boxes, `needs` gives those of fused inputs, by default all of each. If the kernels read an element
+    several times (`rereads`), costly stages are not fused into them.
+    """
+    work = Handwritten(tuple(inputs), outputs, program, fused, needs)
+    node = Node(TensorType(np.dtype("uint8"), ()), tuple(inputs.values()), handwritten=work)
+    node.filters = node.resamples = rereads
+    return [Node(type, (node,), output=name) for name, type in outputs.items()]
 
 
 def shifted_origin(x: Node, maps: dict[int, tuple[Entry, Entry]]) -> Origin:

@@ -162,7 +162,7 @@ class Emitter:
             case Constant(op=Op.LITERAL):
                 return spelling.literal(expr.value, expr.type)
             case Constant():
-                return self._source.scalar(expr, int(expr.value), expr.type)
+                return self._source.scalar(expr, expr.bits, expr.type)
             case Expr(op=Op.UNIT):
                 return "1"
             case Within():

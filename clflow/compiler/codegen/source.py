@@ -31,14 +31,14 @@ def _reciprocal(divisor: int) -> tuple[int, int]:
 
 
 class Source:
-    def __init__(self, target: Target, output: Memory, magnitude: int) -> None:
+    def __init__(self, target: Target, output: Memory | None, magnitude: int) -> None:
         self.target = target
         # The margin covers rounding up to whole groups and vectors.
         self.index_type = Type.I64 if magnitude >= (1 << 31) - (1 << 20) else Type.I32
         if magnitude >= 1 << 62:
             raise DeviceError("its indices would not fit 64 bits")
         self.largest = int(np.iinfo(self.index_type.dtype).max)
-        self._output = output
+        self._outputs = {output}
         self._memories: dict[Memory, str] = {}
         self._tables: dict[Memory, int] = {}
         self._table_size = 0
@@ -63,6 +63,9 @@ class Source:
 
     def include(self, name: str) -> None:
         self._included[name] = None
+
+    def writes(self, *memories: Memory) -> None:
+        self._outputs.update(memories)
 
     def provide(self, op: Op, width: str) -> None:
         """Define the functions, if any, that an op is written with."""
@@ -120,12 +123,13 @@ class Source:
     def function(self, result: str, name: str, parameters: str, body: Sequence[str]) -> None:
         self._lines += [
             "",
-            f"INLINE {result} {name}(PARAMETERS, {parameters}) {{",
+            f"INLINE {result} {name}(PARAMETERS{', ' * bool(parameters)}{parameters}) {{",
             *(f"    {line}" for line in body),
             "}",
         ]
 
-    def finish(self, skeleton: str, items: int, group: int) -> Kernel:
+    def finish(self, skeleton: str, items: int, group: int, before: Sequence[str] = ()) -> Kernel:
+        """`before` are files that go ahead of the skeleton, and like it use the generated definitions."""
         parameters = [self._declare(memory, name) for memory, name in self._memories.items()]
         parameters += [f"const long {name}_start" for memory, name in self._memories.items() if memory.movable]
         table = np.zeros(self._table_size, np.uint32)
@@ -146,7 +150,7 @@ class Source:
             f"#define ARGUMENTS {', '.join(parameter.split()[-1] for parameter in parameters)}",
             code,
             "",
-            resources.kernel_source(skeleton),
+            *map(resources.kernel_source, [*before, skeleton]),
         ]
         exact = self.target.exact_division and any(macro in ("DIVIDE", "ROOT") for macro, _ in self._helpers)
         return Kernel(
@@ -179,8 +183,8 @@ class Source:
 
     def _declare(self, memory: Memory, name: str) -> str:
         if memory.image:
-            return f"{'__write_only' if memory is self._output else '__read_only'} image2d_t {name}"
-        return f"__global {'' if memory is self._output else 'const '}{spelling.NAMES[memory.type]} *restrict {name}"
+            return f"{'__write_only' if memory in self._outputs else '__read_only'} image2d_t {name}"
+        return f"__global {'' if memory in self._outputs else 'const '}{spelling.NAMES[memory.type]} *restrict {name}"
 
     def _pack(self, table: Array, room: int) -> tuple[list[str], Array, Array]:
         """The scalars as one argument of 32-bit words, since each argument adds to the cost of every launch.

@@ -1,0 +1,80 @@
+"""Describes work that is done by hand-written OpenCL C, from kernels/, for one item or for a whole list at once.
+
+Each name that is given here is a macro in that source, so names are in capitals. kernels/handwritten.cl shows
+how a kernel is written against them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, Protocol
+
+from clflow.ir.expr import Expr
+from clflow.ir.tensor import Array, TensorType
+
+# By name, the start and the stop on each axis.
+Boxes = Mapping[str, tuple[tuple[int, int], ...]]
+
+
+class DeviceFacts(Protocol):
+    """What the choice of a program may depend on. `compiler.target.Target` explains each."""
+
+    @property
+    def kind(self) -> Literal["gpu", "cpu"]: ...
+    @property
+    def group(self) -> int: ...
+    @property
+    def max_group(self) -> int: ...
+    @property
+    def local_bytes(self) -> int: ...
+    @property
+    def doubles(self) -> bool: ...
+    @property
+    def vectors(self) -> bool: ...
+
+
+class Launch(NamedTuple):
+    """One `__kernel` function, with `groups` work-groups for each item: a number or a symbol, and at least 1."""
+
+    function: str
+    groups: int
+    group_size: int
+
+
+class Scratch(NamedTuple):
+    """A buffer that lives only as long as the launches. Each item's part starts on a 16-byte boundary."""
+
+    dtype: str
+    length: int
+
+
+@dataclass(frozen=True)
+class Program:
+    """Files of kernels/, and their launches in order. Every launch sees every name, so all share one build."""
+
+    files: Sequence[str]
+    launches: Sequence[Launch]
+    # Written into the source, so each new value costs a build. For the sizes of local arrays, and for `#if`.
+    defines: Mapping[str, int | str] = field(default_factory=dict)
+    # Arguments, which may be symbols. A plain number is an `idx`; `values.from_bits` gives any other type.
+    numbers: Mapping[str, int | Expr] = field(default_factory=dict)
+    scratch: Mapping[str, Scratch] = field(default_factory=dict)
+    # Constants of any dtype, which all items share.
+    tables: Mapping[str, Array] = field(default_factory=dict)
+    # The scratch buffers and the outputs that hold zeros before the first launch. Others hold anything.
+    zeroed: Collection[str] = ()
+    # Whether the source uses `double`, and whether it needs float32 division, as `divide(a, b)`, correctly rounded.
+    doubles: bool = False
+    divides: bool = False
+
+
+@dataclass(frozen=True)
+class Handwritten:
+    """The names of a node's sources and outputs, and how its program is chosen. `stages.base.handwritten` makes one."""
+
+    inputs: tuple[str, ...]
+    outputs: Mapping[str, TensorType]
+    program: Callable[[DeviceFacts, Boxes], Program]
+    fused: Collection[str]
+    needs: Callable[[Boxes], Boxes] | None
