@@ -30,6 +30,17 @@ def array_shape(format: str, height: int, width: int) -> Shape:
     return sum(plane[0] for plane in plane_shapes(format, height, width)[:2]), width
 
 
+class Coding(NamedTuple):
+    """How a frame's samples are to be read, beyond its format, matrix and range."""
+
+    # The bits in use of each sample; None is the format's own.
+    bits: int | None = None
+    transfer: str = "sdr"
+    interlaced: bool = False
+    # Whose arithmetic brings it to an RGB input.
+    convention: str = "opencv"
+
+
 class FrameFacts(NamedTuple):
     format: str
     height: int
@@ -41,3 +52,6 @@ class FrameFacts(NamedTuple):
     range: str | None = None
     # As in EXIF.
     orientation: int = 1
+    coding: Coding = Coding()
+    # A pixel's width over its height, once the frame is upright.
+    aspect: float = 1.0
