@@ -6,12 +6,11 @@ Pillow is imported only once there is a picture to read.
 from __future__ import annotations
 
 import contextlib
-import inspect
 import io
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from typing import IO, TYPE_CHECKING, Any, TypeGuard
+from collections.abc import Callable, Sequence
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -19,85 +18,54 @@ from pydantic import ValidationError
 
 from clflow.errors import InputError
 from clflow.frame import ORIENTATIONS
-from clflow.inputs import Input, arrangement
+from clflow.inputs import PICTURE_CHANNELS, Input, arrangement
 from clflow.ir.frame_formats import YUV_FORMATS
-from clflow.ir.tensor import COLORS, Array, Shape, split_layout
-from clflow.util.workers import KeyedLocks
+from clflow.ir.tensor import Array, Shape, split_layout
+from clflow.sources.file_bytes import being_read, is_in_memory, is_open_file, named, read_bytes
 
 if TYPE_CHECKING:
     from PIL import Image
 
 # Gives a uint8 array of a shape.
 NewPixels = Callable[[Shape], Array]
-# A larger file may be no picture at all, which its first bytes would show.
-_MOST_READ_AHEAD = 64 << 20
-# By id. Reading moves a file's position and loads a lazy image, and one of those may be in a list twice.
-_being_read = KeyedLocks()
 
 
-class _FileRead(io.BytesIO):
-    """What a file held, under its name."""
+class Stored(NamedTuple):
+    """Pixels as they lie in the file, and the EXIF orientation that makes them upright."""
 
-    def __init__(self, path: os.PathLike[str]) -> None:
-        self.path = path
-        with open(path, "rb") as file:
-            super().__init__(file.read())
+    pixels: Array
+    orientation: int
 
 
-def _is_pil_image(value: object) -> bool:
+class PictureSize(NamedTuple):
+    """A picture's stored size, and the most bytes that each of its pixels takes in what `stored` gives."""
+
+    height: int
+    width: int
+    pixel_bytes: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.height * self.width * self.pixel_bytes
+
+
+def is_pil_image(value: object) -> bool:
     # Another thread may be halfway through importing the module.
     return isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))
 
 
-def _is_encoded(value: object) -> TypeGuard[bytes | bytearray | memoryview]:
-    return isinstance(value, bytes | bytearray) or (isinstance(value, memoryview) and value.ndim == 1)
-
-
 def is_picture(value: object) -> bool:
     """Whether `image` takes it. It also holds for a str, which `image` refuses with a hint."""
-    is_file = hasattr(value, "read") and not hasattr(value, "__array__")
-    return is_file or isinstance(value, os.PathLike | str) or _is_encoded(value) or _is_pil_image(value)
+    return isinstance(value, os.PathLike | str) or is_in_memory(value) or is_open_file(value) or is_pil_image(value)
 
 
 def encoded_copy(source: object, may_block: bool) -> object | None:
     """A picture's bytes, safe from what the caller does to it next, or None if it had better be decoded at once."""
-    if _is_encoded(source) and (type(source) is bytes or may_block):
-        return bytes(source)
     # Decoding names the cause of any error.
-    with contextlib.suppress(OSError, ValueError):
-        if may_block and isinstance(source, os.PathLike) and 0 < os.path.getsize(source) <= _MOST_READ_AHEAD:
-            return _FileRead(source)
-        if may_block and isinstance(source, io.BufferedIOBase):
-            with _being_read.holding(id(source)):
-                if source.seek(0, os.SEEK_END) <= _MOST_READ_AHEAD:
-                    source.seek(0)
-                    return source.read()
+    with contextlib.suppress(InputError):
+        if type(source) is bytes or (may_block and isinstance(source, os.PathLike | io.IOBase | bytearray)):
+            return read_bytes(source)
     return None
-
-
-@contextlib.contextmanager
-def _as_file(source: Any) -> Iterator[IO[bytes]]:
-    if isinstance(source, os.PathLike | _FileRead):
-        path = source.path if isinstance(source, _FileRead) else source
-        try:
-            with source if isinstance(source, _FileRead) else open(path, "rb") as file:
-                yield file
-        except (OSError, ValueError) as error:
-            cause = getattr(error, "strerror", None) or error
-            raise InputError(f"{os.fsdecode(path)}: {cause}") from error.__cause__
-    elif _is_encoded(source):
-        yield io.BytesIO(source)
-    elif isinstance(source, str):
-        raise InputError("a str is never opened as a file, as it may be a stranger's text; pass pathlib.Path(name)")
-    elif not hasattr(source, "read"):
-        raise InputError(f"expected a path, bytes, a binary file or a PIL image, not {type(source).__name__}")
-    elif isinstance(source, io.TextIOBase):
-        raise InputError("the file is open as text; open it with mode 'rb'")
-    elif inspect.iscoroutinefunction(source.read):
-        raise InputError("the file is asynchronous; pass `await file.read()`")
-    else:
-        with _being_read.holding(id(source)):
-            yield source
 
 
 def turned(pixels: Array, orientation: int) -> Array:
@@ -107,44 +75,41 @@ def turned(pixels: Array, orientation: int) -> Array:
     return np.rot90(pixels, -degrees // 90) if degrees else pixels
 
 
-def read(
-    source: Any, format: str | None, dtype: str | None, background: tuple[int, int, int] | None, upright: bool = True
-) -> Array:
-    """(H, W, C) pixels. A format or a dtype of None is the picture's own.
+def _decoded(source: Any, spec: Input, format: str | None, memory: NewPixels | None = None) -> Stored:
+    """(H, W, C) pixels in a format, or the picture's own, with the input's dtype and background.
 
-    They are a view where that saves a copy: of Pillow's four bytes a pixel, turned, or with the channels reversed.
-    A kernel follows the strides, and so does all three as it reads.
+    They are a view where that saves a copy: of Pillow's four bytes a pixel, or with the channels reversed. A kernel
+    follows the strides.
     """
     from clflow.sources import picture_files, pixels
 
-    if _is_pil_image(source):
-        with _being_read.holding(id(source)):
-            return pixels.converted(pixels.of_callers_image(source, dtype), format, dtype, background)
-    with _as_file(source) as file:
-        picture, tagged, done = picture_files.decode(file, rgb=format in (None, "rgb", "bgr"), deep=dtype != "uint8")
-        found = pixels.converted(picture, format, dtype, background)
-    if upright:
-        return found if done else turned(found, tagged)
-    return turned(found, {6: 8, 8: 6}.get(tagged, tagged)) if done else found
-
-
-def for_input_in(memory: NewPixels, source: Any, spec: Input) -> Array:
-    """As `for_input`, in memory that is used again. Fresh pages cost a quarter as much as decoding a JPEG does."""
-    from clflow.sources.pixels import new_pixels
-
-    token = new_pixels.set(memory)
+    token, name = pixels.new_pixels.set(memory), None
     try:
-        return for_input(source, spec)
+        if is_pil_image(source):
+            with being_read.holding(id(source)):
+                picture = pixels.of_callers_image(source, None if format == "labels" else spec.dtype)
+            orientation, is_turned = 1, False
+        else:
+            file = read_bytes(source)
+            name = file.name
+            picture, orientation, is_turned = picture_files.decode(file.data, format, deep=spec.dtype != "uint8")
+        if format == "gray" and spec.format is None:
+            picture = pixels.plain_numbers(picture, spec.dtype)
+        found = pixels.converted(picture, format, spec.dtype, spec.background)
+    except InputError as error:
+        raise named(error, name) from error.__cause__
     finally:
-        new_pixels.reset(token)
+        pixels.new_pixels.reset(token)
+    return Stored(turned(found, {6: 8, 8: 6}.get(orientation, orientation)) if is_turned else found, orientation)
 
 
-def for_input(source: Any, spec: Input) -> Array:
-    """The picture in the format, the dtype and the layout that an input takes."""
+def _arrangement(spec: Input) -> tuple[str | None, str]:
     if spec.format in YUV_FORMATS:
         raise InputError(f"the input takes {spec.format} frames; for pictures, declare a format such as rgb")
-    format, layout = arrangement(spec)
-    array = read(source, format, spec.dtype, spec.background)
+    return arrangement(spec)
+
+
+def _laid_out(array: Array, layout: str) -> Array:
     if layout == "HWC":
         return array
     letters, block = split_layout(layout)
@@ -155,6 +120,44 @@ def for_input(source: Any, spec: Input) -> Array:
     return array[None].transpose(spare + order).squeeze(tuple(range(len(spare))))
 
 
+def stored(source: Any, spec: Input, memory: NewPixels | None = None) -> Stored:
+    """The picture in the format, the dtype and the layout that an input takes, but not yet upright.
+
+    `memory` gives memory that is used again. Fresh pages cost a quarter as much as decoding a JPEG does.
+    """
+    format, layout = _arrangement(spec)
+    pixels, orientation = _decoded(source, spec, format, memory)
+    return Stored(_laid_out(pixels, layout), orientation)
+
+
+def for_input(source: Any, spec: Input, memory: NewPixels | None = None) -> Array:
+    """As `stored`, as an upright view."""
+    format, layout = _arrangement(spec)
+    return _laid_out(turned(*_decoded(source, spec, format, memory)), layout)
+
+
+def for_input_in(memory: NewPixels, source: Any, spec: Input) -> Array:
+    return for_input(source, spec, memory)
+
+
+def measure(source: Any, spec: Input) -> PictureSize:
+    """What a PIL image, or what `read_bytes` gave, will take once it is decoded, from its header alone."""
+    from clflow.sources import picture_files
+
+    format, layout = _arrangement(spec)
+    if is_pil_image(source):
+        height, width, sample_bytes = source.height, source.width, picture_files.sample_bytes(source)
+    else:
+        file = read_bytes(source)
+        try:
+            height, width, sample_bytes = picture_files.measure(file.data)
+        except InputError as error:
+            raise named(error, file.name) from error.__cause__
+    # Pillow gives RGB a fourth, unused channel.
+    channels = split_layout(layout)[1] or (1 if format in ("gray", "labels") else 4)
+    return PictureSize(height, width, channels * (np.dtype(spec.dtype).itemsize if spec.dtype else sample_bytes))
+
+
 def image(
     source: os.PathLike[str] | bytes | IO[bytes] | Image.Image,
     format: str = "rgb",
@@ -163,7 +166,7 @@ def image(
     *,
     dtype: DTypeLike | None = None,
 ) -> Array:
-    """A picture as an input of that format would take it: a new (H, W, C) array, or (H, W) for "gray".
+    """A picture as an input of that format takes it: a new (H, W, C) array, or (H, W) for "gray" and "labels".
 
     `source` is a path, encoded bytes, a binary file or a PIL image. With `upright`, all but the last are turned as
     their EXIF says. Transparency is laid over `background`, or else kept or dropped as the format has it. The
@@ -175,9 +178,10 @@ def image(
         problem = error.errors()[0]
         cause = problem["msg"].removeprefix("Value error, ")
         raise InputError(f"{problem['loc'][0]}: {cause}" if problem["loc"] else cause) from None
-    if spec.format not in COLORS:
-        raise InputError(f"format: expected one of {', '.join(COLORS)}, not {format!r}")
-    view = read(source, spec.format, spec.dtype, spec.background, upright)
+    if spec.format not in PICTURE_CHANNELS:
+        raise InputError(f"format: expected one of {', '.join(PICTURE_CHANNELS)}, not {format!r}")
+    view, orientation = _decoded(source, spec, spec.format)
+    view = turned(view, orientation) if upright else view
     # Channel by channel, numpy copies such views several times faster.
     dense = np.stack(list(np.moveaxis(view, 2, 0)), axis=2, out=np.empty(view.shape, view.dtype))
-    return dense[..., 0] if spec.format == "gray" else dense
+    return dense[..., 0] if view.shape[-1] == 1 else dense

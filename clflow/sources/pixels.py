@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageFile
+from PIL import Image
 
 from clflow.errors import InputError
 from clflow.inputs import FORMAT_BY_CHANNELS
@@ -17,6 +17,7 @@ from clflow.ir.tensor import COLORS, Array, Shape
 _BY_WAY_OF = {"La": "LA", "RGBa": "RGBA", "LAB": "RGB"}
 # Pillow's grey weights for red, green and blue, out of 2**16.
 _GRAY = (19595, 38470, 7471)
+_SCALE_THEM = "scale them to whole numbers that do, or declare the dtype float32"
 # Where this thread's pictures go, if not in fresh memory.
 new_pixels: ContextVar[Callable[[Shape], Array] | None] = ContextVar("new_pixels", default=None)
 
@@ -28,21 +29,20 @@ class Samples(NamedTuple):
     bits: int
 
 
-def shared_image(height: int, width: int, channels: int) -> tuple[Any, Array]:
-    """Pixel memory for Pillow to write into, and the array that it is. Pillow gives RGB four bytes a pixel."""
+def shared_image(height: int, width: int, channels: int) -> tuple[Image.Image, Array]:
+    """An image for Pillow to write into, and the array that it is. Pillow gives RGB four bytes a pixel."""
     mode = {1: "L", 3: "RGBX", 4: "RGBA"}[channels]
-    # With that setting, Pillow may leave pixels unwritten, which must not show an earlier picture.
-    memory, shape = None if ImageFile.LOAD_TRUNCATED_IMAGES else new_pixels.get(), (height, width, len(mode))
-    array = memory(shape) if memory else np.zeros(shape, np.uint8)
-    return Image.frombuffer(mode, (width, height), array, "raw", mode, 0, 1).im, array[..., :channels]
+    memory, shape = new_pixels.get(), (height, width, len(mode))
+    array = memory(shape) if memory else np.empty(shape, np.uint8)
+    return Image.frombuffer(mode, (width, height), array, "raw", mode, 0, 1), array[..., :channels]
 
 
 def _array(image: Image.Image) -> Array:
     """One copy that other threads can run beside. `numpy.asarray` makes two, under the interpreter lock."""
     if 0 in image.size:
         return np.empty((image.height, image.width, len(image.mode)), np.uint8)
-    memory, array = shared_image(image.height, image.width, len(image.mode))
-    memory.paste(image.im, (0, 0, *image.size))
+    shared, array = shared_image(image.height, image.width, len(image.mode))
+    shared.im.paste(image.im, (0, 0, *image.size))
     return array
 
 
@@ -76,6 +76,35 @@ def of_callers_image(image: Image.Image, dtype: str | None) -> Image.Image | Sam
     return picture
 
 
+def ids(picture: Image.Image | Samples) -> Samples:
+    """A mask's one number for each pixel: a palette's index, or a grey. Transparency means nothing to it."""
+    if isinstance(picture, Samples):
+        values = picture.values[..., :3]
+    else:
+        has_one_band = picture.mode in ("1", "L", "LA", "P", "PA")
+        values = np.atleast_3d(np.asarray(picture.getchannel(0) if has_one_band else _by_pillow(picture, "rgb", None)))
+    if values.shape[2] > 1 and (values != values[..., :1]).any():
+        raise InputError("the input takes labels, but the picture has colours, not ids; save it with a palette or grey")
+    # Pillow's booleans hold 255 for true, which a view would keep.
+    return Samples(np.where(values, *np.uint8([1, 0])) if values.dtype == bool else values[..., :1], 0)
+
+
+def plain_numbers(picture: Image.Image | Samples, dtype: str | None) -> Image.Image | Samples:
+    """For an input of one channel and no format, which may want a mask's ids or a picture's greys."""
+    advice = "declare the input's format: labels for the ids, or gray for the brightness"
+    if isinstance(picture, Samples):
+        if picture.bits > 8 and dtype == "uint8" and 0 < picture.values[..., 0].max() < 1 << picture.bits - 8:
+            raise InputError(f"the picture's {picture.bits}-bit values would all be 0 in 8 bits; {advice}")
+    elif picture.mode in ("P", "PA"):
+        indices = ids(picture)
+        used = np.unique(indices.values)
+        colours = np.resize(picture.getpalette() or [0], (256, 3))[used]
+        if (colours == colours[:, :1]).all() and (colours[:, 0] != used).any():
+            raise InputError(f"the picture has a palette of greys, so it may be a mask or a photo; {advice}")
+        return indices
+    return picture
+
+
 def _with_channels(values: Array, wanted: str, opaque: float) -> Array:
     own = FORMAT_BY_CHANNELS[values.shape[2]]
     if own == wanted or (wanted in ("rgb", "bgr") and own != "gray"):
@@ -90,7 +119,7 @@ def _with_channels(values: Array, wanted: str, opaque: float) -> Array:
     return np.stack([planes[letter] for letter in COLORS[wanted]], axis=2)
 
 
-def _with_dtype(values: Array, dtype: str | None, bits: int) -> Array:
+def _with_dtype(values: Array, dtype: str | None, bits: int, advice: str = _SCALE_THEM) -> Array:
     """8 bits are scaled to 16. Otherwise the numbers stay, if the dtype can hold them."""
     if dtype is None or dtype == values.dtype:
         return values
@@ -101,7 +130,7 @@ def _with_dtype(values: Array, dtype: str | None, bits: int) -> Array:
     if same.dtype.kind != "f" and not np.array_equal(same, values):
         raise InputError(
             f"the picture's {values.dtype} values, from {values.min():g} to {values.max():g}, do not fit the input's "
-            f"dtype, {dtype}; scale them to whole numbers that do, or declare the dtype float32"
+            f"dtype, {dtype}; {advice}"
         )
     return same
 
@@ -130,6 +159,8 @@ def converted(
     picture: Image.Image | Samples, format: str | None, dtype: str | None, background: tuple[int, int, int] | None
 ) -> Array:
     """(H, W, C), which may be a view. A format or a dtype of None is the picture's own."""
+    if format == "labels":
+        return _with_dtype(ids(picture).values, dtype, 0, "ids are never scaled, so declare a dtype that holds them")
     if isinstance(picture, Samples) and picture.bits > 8 and dtype == "uint8":
         high = (picture.values >> picture.bits - 8).astype(np.uint8)
         picture = Image.fromarray(high[..., 0] if high.shape[2] == 1 else high)

@@ -14,7 +14,7 @@ from PIL import Image
 from clflow import InputError
 from clflow.sources import image
 from tests.support.common import PHOTO, ROOT, assert_same, noise
-from tests.support.picture_files import UPRIGHT, encoded, png, png_claiming, tiff
+from tests.support.picture_files import UPRIGHT, encoded, heic, png, png_claiming, tiff
 from tests.support.pictures import PILLOW_13
 from tests.support.pillow import EIGHT_BIT_MODES, FORMATS, in_mode, pillows
 
@@ -175,9 +175,49 @@ def test_a_tiff_of_plain_numbers_keeps_them(dtype):
 def test_planar_tiffs_that_pillow_would_misread_are_refused():
     deflated = tiff(DEEP[..., :3], planar=True, deflate=True)
     assert_same(image(deflated, dtype="uint8"), (DEEP[..., :3] >> 8).astype("uint8"))
-    for data in (deflated, tiff(DEEP, planar=True, cmyk=True), tiff(noise((2, 2, 1)), ">", planar=True)):
+    for data in (deflated, tiff(DEEP, planar=True, cmyk=True)):
         with pytest.raises(InputError, match="planar"):
             image(data)
+
+
+def test_one_plane_is_read_in_either_byte_order():
+    floats = noise((2, 2, 1))
+    assert_same(image(tiff(floats, ">", planar=True), "gray"), floats[..., 0])
+
+
+@pytest.mark.parametrize("options", [{}, {"order": ">"}, {"deflate": True}, {"planar": True}], ids=str)
+@pytest.mark.parametrize("dtype", ["uint8", "uint16"])
+def test_white_is_zero_at_every_depth(dtype, options):
+    stored = noise((5, 7, 1), dtype)
+    data, shown = tiff(stored, white_is_zero=True, **options), ~stored[..., 0]
+    assert_same(image(data, "gray"), shown)
+    assert_same(image(data, dtype="uint8"), np.dstack([shown >> 8 * (stored.itemsize - 1)] * 3).astype("uint8"))
+    assert_same(image(data, "labels"), stored[..., 0])
+
+
+def test_white_is_zero_in_twelve_bits():
+    stored = DEEP[:, :6, :1] >> 4
+    assert_same(image(tiff(stored, twelve_bits=True, white_is_zero=True), "gray"), 4095 - stored[..., 0])
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize("exif", [bytes(28), b"II*\0\xff\xff\xff\x7f", b"MM\0*\0\0\0\x08\0\x09\1\x12", b"I"])
+@pytest.mark.filterwarnings("ignore:Corrupt EXIF")
+def test_a_picture_with_broken_exif_is_read_as_stored(kind, exif):
+    expected = np.asarray(Image.open(io.BytesIO(encoded(RGB, kind))))
+    assert_same(image(encoded(RGB, kind, exif=b"Exif\0\0" + exif)), expected)
+
+
+def test_a_heic_picture(monkeypatch):
+    pytest.importorskip("pi_heif")
+    pytest.importorskip("av")
+    grey = np.kron(np.uint8([[30, 220], [120, 70]]), np.ones((32, 48), "uint8"))
+    data = heic(grey)
+    np.testing.assert_allclose(image(data), np.dstack([grey] * 3), atol=2)
+    monkeypatch.delitem(Image.OPEN, "HEIF")
+    monkeypatch.setitem(sys.modules, "pi_heif", None)
+    with pytest.raises(InputError, match=r"HEIC.*clflow\[heic\]"):
+        image(data)
 
 
 class AsyncFile:

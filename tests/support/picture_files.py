@@ -2,6 +2,7 @@
 
 import io
 import struct
+import tarfile
 import zlib
 
 import numpy as np
@@ -54,7 +55,41 @@ def png_claiming(height, width):
     return png_of_chunks(IHDR=header, IDAT=zlib.compress(bytes(10)), IEND=b"")
 
 
-def tiff(samples, order="<", planar=False, deflate=False, cmyk=False, twelve_bits=False):
+def _box(kind, *parts, version=None):
+    body = (b"" if version is None else bytes([version, 0, 0, 0])) + b"".join(parts)
+    return struct.pack(">I", len(body) + 8) + kind + body
+
+
+def heic(grey):
+    """One lossless HEVC frame from PyAV, in the boxes of ISO/IEC 23008-12."""
+    import av
+
+    height, width = grey.shape
+    with av.open(movie := io.BytesIO(), "w", "mp4") as container:
+        stream = container.add_stream("libx265", 1, {"x265-params": "lossless=1:range=full:log-level=none"})
+        stream.height, stream.width = height, width
+        frame = av.VideoFrame.from_ndarray(np.vstack([grey, np.full((height // 2, width), 128, "uint8")]), "yuv420p")
+        container.mux([*stream.encode(frame), *stream.encode(None)])
+    with av.open(io.BytesIO(movie.getvalue())) as container:
+        config, coded = container.streams[0].codec_context.extradata, bytes(next(container.demux()))
+
+    def head(offset):
+        properties = _box(b"hvcC", config), _box(b"ispe", struct.pack(">II", width, height), version=0)
+        links = _box(b"ipma", struct.pack(">IHBBB", 1, 1, 2, 0x81, 2), version=0)
+        return _box(b"ftyp", b"heic\0\0\0\0mif1heic") + _box(
+            b"meta",
+            _box(b"hdlr", bytes(4), b"pict", bytes(13), version=0),
+            _box(b"pitm", b"\0\1", version=0),
+            _box(b"iloc", struct.pack(">BBHHHHII", 0x44, 0, 1, 1, 0, 1, offset, len(coded)), version=0),
+            _box(b"iinf", b"\0\1", _box(b"infe", b"\0\1\0\0hvc1\0", version=2), version=0),
+            _box(b"iprp", _box(b"ipco", *properties), links),
+            version=0,
+        )
+
+    return head(len(head(0)) + 8) + _box(b"mdat", coded)
+
+
+def tiff(samples, order="<", planar=False, deflate=False, cmyk=False, twelve_bits=False, white_is_zero=False):
     """(H, W, C) samples of any dtype."""
     height, width, channels = samples.shape
     stored = samples.astype(samples.dtype.newbyteorder(order))
@@ -69,7 +104,7 @@ def tiff(samples, order="<", planar=False, deflate=False, cmyk=False, twelve_bit
         257: [height],
         258: [12 if twelve_bits else samples.itemsize * 8] * channels,
         259: [8 if deflate else 1],
-        262: [5 if cmyk else 1 if channels == 1 else 2],
+        262: [5 if cmyk else int(not white_is_zero) if channels == 1 else 2],
         273: [8 + sum(lengths[:at]) for at in range(len(strips))],
         277: [channels],
         278: [height],
@@ -86,3 +121,12 @@ def tiff(samples, order="<", planar=False, deflate=False, cmyk=False, twelve_bit
         entries.append(struct.pack(f"{order}HHI4s", tag, 3, len(values), packed))
     header = (b"II" if order == "<" else b"MM") + struct.pack(f"{order}HI", 42, 8 + len(body))
     return header + body + struct.pack(f"{order}H", len(entries)) + b"".join(entries) + bytes(4)
+
+
+def tar_of(members, compression=""):
+    with tarfile.open(fileobj=(file := io.BytesIO()), mode=f"w:{compression}") as tar:
+        for name, data in members.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(data)
+            tar.addfile(member, io.BytesIO(data))
+    return file.getvalue()

@@ -60,7 +60,7 @@ def photographed(picture: Any, pipeline: Pipeline, name: str, orientation: int =
     """A picture's file or PIL image, as the YUV input `name` takes it."""
     spec = pipeline.inputs[name]
     dtype = spec.dtype or spec.default_dtype().name
-    rgb = pictures.turned(pictures.read(picture, "rgb", dtype, spec.background), orientation)
+    rgb = pictures.turned(pictures.image(picture, "rgb", spec.background, dtype=dtype), orientation)
     if spec.format in BAYER_FORMATS:
         return _as_mosaic(rgb, str(spec.format))
     return _as_yuv(rgb, str(spec.format), _pinned(pipeline, "matrix", "bt601"), _pinned(pipeline, "range", "limited"))
