@@ -19,12 +19,13 @@ from clflow.ir.signature import Signature, reach
 from clflow.ir.tensor import COLORS, PACKINGS, Shape, TensorType, ceil_div, dense_strides, split_layout
 
 Format = Literal[
-    "rgb", "bgr", "rgba", "bgra", "gray", "labels",
+    "rgb", "bgr", "rgba", "bgra", "gray", "hsv", "labels",
     "nv12", "nv21", "i420", "yv12", "p010", "yuyv", "uyvy", "i422", "i444", "nv16",
     "bayer_rggb", "bayer_bggr", "bayer_grbg", "bayer_gbrg",
 ]  # fmt: skip
 # The formats in which an input takes picture files, and their channel counts.
 PICTURE_CHANNELS = {format: len(letters) for format, letters in COLORS.items()} | {"labels": 1}
+CHANNELS = PICTURE_CHANNELS | {"hsv": 3}
 FORMAT_BY_CHANNELS = {1: "gray", 3: "rgb", 4: "rgba"}
 # An array with two sides this long, and a last one of 3 or 4, is more likely a colour picture than a thin batch.
 _PICTURE_SIDE = 16
@@ -52,6 +53,11 @@ class Input(Model):
     background: Colour | None = Field(
         None, description="Red, green and blue, from 0 to 255, to lay transparent pictures and frames over."
     )
+    channels_first: bool = Field(
+        False,
+        description="Also take an array whose channels come first, as torch holds a picture. "
+        "Where both would fit, they come last.",
+    )
     initial: NumberOrName | None = Field(
         None, description="For an input in the pipeline's `state`, its first value: a number, or the name of a stage."
     )
@@ -63,6 +69,8 @@ class Input(Model):
             raise ValueError("`channels` goes with a blocked layout such as NC4HW4")
         if self.image and (block or self.shape is None):
             raise ValueError("an image needs its logical `shape`, and a layout that is not blocked")
+        if self.channels_first and (self.format not in COLORS or self.layout or self.image or self.shape):
+            raise ValueError("`channels_first` goes with a `format` such as rgb, and no `layout`, `shape` or `image`")
         if self.format == "labels" and (self.background or self.image or block):
             raise ValueError("format labels holds plain ids; leave out `background`, `image` and any blocked layout")
         if self.format in YUV_FORMATS:
@@ -196,6 +204,9 @@ def array_type(spec: Input, dtype: np.dtype[Any], shape: Shape) -> TensorType:
     layout, block = split_layout(spec.layout) if spec.layout else (None, 0)
     if spec.image and not (layout or spec.format):
         layout = PACKINGS[spec.image].layout
+    if spec.channels_first and len(shape) in (3, 4):
+        channels = CHANNELS[spec.format or ""]
+        layout = "NCHW"[-len(shape) :] if shape[-1] != channels and shape[-3] == channels else None
     if spec.format == "gray" and layout in (None, "HWC", "NHWC") and not block:
         lacks_channel = (
             len(shape) == len(layout) - 1 if layout else len(shape) == 2 or (len(shape) == 3 and shape[2] != 1)
@@ -216,11 +227,11 @@ def array_type(spec: Input, dtype: np.dtype[Any], shape: Shape) -> TensorType:
         raise InputError(
             f"layout {layout} has {len(layout)} axes, but got shape {list(shape)}{_advice(spec, dtype, shape)}"
         )
-    type = TensorType(dtype, shape, layout, block, color=spec.format if spec.format in COLORS else None)
+    type = TensorType(dtype, shape, layout, block, color=None if spec.format == "labels" else spec.format)
     channels = 1 if type.find("C") is None else type.size("C")
-    if spec.format and channels != PICTURE_CHANNELS[spec.format]:
+    if spec.format and channels != CHANNELS[spec.format]:
         raise InputError(
-            f"format {spec.format} has {PICTURE_CHANNELS[spec.format]} channels, but {type} has {channels}"
+            f"format {spec.format} has {CHANNELS[spec.format]} channels, but {type} has {channels}"
             f"{_advice(spec, dtype, shape)}"
         )
     return type

@@ -19,6 +19,7 @@ from clflow.ir.node import Node, Reader, Yuv
 from clflow.ir.ops import Op
 from clflow.ir.tensor import COLORS, DTYPE, Misfit, TensorType
 from clflow.ir.types import Type
+from clflow.stages import hsv
 from clflow.stages.base import Stage
 from clflow.stages.bayer import demosaiced
 from clflow.stages.encoding import ENCODED, LUMA, encoded, from_rgb, from_yuv
@@ -28,6 +29,7 @@ from clflow.stages.layout import to_layout
 _OPENCV_601 = (1220542, 1673527, -852492, -409993, 2116026)
 # The grey weights of red, green and blue, and their fractional bits.
 _GRAY = {"opencv": ((9798, 19235, 3735), 15), "pillow": ((19595, 38470, 7471), 16)}
+_LETTERS = COLORS | {"hsv": "HSV"}
 
 Channels = dict[str, Expr]
 
@@ -101,14 +103,15 @@ def _gray(channels: Channels, dtype: np.dtype[np.generic], convention: str) -> E
 
 
 class ConvertColor(Stage):
-    """Convert YUV or Bayer to RGB, between RGB, BGR and grey, or any of them to YUV, with OpenCV's arithmetic.
+    """Convert YUV or Bayer to RGB, between RGB, BGR, grey and HSV, or any of them to YUV, with OpenCV's arithmetic.
 
     The result is HWC or NHWC, but for `nv12` and `i420`, which are (H·3/2, W). YUV results need uint8 and even sides.
     Grey from YUV is the Y plane as it is. `p010` gives uint16 from 0 to 65535. New alpha is opaque.
+    Hue runs to 180 in uint8, and to 360 in float32.
     """
 
     op: Literal["convert_color"] = "convert_color"
-    to: Annotated[Literal["rgb", "bgr", "rgba", "bgra", "gray", "nv12", "i420", "yuyv"], Word] = Field(
+    to: Annotated[Literal["rgb", "bgr", "rgba", "bgra", "gray", "hsv", "nv12", "i420", "yuyv"], Word] = Field(
         description="The result's format."
     )
     matrix: Annotated[Literal["auto", "bt601", "bt709", "bt2020"], Word] = Field(
@@ -141,11 +144,13 @@ class ConvertColor(Stage):
             raise Misfit(f"Pillow's grey works on uint8, not {x.type.dtype}", DTYPE)
         if x.yuv:
             return self._from_bayer(x, x.yuv)
-        letters = COLORS[x.type.color]
+        letters = _LETTERS[x.type.color]
         x = to_layout(x, "HWC" if x.type.find("N") is None else "NHWC")
 
         def channels(pixel: Indices, readers: Sequence[Reader]) -> Channels:
             found = {letter: readers[0]((*pixel, ix.fixed(at))) for at, letter in enumerate(letters)}
+            if letters == "HSV":
+                found |= hsv.from_hsv(found, x.type.dtype, pixel[-1], x.type.size("W"))
             return dict.fromkeys("YRGB", found["Y"]) if letters == "Y" else found
 
         return self._node(x, (x,), channels)
@@ -199,14 +204,18 @@ class ConvertColor(Stage):
     def _node(
         self, x: Node, sources: tuple[Node, ...], channels: Callable[[Indices, Sequence[Reader]], Channels]
     ) -> Node:
-        letters, dtype = COLORS[self.to], x.type.dtype
+        letters, dtype = _LETTERS[self.to], x.type.dtype
+        if through_hsv := "hsv" in (self.to, x.type.color):
+            hsv.check_dtype(dtype)
         opaque = values.parameter(np.array(1 if dtype.kind == "f" else np.iinfo(dtype).max, dtype))
 
         def value(index: Indices, *readers: Reader) -> Expr:
             found = {"A": opaque, **channels(index[:-1], readers)}
+            if letters == "HSV" and "H" not in found:
+                found |= hsv.to_hsv(found, dtype)
             if letters == "Y" and "Y" not in found:
                 return _gray(found, dtype, self.convention)
             return values.choose(index[-1], [found[letter] for letter in letters])
 
         type: TensorType = replace(x.type, shape=(*x.type.shape[:-1], len(letters)), color=self.to)
-        return Node(type, sources, value, x.origin, reads=3)
+        return Node(type, sources, value, x.origin, reads=3, cost=3 if through_hsv else 1)
