@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
+from benchmarks.peers.layouts import pack
 from tests.support import reference
 from tests.support.common import assert_same, noise, pipeline
 from tests.support.reference import Tensor
@@ -64,7 +65,7 @@ def test_activation_images_there_and_back(specialised, layout, dtype):
         nchw = noise(size, dtype)
         buffer, image = (
             reference.chain([{"op": "to_layout", "layout": layout}], nchw, "NCHW"),
-            reference.pack(nchw, "NCHW", "activation"),
+            pack(nchw, "NCHW", "activation"),
         )
         described = {"layout": layout} | ({"channels": size[1]} if layout == "NC4HW4" else {})
         assert_same(specialised.run_sync(pipeline([{"op": "to_image"}], x=described), buffer)["output"], image, size)
@@ -80,7 +81,7 @@ def test_activation_images_there_and_back(specialised, layout, dtype):
 def test_weight_images_there_and_back(specialised, packing, layout, dtype):
     for a, b in itertools.product(range(1, 10), (1, 2, 5, 8)):
         weights = noise((a * b,) if packing == "argument" else (a, b, 3, 2), dtype)
-        image = reference.pack(weights, layout, packing)
+        image = pack(weights, layout, packing)
         there = pipeline([{"op": "to_image", "packing": packing}], x={"layout": layout})
         assert_same(specialised.run_sync(there, weights)["output"], image, weights.shape)
         back = pipeline([{"op": "from_image"}], x={"image": packing, "layout": layout, "shape": weights.shape})
@@ -91,7 +92,7 @@ def test_weight_images_there_and_back(specialised, packing, layout, dtype):
 @pytest.mark.parametrize("shape", [(37, 71, 3, 3), (21, 40, 5, 5), (24, 69, 7, 7)])
 def test_larger_filters_in_a_gpus_groups(packing, layout, shape):
     weights = noise(shape)
-    image = reference.pack(weights, layout, packing)
+    image = pack(weights, layout, packing)
     there = pipeline([{"op": "to_image", "packing": packing}], x={"layout": layout})
     back = pipeline([{"op": "from_image"}], x={"image": packing, "layout": layout, "shape": shape})
     with forced("gpu") as gpu:
@@ -116,7 +117,7 @@ def test_space_to_batch_from_image_to_image(engine):
     for channels in range(1, 10):
         nchw = noise((2, channels, 7, 5))
         through = pipeline(stages, x={"image": "activation", "shape": [2, channels, "h", "w"]})
-        result = engine.run_sync(through, reference.pack(nchw, "NCHW", "activation"))
+        result = engine.run_sync(through, pack(nchw, "NCHW", "activation"))
         assert_same(result["output"], reference.chain(stages, nchw, "NCHW"))
 
 
@@ -230,9 +231,9 @@ def test_layout_presets(engine):
     normalized = (image.astype("float32") * np.float32(1 / 255) - np.float32([0.485, 0.456, 0.406])) / np.float32(
         [0.229, 0.224, 0.225]
     )
-    texture = reference.pack(normalized.astype("float16"), "HWC", "activation")
+    texture = pack(normalized.astype("float16"), "HWC", "activation")
     assert_same(engine.run_sync("mobile_gpu_input", image)["texture"], texture)
     weights, bias = noise((6, 5, 3, 3)), noise((6,))
     result = engine.run_sync("conv_weights", {"weights": weights, "bias": bias})
-    assert_same(result["filter"], reference.pack(weights, "OIHW", "conv_filter"))
-    assert_same(result["bias_image"], reference.pack(bias, None, "argument"))
+    assert_same(result["filter"], pack(weights, "OIHW", "conv_filter"))
+    assert_same(result["bias_image"], pack(bias, None, "argument"))

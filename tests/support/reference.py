@@ -1,70 +1,14 @@
 """The layout and numeric stages in plain numpy, written from their definitions and sharing no code with clflow."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import einops
 import numpy as np
 
+from benchmarks.peers import layouts
+from benchmarks.peers.layouts import Tensor, in_layout
 from tests.support.expressions import by_numpy
-
-
-@dataclass(frozen=True)
-class Tensor:
-    array: np.ndarray
-    layout: str | None = None
-    block: int = 0
-    packing: str | None = None
-
-    def axis(self, axis):
-        return self.layout.index(axis) if isinstance(axis, str) and axis.isalpha() else int(axis) % self.array.ndim
-
-    def holding(self, array):
-        return replace(self, array=array, packing=None)
-
-    def stored(self):
-        if self.packing:
-            return pack(self.array, self.layout, self.packing)
-        return blocked(self.array, self.block) if self.block else self.array
-
-
-def in_layout(array, old, new):
-    for letter in old:
-        if letter not in new:
-            array, old = array.squeeze(old.index(letter)), old.replace(letter, "")
-    for letter in new:
-        if letter not in old:
-            array, old = array[None], letter + old
-    return array.transpose([old.index(letter) for letter in new])
-
-
-def blocked(nchw, block):
-    n, c, h, w = nchw.shape
-    result = np.zeros((n, math.ceil(c / block), h, w, block), nchw.dtype)
-    for channel in range(c):
-        result[:, channel // block, :, :, channel % block] = nchw[:, channel]
-    return result
-
-
-def pack(array, layout, packing):
-    """Scatters each element to the place that the packing's formula gives."""
-    if packing == "argument":
-        (lane,) = np.indices(array.shape)
-        x, y, size = lane // 4, 0 * lane, (1, math.ceil(len(array) / 4))
-    else:
-        array = in_layout(
-            array, layout, {"activation": "NCHW", "conv_filter": "OIHW", "depthwise_filter": "MIHW"}[packing]
-        )
-        (first, second, height, width), (a, b, h, w) = array.shape, np.indices(array.shape)
-        if packing == "activation":
-            x, y, lane, size = b // 4 * width + w, a * height + h, b, (first * height, width * math.ceil(second / 4))
-        elif packing == "conv_filter":
-            x, y, lane, size = b, (a // 4 * height + h) * width + w, a, (math.ceil(first / 4) * height * width, second)
-        else:
-            x, y, lane, size = (h * width + w) * first + a, b // 4, b, (math.ceil(second / 4), height * width * first)
-    image = np.zeros((*size, 4), array.dtype)
-    image[y, x, lane % 4] = array
-    return image
 
 
 def cast(array, dtype):
@@ -87,42 +31,15 @@ def _along_channels(x, numbers, dtype=np.float32):
     return numbers if numbers.size == 1 else numbers.reshape([-1 if letter == "C" else 1 for letter in x.layout])
 
 
-def _on_nhwc(x, function):
-    layout = x.layout if "N" in x.layout else "N" + x.layout
-    return replace(x.holding(in_layout(function(in_layout(x.array, x.layout, "NHWC")), "NHWC", layout)), layout=layout)
-
-
-def _space_to_batch(x, block, padding=((0, 0), (0, 0))):
-    def gather(nhwc):
-        padded = np.pad(nhwc, [(0, 0), *padding, (0, 0)])
-        return np.concatenate([padded[:, dy :: block[0], dx :: block[1]] for dy, dx in np.ndindex(*block)])
-
-    return _on_nhwc(x, gather)
-
-
-def _batch_to_space(x, block, crop=((0, 0), (0, 0))):
-    def scatter(nhwc):
-        whole = einops.rearrange(nhwc, "(p q n) h w c -> n (h p) (w q) c", p=block[0], q=block[1])
-        return whole[:, crop[0][0] : whole.shape[1] - crop[0][1], crop[1][0] : whole.shape[2] - crop[1][1]]
-
-    return _on_nhwc(x, scatter)
-
-
 def _depth(x, block, order, inverse):
     sides = ["n (h p) (w q) c", "n h w (p q c)" if order == "dcr" else "n h w (c p q)"]
     pattern = " -> ".join(sides[::-1] if inverse else sides)
-    y = _on_nhwc(x, lambda nhwc: einops.rearrange(nhwc, pattern, p=block[0], q=block[1]))
+    y = layouts.on_nhwc(x, lambda nhwc: einops.rearrange(nhwc, pattern, p=block[0], q=block[1]))
     return replace(y, array=in_layout(y.array, y.layout, x.layout), layout=x.layout)
 
 
 def _permute(x, axes):
     return Tensor(x.array.transpose(axes), x.layout and "".join(x.layout[axis] for axis in axes))
-
-
-def _to_layout(x, layout):
-    block = 0 if layout.isalpha() else int(layout.split("HW")[1])
-    letters = "NCHW" if block else layout
-    return Tensor(in_layout(x.array, x.layout, letters), letters, block)
 
 
 def _slice(x, axes):
@@ -137,18 +54,6 @@ def _pad(x, axes, mode="constant", fill=0):
         return x.holding(np.pad(x.array, widths, mode))
     inside, padded = np.pad(np.ones(x.array.shape, bool), widths), np.pad(x.array, widths)
     return x.holding(np.where(inside, padded, _along_channels(x, fill, padded.dtype)))
-
-
-def _blit(x, into, source_offset, target_offset, size, source_step=None, target_step=None):
-    def cuts(offsets, sizes, steps):
-        return tuple(slice(o, o + n * s, s) for o, n, s in zip(offsets, sizes, steps or [1] * len(sizes)))
-
-    region = x.array[cuts(source_offset, size, source_step)]
-    if x.layout and into.layout:
-        region = in_layout(region, x.layout, into.layout)
-    result = into.array.copy()
-    result[cuts(target_offset, region.shape, target_step)] = region
-    return replace(into, array=result)
 
 
 def _normalize(x, scale=1, mean=0, std=1):
@@ -188,7 +93,7 @@ def _window_starts(side, size, step, edge):
 
 
 def _windows(x, size, step=None, edge="shift", fill=0):
-    x = _to_layout(x, "NHWC")
+    x = layouts.to_layout(x, "NHWC")
     tops, lefts = (_window_starts(*each, edge) for each in zip(x.array.shape[1:3], size, step or size))
     padded = _pad(x, {"H": (0, size[0]), "W": (0, size[1])}, fill=fill).array
     found = [item[top : top + size[0], left : left + size[1]] for item in padded for top in tops for left in lefts]
@@ -196,14 +101,9 @@ def _windows(x, size, step=None, edge="shift", fill=0):
 
 
 _STAGES = {
-    "to_layout": _to_layout,
-    "to_image": lambda x, packing="activation": replace(x, block=0, packing=packing),
-    "from_image": lambda x, layout=None: _to_layout(x, layout) if layout else x.holding(x.array),
-    "blit": _blit,
+    **layouts.STAGES,
     "permute": _permute,
     "transpose": lambda x: _permute(x, [*range(x.array.ndim - 2), x.array.ndim - 1, x.array.ndim - 2]),
-    "space_to_batch": _space_to_batch,
-    "batch_to_space": _batch_to_space,
     "space_to_depth": lambda x, block, order="dcr": _depth(x, block, order, False),
     "depth_to_space": lambda x, block, order="dcr": _depth(x, block, order, True),
     "reshape": lambda x, shape, layout=None: Tensor(
