@@ -8,10 +8,13 @@
 //
 // The compiler defines each name that the stage gave (see clflow/ir/handwritten.py):
 //
-//   a number                 its value for this item
-//   a tensor, scratch, table a pointer to this item's elements, in C order. A tensor is aligned only to its element.
-//   a fused input            NAME(i, j, ...), the element at that index, which must lie in the box that was asked for
-//   a fused output           NAME(i, j, ..., value), which stores the value, or drops it if nothing needs it
+//   a number                   its value for this item
+//   a tensor, scratch, table   a pointer to this item's elements, in C order. A tensor is aligned only to its element.
+//   a fused input              NAME(i, j, ...), the element at that index, which must lie in the box that was asked for
+//   a fused output             NAME(i, j, ..., value), which stores the value, or drops it if nothing needs it
+//   either, with `vectors`     NAME_16(...), the same for 16 neighbours, which must all lie inside the last axis
+//   either, if it is plain     NAME_AT(i, j, ...), a pointer along the last axis, good only inside the box. Test for it
+//                              with #ifdef: it exists where no arithmetic was fused in, and that axis is dense.
 //   any of these but a number  NAME_TYPE, its element's type. Floats of under 32 bits travel as unsigned bits.
 //
 // A function that uses those names takes PARAMETERS first, and is called with ARGUMENTS.

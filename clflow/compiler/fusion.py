@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -52,21 +52,23 @@ def unfused_inputs(node: Node) -> list[Node]:
 
 
 def epilogue(
-    output: Node, order: list[Node], stored: set[Node], kept: set[Node], borrowed: Container[Node]
+    output: Node, order: list[Node], stored: set[Node], kept: set[Node], is_ready: Callable[[Node], bool]
 ) -> tuple[list[Node], list[int]]:
     """The stages that a hand-written kernel can apply to an output as it stores it, and where their axes come from.
 
     They are elementwise, and end with a stored tensor. What they replace has no other reader, and is not to be `kept`.
-    The caller's own memory is `borrowed`, and may have to be written later than these kernels run.
+    Any other tensor that they read is one that `is_ready` by the time that the kernel runs.
     """
-    chain, axes = [output], list(range(output.type.rank))
-    while chain[-1] is output or chain[-1] not in stored:
-        readers = [node for node in order if chain[-1] in node.sources]
-        own = elementwise_axes(readers[0]) if len(readers) == 1 else None
-        ends = chain[-1] in kept or chain[-1].stored
-        if own is None or ends or readers[0] in borrowed or readers[0].type.block or readers[0].type.packing:
-            return [output], list(range(output.type.rank))
-        chain.append(readers[0])
+    alone = [output], list(range(output.type.rank))
+    chain, axes = [output], alone[1]
+    while (last := chain[-1]) is output or last not in stored:
+        reader, *others = [node for node in order if last in node.sources] or [last]
+        if others or last in kept or last.stored or reader.type.block or reader.type.packing:
+            return alone
+        own = elementwise_axes(reader, last)
+        if own is None or not all(source is last or is_ready(source) for source in reader.sources):
+            return alone
+        chain.append(reader)
         axes = [axes[axis] for axis in own]
     return chain, axes
 

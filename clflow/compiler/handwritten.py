@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from clflow.compiler import passes
-from clflow.compiler.codegen.body import Body
-from clflow.compiler.codegen.emit import Emitter
+from clflow.compiler.codegen.accessors import Accessor, Pointer, define_accessor, define_pointer
 from clflow.compiler.codegen.source import Source
 from clflow.compiler.fusion import Fuser
 from clflow.compiler.kernel import Kernel
@@ -18,93 +17,55 @@ from clflow.compiler.nest import Nest
 from clflow.compiler.storage import BufferStorage, Computed
 from clflow.compiler.target import Target
 from clflow.errors import DeviceError
-from clflow.ir import access, numbers, values
+from clflow.ir import access, values
 from clflow.ir import index as ix
+from clflow.ir.access import Access
 from clflow.ir.expr import Expr
 from clflow.ir.handwritten import Launch, Program
+from clflow.ir.index import Indices, Variable
 from clflow.ir.memory import Memory
 from clflow.ir.node import Node
 from clflow.ir.ops import Op
-from clflow.ir.sizes import ceiling, most
+from clflow.ir.sizes import ceiling, most, same
 from clflow.ir.tensor import ceil_div
 from clflow.ir.types import Type
 
 
-class Pointer(NamedTuple):
-    """A dense buffer. An empty tensor has no `memory`."""
-
-    memory: Memory | None
-    dtype: np.dtype[Any]
-    written: bool = False
-
-    @property
-    def written_memories(self) -> list[Memory]:
-        return [self.memory] if self.memory and self.written else []
+def _loops(node: Node) -> tuple[list[Variable], Indices]:
+    """One for each axis, fastest first, and the index that they make."""
+    loops = [ix.variable(size) for size in node.type.shape]
+    return loops[::-1], tuple(map(ix.of, loops))
 
 
-class Accessor(NamedTuple):
-    """A generated function of an index. It returns what `nest` would store or, given a `value`, stores that."""
-
-    nest: Nest
-    dtype: np.dtype[Any]
-    value: Expr | None = None
-
-    @property
-    def written_memories(self) -> list[Memory]:
-        return [store.memory for store in self.nest.stores if self.value]
+def _if_plain(bits: Expr, loops: Sequence[Variable]) -> Access | None:
+    if not (isinstance(bits, Access) and bits.op in (Op.LOAD, Op.STORE) and loops):
+        return None
+    along = [(atom, factor) for atom, factor in bits.offset.terms if loops[0] in atom.variables]
+    return bits if len(along) == 1 and along[0][0] is loops[0] and same(along[0][1], 1) else None
 
 
 def reader(node: Node, fuser: Fuser) -> Accessor:
     """Whatever stages work `node` out are fused into it."""
-    loops = tuple(ix.variable(size, vague=True) for size in node.type.shape)
-    bits = fuser.read(node, tuple(map(ix.of, loops)))
+    loops, index = _loops(node)
+    bits = fuser.read(node, index)
     store = access.store(Memory(node.type.dtype.itemsize), ix.fixed(0), bits)
-    return Accessor(Nest(loops, (store,), specialised=False), node.type.dtype)
+    return Accessor(Nest(tuple(loops), (store,), specialised=True), node.type.dtype, _if_plain(bits, loops))
 
 
 def writer(node: Node, last: Node, axes: Sequence[int], fuser: Fuser) -> Accessor:
     """It takes an element of `node` through the stages up to `last`, whose axes are these of `node`'s."""
-    loops = tuple(ix.variable(size, vague=True) for size in node.type.shape)
-    # To the stages, the value is one from memory, and so may be any NaN.
-    value = access.load(Memory(node.type.dtype.itemsize), ix.fixed(0))
+    loops, given = _loops(node)
+    # To the stages, the value is one from memory: it differs among the lanes of a vector, and may be any NaN.
+    value = access.load(Memory(node.type.dtype.itemsize), given[-1] if given else ix.fixed(0))
     if last not in fuser.boxes:
-        return Accessor(Nest(loops, (), specialised=False), node.type.dtype, value)
-    storage, index = fuser.storages[last], tuple(ix.of(loops[axis]) for axis in axes)
+        return Accessor(Nest(tuple(loops), (), specialised=True), node.type.dtype, value=value)
+    storage, index = fuser.storages[last], tuple(given[axis] for axis in axes)
     assert isinstance(storage, BufferStorage)
-    bits = value if last is node else Fuser({node: Computed(value)}, fuser.boxes).compute(last, index)
+    bits = value if last is node else Fuser({**fuser.storages, node: Computed(value)}, fuser.boxes).compute(last, index)
     needed = (values.within(at - start, stop - start) for at, (start, stop) in zip(index, fuser.boxes[last]))
     store = access.store(storage.memory, ix.dot(index, storage.strides, storage.offset), bits, values.every(*needed))
-    return Accessor(Nest(loops, (store,), specialised=False), node.type.dtype, value)
-
-
-def _define_accessor(source: Source, name: str, accessor: Accessor) -> None:
-    nest, dtype, value = accessor
-    if not source.target.doubles:
-        nest = passes.run(passes.WITHOUT_DOUBLES, nest)
-    ctype, function = source.ctype(numbers.stored_type(dtype)), f"access_{name.lower()}"
-    bound: dict[Expr, str] = {loop: f"i{at}" for at, loop in enumerate(nest.loops)}
-    parameters = dict.fromkeys(bound.values(), "idx")
-    if value is None:
-        body, (bits,) = Body(source, bound), nest.target.values
-        Emitter(body).write([bits])
-        body.line(f"return as_{ctype}({body.name(bits)});")
-    else:
-        body = Body(source, bound | {value: f"as_{source.ctype(value.type)}(value)"})
-        parameters["value"] = ctype
-        Emitter(body).stores(nest)
-    declared = [f"const {type} {parameter}" for parameter, type in parameters.items()]
-    source.function(ctype if value is None else "void", function, ", ".join(declared), body.lines)
-    source.define_text(
-        **{f"{name}({', '.join(parameters)})": f"{function}({', '.join(['ARGUMENTS', *parameters])})"},
-        **{f"{name}_TYPE": ctype},
-    )
-
-
-def _define_pointer(source: Source, name: str, pointer: Pointer) -> None:
-    memory, dtype, written = pointer
-    ctype = source.ctype(numbers.stored_type(dtype))
-    address = source.pointer(memory) if memory else "0"
-    source.define_text(**{name: f"((__global {'const ' * (not written)}{ctype} *){address})", f"{name}_TYPE": ctype})
+    nest = passes.run(passes.FOR_ELEMENTS, Nest(tuple(loops), (store,), specialised=True))
+    return Accessor(nest, node.type.dtype, _if_plain(store, loops) if bits is value else None, value)
 
 
 def _number(source: Source, name: str, number: int | Expr) -> str:
@@ -140,8 +101,10 @@ def kernels(program: Program, operands: Mapping[str, Pointer | Accessor], target
         source.provide(Op.DIVIDE, "")
     tables = {name: _table(entries) for name, entries in program.tables.items()}
     for name, operand in {**operands, **tables}.items():
-        define: Callable[..., None] = _define_accessor if isinstance(operand, Accessor) else _define_pointer
-        define(source, name, operand)
+        if isinstance(operand, Accessor):
+            define_accessor(source, name, operand, program.vectors)
+        else:
+            define_pointer(source, name, operand)
         source.writes(*operand.written_memories)
     source.define_text(**{name: _number(source, name, number) for name, number in program.numbers.items()})
     source.define_text(

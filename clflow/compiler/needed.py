@@ -60,16 +60,16 @@ def _boxes_read(node: Node, box: Box, value: Callable[..., Expr]) -> list[tuple[
     ]
 
 
-def elementwise_axes(node: Node) -> list[int] | None:
-    """If each element comes from one of its only source's, and each of those serves one: the source's axis for each."""
-    if node.value is None or len(node.sources) != 1 or node.sources[0].type.rank != node.type.rank:
+def elementwise_axes(node: Node, source: Node) -> list[int] | None:
+    """If each element reads one of the source's, and each of those serves one: the source's axis for each axis."""
+    if node.value is None or source.type.rank != node.type.rank:
         return None
     loops, reads = _reads(node, whole(node.type.shape), node.value)
-    indices = {index for _, index in reads}
+    indices = {index for read, index in reads if read is source}
     if len(indices) != 1 or set(index := indices.pop()) != set(map(ix.of, loops)):
         return None
     axes = [index.index(ix.of(loop)) for loop in loops]
-    return axes if all(same(node.sources[0].type.shape[a], size) for a, size in zip(axes, node.type.shape)) else None
+    return axes if all(same(source.type.shape[a], size) for a, size in zip(axes, node.type.shape)) else None
 
 
 def output_boxes(work: Node, boxes: Mapping[Node, Box]) -> dict[str, Box]:

@@ -65,6 +65,12 @@ class Nest:
     def folds(self) -> bool:
         return any(isinstance(expr, Fold) for expr in self.expressions)
 
+    @property
+    def suits_vectors(self) -> bool:
+        """Whether neighbours along the first loop can be made in step. They cannot if their sums differ in length."""
+        ragged = any(isinstance(expr, Fold) and self.loops[0] in expr.index.variables for expr in self.expressions)
+        return self.specialised and not (self.uses_images or ragged)
+
     def magnitude(self) -> int:
         return magnitude(self.expressions, self.turns)
 

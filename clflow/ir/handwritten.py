@@ -64,6 +64,8 @@ class Program:
     tables: Mapping[str, Array] = field(default_factory=dict)
     # The scratch buffers and the outputs that hold zeros before the first launch. Others hold anything.
     zeroed: Collection[str] = ()
+    # Whether fused operands can also be reached in vectors of 16.
+    vectors: bool = False
     # Whether the source uses `double`, and whether it needs float32 division, as `divide(a, b)`, correctly rounded.
     doubles: bool = False
     divides: bool = False

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from clflow.compiler import fusion, handwritten
+from clflow.compiler.codegen.accessors import Accessor, Pointer
 from clflow.compiler.kernel import Kernel
 from clflow.compiler.lower import lower
 from clflow.compiler.needed import needed_boxes, needed_positions, output_boxes
@@ -57,6 +58,8 @@ class _Builder:
         self.feeds: list[Feed] = []
         self.storages: dict[Node, Storage] = {}
         self.tensor_of: dict[Memory, int] = {}
+        # Outputs of hand-written kernels that never reach memory, as the stages after them are fused in.
+        self.absorbed: set[Node] = set()
 
         # The first word of the next kernel's section of a record.
         self.section = 0
@@ -74,7 +77,7 @@ class _Builder:
         self.order = fusion.ordered(graph.outputs.values())
         self.order += [node for node in self.written if node not in graph.outputs.values()]
         self.way_back = {name: node.origin.way_back() for name, node in self.outputs.items()}
-        self.fetched = self._boxes_to_fetch()
+        self.fetched = self._boxes_to_fetch() | graph.checks
         self.order = list(dict.fromkeys([*fusion.ordered(self.fetched.values()), *self.order]))
         results = [*graph.outputs.values(), *self.outputs.values(), *self.fetched.values()]
         self.kept = {*results} if fuse else {*results, *graph.results}
@@ -236,32 +239,39 @@ class _Builder:
             dtypes=tuple(each.type.dtype for each in (*node.sources, node)),
         )
 
-    def _scratch(self, dtype: np.dtype[Any], length: int, label: str) -> handwritten.Pointer:
+    def _scratch(self, dtype: np.dtype[Any], length: int, label: str) -> Pointer:
         memory = Memory(dtype.itemsize)
         self._add(memory, Slot("scratch", as_one(ceil_div(most(length, 1) * dtype.itemsize, 16)) * 16), label)
-        return handwritten.Pointer(memory, dtype, written=True)
+        return Pointer(memory, dtype, written=True)
+
+    def _is_ready(self, node: Node) -> bool:
+        """Whether it can be worked out from what the steps so far have stored."""
+        if node in self.storages or node not in self.boxes:
+            return True
+        return node not in self.stored and all(map(self._is_ready, node.sources))
 
     def add_handwritten(self, node: Node) -> None:
         work, fuser = node.handwritten, fusion.Fuser(self.storages, self.boxes)
         assert work is not None
         program = work.program(self.target, output_boxes(node, self.boxes))
         members = fuser.members(node)
-        operands: dict[str, handwritten.Pointer | handwritten.Accessor] = {}
+        operands: dict[str, Pointer | Accessor] = {}
         for name, x in zip(work.inputs, node.sources):
             memory = self.storages[x].memory if x in self.storages else None
             fused = name in work.fused
-            operands[name] = handwritten.reader(x, fuser) if fused else handwritten.Pointer(memory, x.type.dtype)
+            operands[name] = handwritten.reader(x, fuser) if fused else Pointer(memory, x.type.dtype)
         needed = {x.output: x for x in self.order if x.output and x.sources[0] is node and x in self.boxes}
         for name, type in work.outputs.items():
             output = needed.get(name) or Node(type)
-            chain, axes = [output], list(range(type.rank))
-            if name in work.fused and name in needed and name not in program.zeroed:
-                chain, axes = fusion.epilogue(output, self.order, self.stored, self.kept, self.written)
+            chain, axes = fusion.epilogue(output, self.order, self.stored, self.kept, self._is_ready)
+            # The caller's own memory may have to be written later than this.
+            if name not in work.fused or name not in needed or name in program.zeroed or chain[-1] in self.written:
+                chain, axes = [output], list(range(type.rank))
             if name in needed:
                 self.storages[chain[-1]] = self._allocate(chain[-1], dense=name not in work.fused)
-                self.stored -= {*chain[:-1]}
+                self.absorbed.update(chain[:-1])
                 members += chain
-                operands[name] = handwritten.Pointer(self.storages[chain[-1]].memory, type.dtype, written=True)
+                operands[name] = Pointer(self.storages[chain[-1]].memory, type.dtype, written=True)
             if name in work.fused:
                 operands[name] = handwritten.writer(output, chain[-1], axes, fuser)
             elif name not in needed:
@@ -346,7 +356,7 @@ def build_plan(
         if node in builder.stored and node in builder.boxes and node.input is None:
             if node.handwritten:
                 builder.add_handwritten(node)
-            elif node not in builder.storages:
+            elif node not in builder.storages and node not in builder.absorbed:
                 builder.add_kernel(node)
             if node in names:
                 builder.add_download(*names[node], node)

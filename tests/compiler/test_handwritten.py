@@ -16,8 +16,15 @@ SOURCE = """
 __kernel void count(KERNEL_PARAMETERS) {
     READ_RECORD;
     const idx y = TOP + WORK_ITEM / WIDTH, x = WORK_ITEM % WIDTH;
-    if (y < BOTTOM)
-        SCALED(y, x, PICTURE(y, x) * GAIN + OFFSETS[x % 3]);
+    if (y < BOTTOM && x == 0)
+        SCALED_16(y, 0, convert_float16(PICTURE_16(y, 0)) * GAIN + convert_float16(vload16(0, OFFSETS)));
+    if (y < BOTTOM && x >= 16) {
+#if defined(SCALED_AT) && WHOLE_ROWS
+        *SCALED_AT(y, x) = PICTURE(y, x) * GAIN + OFFSETS[x % 16];
+#else
+        SCALED(y, x, PICTURE(y, x) * GAIN + OFFSETS[x % 16]);
+#endif
+    }
     if (WORK_ITEM < AREA)
         atomic_inc(PARTIAL + RAW[WORK_ITEM] % 4);
 }
@@ -27,7 +34,7 @@ __kernel void gather(KERNEL_PARAMETERS) {
     COUNTS[WORK_ITEM] += PARTIAL[WORK_ITEM];
 }
 """
-OFFSETS = np.array([1, -2, 3], np.int16)
+OFFSETS = np.arange(-3, 13, dtype=np.int16)
 
 
 def scaled_and_counts(picture, raw):
@@ -41,6 +48,8 @@ def scaled_and_counts(picture, raw):
             ["example"],
             [Launch("count", ceil_div(height * width, device.group), device.group), Launch("gather", 1, 4)],
             numbers={"TOP": top, "BOTTOM": bottom, "WIDTH": width, "AREA": height * width, "GAIN": gain},
+            defines={"WHOLE_ROWS": "SCALED" in needed and needed["SCALED"][1] == (0, width)},
+            vectors=True,
             scratch={"PARTIAL": Scratch("uint32", 4)},
             tables={"OFFSETS": OFFSETS},
             zeroed=["PARTIAL", "COUNTS"],
@@ -78,7 +87,7 @@ def example(outputs, *after):
 
 
 def scaled(x):
-    return (x * 2.0 ** (len(x) % 3) + OFFSETS[np.arange(x.shape[1]) % 3]).astype(np.float32)
+    return (x * 2.0 ** (len(x) % 3) + OFFSETS[np.arange(x.shape[1]) % 16]).astype(np.float32)
 
 
 @pytest.fixture(scope="module", params=[{}, {"kind": "gpu", "memory": "device"}], ids=["cpu", "gpu"])
@@ -108,6 +117,13 @@ def test_elementwise_stages_are_fused_into_the_writer(own_engine):
     assert own_engine.prepare_sync(pipeline, x).explain().startswith("4 kernels")
     for given in (x, x[::2, ::-1]):
         np.testing.assert_array_equal(own_engine.run_sync(pipeline, given)["y"], scaled(given).astype(np.int16).T)
+
+
+def test_a_fused_stage_may_read_another_tensor(own_engine):
+    total = {"op": "map", "expression": "scaled - x", "name": "y"}
+    pipeline, x = example(["y"], total), pictures()[0]
+    assert own_engine.prepare_sync(pipeline, x).explain().startswith("4 kernels")
+    np.testing.assert_array_equal(own_engine.run_sync(pipeline, x)["y"], scaled(x) - x)
 
 
 def test_a_crop_after_it_narrows_what_is_read_and_written(own_engine):

@@ -150,7 +150,7 @@ class Source:
             f"#define ARGUMENTS {', '.join(parameter.split()[-1] for parameter in parameters)}",
             code,
             "",
-            *map(resources.kernel_source, [*before, skeleton]),
+            *map(resources.kernel_source, [*(name for name in before if name not in self._included), skeleton]),
         ]
         exact = self.target.exact_division and any(macro in ("DIVIDE", "ROOT") for macro, _ in self._helpers)
         return Kernel(

@@ -17,7 +17,6 @@ from clflow.ir.index import Variable
 from clflow.ir.sizes import least, most, roughly
 from clflow.ir.tables import Position
 from clflow.ir.tensor import ceil_div
-from clflow.ir.values import Fold
 
 # The elements in one work-item: enough to hide its overhead, few enough to share among the cores.
 _ITEM_ELEMENTS = 8192
@@ -26,8 +25,7 @@ _STRETCHES = 4
 
 def vector_width(nest: Nest) -> int:
     lane = nest.loops[0]
-    ragged = any(isinstance(expr, Fold) and lane in expr.index.variables for expr in nest.expressions)
-    if not nest.specialised or nest.uses_images or ragged:
+    if not nest.suits_vectors:
         return 1
     return 16 if roughly(lane.extent) >= 16 or nest.gathers else 8 if lane.extent >= 8 else 4
 
