@@ -22,19 +22,39 @@ from clflow.ir import index as ix
 from clflow.ir.access import Access
 from clflow.ir.expr import Expr
 from clflow.ir.handwritten import Launch, Program
-from clflow.ir.index import Indices, Variable
+from clflow.ir.index import Index, Indices, Variable
 from clflow.ir.memory import Memory
-from clflow.ir.node import Node
+from clflow.ir.node import Box, Node
 from clflow.ir.ops import Op
 from clflow.ir.sizes import ceiling, most, same
-from clflow.ir.tensor import ceil_div
+from clflow.ir.tensor import Shape, ceil_div
 from clflow.ir.types import Type
+from clflow.ir.values import Fold
 
 
-def _loops(node: Node) -> tuple[list[Variable], Indices]:
-    """One for each axis, fastest first, and the index that they make."""
-    loops = [ix.variable(size) for size in node.type.shape]
-    return loops[::-1], tuple(map(ix.of, loops))
+def _loops(node: Node, merged: bool) -> tuple[list[Variable], Indices]:
+    """One for each index that a kernel gives, fastest first, and the element that they name."""
+    shape = node.type.shape
+    loops = [ix.variable(size) for size in ((*shape[:-2], shape[-2] * shape[-1]) if merged else shape)]
+    index = tuple(map(ix.of, loops))
+    return loops[::-1], (*index[:-1], *ix.divide(index[-1], shape[-1])) if merged else index
+
+
+def _in_box(index: Indices, box: Box, shape: Shape, merged: bool) -> Expr:
+    if merged and same(box[-1][1] - box[-1][0], run := shape[-1]):
+        index, box = (*index[:-2], ix.ravel(index[-2:], shape[-2:])), (*box[:-2], (box[-2][0] * run, box[-2][1] * run))
+    return values.every(*(values.within(at - start, stop - start) for at, (start, stop) in zip(index, box)))
+
+
+def runs_straight(accessor: Accessor) -> bool:
+    """Whether neighbours along its last index are neighbours in all the memory that it touches, and cost little."""
+    nest = accessor.nest
+    for expr in (expr for expr in nest.expressions if nest.loops and nest.loops[0] in expr.variables):
+        if expr.type is Type.INDEX and not isinstance(expr, Index | Variable):
+            return False
+        if isinstance(expr, Access) and not (same(step := expr.offset.stride(nest.loops[0]), 1) or same(step, 0)):
+            return False
+    return not any(isinstance(expr, Fold) or expr.op in (Op.CHOOSE, Op.TEXEL) for expr in nest.expressions)
 
 
 def _if_plain(bits: Expr, loops: Sequence[Variable]) -> Access | None:
@@ -44,26 +64,25 @@ def _if_plain(bits: Expr, loops: Sequence[Variable]) -> Access | None:
     return bits if len(along) == 1 and along[0][0] is loops[0] and same(along[0][1], 1) else None
 
 
-def reader(node: Node, fuser: Fuser) -> Accessor:
+def reader(node: Node, fuser: Fuser, merged: bool) -> Accessor:
     """Whatever stages work `node` out are fused into it."""
-    loops, index = _loops(node)
+    loops, index = _loops(node, merged)
     bits = fuser.read(node, index)
     store = access.store(Memory(node.type.dtype.itemsize), ix.fixed(0), bits)
     return Accessor(Nest(tuple(loops), (store,), specialised=True), node.type.dtype, _if_plain(bits, loops))
 
 
-def writer(node: Node, last: Node, axes: Sequence[int], fuser: Fuser) -> Accessor:
+def writer(node: Node, last: Node, axes: Sequence[int], storage: BufferStorage, fuser: Fuser, merged: bool) -> Accessor:
     """It takes an element of `node` through the stages up to `last`, whose axes are these of `node`'s."""
-    loops, given = _loops(node)
+    loops, given = _loops(node, merged)
     # To the stages, the value is one from memory: it differs among the lanes of a vector, and may be any NaN.
-    value = access.load(Memory(node.type.dtype.itemsize), given[-1] if given else ix.fixed(0))
+    value = access.load(Memory(node.type.dtype.itemsize), ix.of(loops[0]) if loops else ix.fixed(0))
     if last not in fuser.boxes:
         return Accessor(Nest(tuple(loops), (), specialised=True), node.type.dtype, value=value)
-    storage, index = fuser.storages[last], tuple(given[axis] for axis in axes)
-    assert isinstance(storage, BufferStorage)
+    index = tuple(given[axis] for axis in axes)
     bits = value if last is node else Fuser({**fuser.storages, node: Computed(value)}, fuser.boxes).compute(last, index)
-    needed = (values.within(at - start, stop - start) for at, (start, stop) in zip(index, fuser.boxes[last]))
-    store = access.store(storage.memory, ix.dot(index, storage.strides, storage.offset), bits, values.every(*needed))
+    needed = _in_box(index, fuser.boxes[last], last.type.shape, merged)
+    store = access.store(storage.memory, ix.dot(index, storage.strides, storage.offset), bits, needed)
     nest = passes.run(passes.FOR_ELEMENTS, Nest(tuple(loops), (store,), specialised=True))
     return Accessor(nest, node.type.dtype, _if_plain(store, loops) if bits is value else None, value)
 

@@ -79,4 +79,5 @@ class Handwritten:
     outputs: Mapping[str, TensorType]
     program: Callable[[DeviceFacts, Boxes], Program]
     fused: Collection[str]
+    merged: Collection[str]
     needs: Callable[[Boxes], Boxes] | None

@@ -12,6 +12,7 @@ from clflow.ir import index as ix
 from clflow.ir import values
 from clflow.ir.box_taps import BoxTaps
 from clflow.ir.expr import Expr
+from clflow.ir.frame_formats import Coding
 from clflow.ir.handwritten import Handwritten
 from clflow.ir.index import Indices
 from clflow.ir.origin import Origin
@@ -84,6 +85,7 @@ class Yuv:
     planes: tuple[Node, ...]
     matrix: str | None
     range: str | None
+    coding: Coding = field(default_factory=Coding)
 
 
 @dataclass(eq=False)

@@ -12,6 +12,7 @@ import numpy as np
 
 from clflow.compiler import fusion, handwritten
 from clflow.compiler.codegen.accessors import Accessor, Pointer
+from clflow.compiler.handwritten import runs_straight
 from clflow.compiler.kernel import Kernel
 from clflow.compiler.lower import lower
 from clflow.compiler.needed import needed_boxes, needed_positions, output_boxes
@@ -21,6 +22,7 @@ from clflow.compiler.target import Target
 from clflow.errors import DeviceError, MismatchError
 from clflow.ir import taps
 from clflow.ir.axis_taps import Shelf
+from clflow.ir.handwritten import Handwritten, Program
 from clflow.ir.memory import Memory
 from clflow.ir.node import Node
 from clflow.ir.origin import PerBox, WayBack
@@ -58,8 +60,8 @@ class _Builder:
         self.feeds: list[Feed] = []
         self.storages: dict[Node, Storage] = {}
         self.tensor_of: dict[Memory, int] = {}
-        # Outputs of hand-written kernels that never reach memory, as the stages after them are fused in.
-        self.absorbed: set[Node] = set()
+        # Each output that hand-written kernels store through a function, with the stages after it that are fused in.
+        self.epilogues: dict[Node, list[Node]] = {}
 
         # The first word of the next kernel's section of a record.
         self.section = 0
@@ -84,6 +86,7 @@ class _Builder:
         self.stored = fusion.stored_nodes(self.order, self.kept)
         self.boxes = needed_boxes(self.order, self.stored, results)
         self.positions = cache(partial(needed_positions, self.order, self.boxes, results))
+        self.fuser = fusion.Fuser(self.storages, self.boxes)
 
     def _copy_awkward_operands(self) -> None:
         """Hand-written kernels are promised dense buffers, which a strided view is not."""
@@ -250,32 +253,47 @@ class _Builder:
             return True
         return node not in self.stored and all(map(self._is_ready, node.sources))
 
+    def _input_of(self, work: Handwritten, program: Program, name: str, x: Node) -> Pointer | Accessor:
+        if name not in work.fused:
+            return Pointer(self.storages[x].memory if x in self.storages else None, x.type.dtype)
+        read = partial(handwritten.reader, x, self.fuser, name in work.merged)
+        # Kernels that run along rows would do other stages lane by lane, and far worse than a kernel of their own.
+        if (program.vectors or name in work.merged) and x not in self.storages and not runs_straight(read()):
+            self.add_kernel(x)
+        return read()
+
+    def _output_of(self, work: Handwritten, program: Program, name: str, y: Node) -> Pointer | Accessor:
+        if name not in work.fused:
+            if y not in self.boxes:
+                return self._scratch(y.type.dtype, math.prod(y.type.stored_shape), y.label)
+            self.storages[y] = self._allocate(y, dense=True)
+            return Pointer(self.storages[y].memory, y.type.dtype, written=True)
+
+        def write(storage: Storage | None = None) -> Accessor:
+            storage = storage or BufferStorage.dense(chain[-1].type, Memory(chain[-1].type.dtype.itemsize))
+            assert isinstance(storage, BufferStorage)
+            return handwritten.writer(y, chain[-1], axes, storage, self.fuser, name in work.merged)
+
+        chain, axes = fusion.epilogue(y, self.order, self.stored, self.kept, self._is_ready)
+        slow = (program.vectors or name in work.merged) and not runs_straight(write())
+        # The caller's own memory may have to be written later than this.
+        if slow or name in program.zeroed or chain[-1] in self.written:
+            chain, axes = [y], list(range(y.type.rank))
+        if chain[-1] in self.boxes:
+            self.storages[chain[-1]] = self._allocate(chain[-1])
+        self.epilogues[y] = chain
+        return write(self.storages.get(chain[-1]))
+
     def add_handwritten(self, node: Node) -> None:
-        work, fuser = node.handwritten, fusion.Fuser(self.storages, self.boxes)
+        work = node.handwritten
         assert work is not None
         program = work.program(self.target, output_boxes(node, self.boxes))
-        members = fuser.members(node)
-        operands: dict[str, Pointer | Accessor] = {}
-        for name, x in zip(work.inputs, node.sources):
-            memory = self.storages[x].memory if x in self.storages else None
-            fused = name in work.fused
-            operands[name] = handwritten.reader(x, fuser) if fused else Pointer(memory, x.type.dtype)
-        needed = {x.output: x for x in self.order if x.output and x.sources[0] is node and x in self.boxes}
+        operands = {name: self._input_of(work, program, name, x) for name, x in zip(work.inputs, node.sources)}
+        members, outputs = self.fuser.members(node), {y.output: y for y in self.order if node in y.sources}
         for name, type in work.outputs.items():
-            output = needed.get(name) or Node(type)
-            chain, axes = fusion.epilogue(output, self.order, self.stored, self.kept, self._is_ready)
-            # The caller's own memory may have to be written later than this.
-            if name not in work.fused or name not in needed or name in program.zeroed or chain[-1] in self.written:
-                chain, axes = [output], list(range(type.rank))
-            if name in needed:
-                self.storages[chain[-1]] = self._allocate(chain[-1], dense=name not in work.fused)
-                self.absorbed.update(chain[:-1])
-                members += chain
-                operands[name] = Pointer(self.storages[chain[-1]].memory, type.dtype, written=True)
-            if name in work.fused:
-                operands[name] = handwritten.writer(output, chain[-1], axes, fuser)
-            elif name not in needed:
-                operands[name] = self._scratch(type.dtype, math.prod(type.stored_shape), node.label)
+            y = outputs.get(name) or Node(type, label=node.label)
+            operands[name] = self._output_of(work, program, name, y)
+            members += self.epilogues.get(y, ())
         for name, (dtype, length) in program.scratch.items():
             operands[name] = self._scratch(np.dtype(dtype), length, node.label)
         label = ", ".join(dict.fromkeys(member.label for member in members))
@@ -356,7 +374,7 @@ def build_plan(
         if node in builder.stored and node in builder.boxes and node.input is None:
             if node.handwritten:
                 builder.add_handwritten(node)
-            elif node not in builder.storages and node not in builder.absorbed:
+            elif node not in builder.storages and node not in builder.epilogues:
                 builder.add_kernel(node)
             if node in names:
                 builder.add_download(*names[node], node)

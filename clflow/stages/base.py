@@ -112,6 +112,7 @@ def handwritten(
     program: Callable[[DeviceFacts, Boxes], Program],
     *,
     fused: Collection[str] = (),
+    merged: Collection[str] = (),
     needs: Callable[[Boxes], Boxes] | None = None,
     rereads: bool = False,
 ) -> list[Node]:
@@ -119,10 +120,11 @@ def handwritten(
 
     `program` is called as a plan is made, with the box of each output that is needed; the rest may stay unwritten.
     Inputs and outputs are dense buffers, but for the `fused` ones, which the kernels reach through generated functions.
+    Those that are also `merged` have one index for their last two axes, as for the bytes of a row of pixels.
     From the outputs' boxes, `needs` gives those of fused inputs, by default all of each. If the kernels read an element
     several times (`rereads`), costly stages are not fused into them.
     """
-    work = Handwritten(tuple(inputs), outputs, program, fused, needs)
+    work = Handwritten(tuple(inputs), outputs, program, fused, merged, needs)
     node = Node(TensorType(np.dtype("uint8"), ()), tuple(inputs.values()), handwritten=work)
     node.filters = node.resamples = rereads
     return [Node(type, (node,), output=name) for name, type in outputs.items()]

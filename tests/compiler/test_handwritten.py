@@ -16,9 +16,7 @@ SOURCE = """
 __kernel void count(KERNEL_PARAMETERS) {
     READ_RECORD;
     const idx y = TOP + WORK_ITEM / WIDTH, x = WORK_ITEM % WIDTH;
-    if (y < BOTTOM && x == 0)
-        SCALED_16(y, 0, convert_float16(PICTURE_16(y, 0)) * GAIN + convert_float16(vload16(0, OFFSETS)));
-    if (y < BOTTOM && x >= 16) {
+    if (y < BOTTOM) {
 #if defined(SCALED_AT) && WHOLE_ROWS
         *SCALED_AT(y, x) = PICTURE(y, x) * GAIN + OFFSETS[x % 16];
 #else
@@ -32,6 +30,13 @@ __kernel void count(KERNEL_PARAMETERS) {
 __kernel void gather(KERNEL_PARAMETERS) {
     READ_RECORD;
     COUNTS[WORK_ITEM] += PARTIAL[WORK_ITEM];
+}
+"""
+DOUBLING = """
+__kernel void twice(KERNEL_PARAMETERS) {
+    READ_RECORD;
+    for (idx i = 0; i < LENGTH; i += 16)
+        Y_16(WORK_ITEM, MIN(i, LENGTH - 16), X_16(WORK_ITEM, MIN(i, LENGTH - 16)) * 2);
 }
 """
 OFFSETS = np.arange(-3, 13, dtype=np.int16)
@@ -49,7 +54,6 @@ def scaled_and_counts(picture, raw):
             [Launch("count", ceil_div(height * width, device.group), device.group), Launch("gather", 1, 4)],
             numbers={"TOP": top, "BOTTOM": bottom, "WIDTH": width, "AREA": height * width, "GAIN": gain},
             defines={"WHOLE_ROWS": "SCALED" in needed and needed["SCALED"][1] == (0, width)},
-            vectors=True,
             scratch={"PARTIAL": Scratch("uint32", 4)},
             tables={"OFFSETS": OFFSETS},
             zeroed=["PARTIAL", "COUNTS"],
@@ -65,23 +69,32 @@ def scaled_and_counts(picture, raw):
     return handwritten({"PICTURE": picture, "RAW": raw}, outputs, program, fused=["PICTURE", "SCALED"], needs=needs)
 
 
+def doubled(x):
+    height, width, channels = x.type.shape
+    program = Program(["doubling"], [Launch("twice", height, 1)], numbers={"LENGTH": width * channels}, vectors=True)
+    return handwritten({"X": x}, {"Y": x.type}, lambda *_: program, fused="XY", merged="XY")[0]
+
+
 @pytest.fixture(autouse=True)
 def example_stages(monkeypatch):
     """`flip` gives the first output, and a `cast` to uint32 gives the second of the same kernels."""
     real, cast, counts = resources.kernel_source, stages.Cast.build, []
 
+    files = {"example": SOURCE, "doubling": DOUBLING}
+
     def first(self, x):
         scaled, counts[:] = (outputs := scaled_and_counts(x, x.sources[0]))[0], outputs[1:]
         return scaled
 
-    monkeypatch.setattr(resources, "kernel_source", lambda name: SOURCE if name == "example" else real(name))
+    monkeypatch.setattr(resources, "kernel_source", lambda name: files.get(name) or real(name))
+    monkeypatch.setattr(stages.Rotate, "build", lambda self, x: doubled(x))
     monkeypatch.setattr(stages.Flip, "build", first)
     monkeypatch.setattr("clflow.pipeline.model.check_graph", lambda *_: None)
     monkeypatch.setattr(stages.Cast, "build", lambda self, x: counts[0] if self.dtype == "uint32" else cast(self, x))
 
 
 def example(outputs, *after):
-    steps = [{"op": "cast", "dtype": "int32"}, {"op": "flip", "axes": [0], "name": "scaled"}, *after]
+    steps = [{"op": "cast", "dtype": "int32", "name": "wide"}, {"op": "flip", "axes": [0], "name": "scaled"}, *after]
     steps.append({"op": "cast", "dtype": "uint32", "input": "x", "name": "counts"})
     return clflow.Pipeline.load({"inputs": {"x": {}}, "stages": steps, "outputs": outputs})
 
@@ -120,7 +133,7 @@ def test_elementwise_stages_are_fused_into_the_writer(own_engine):
 
 
 def test_a_fused_stage_may_read_another_tensor(own_engine):
-    total = {"op": "map", "expression": "scaled - x", "name": "y"}
+    total = {"op": "map", "expression": "scaled - wide", "name": "y"}
     pipeline, x = example(["y"], total), pictures()[0]
     assert own_engine.prepare_sync(pipeline, x).explain().startswith("4 kernels")
     np.testing.assert_array_equal(own_engine.run_sync(pipeline, x)["y"], scaled(x) - x)
@@ -131,6 +144,20 @@ def test_a_crop_after_it_narrows_what_is_read_and_written(own_engine):
     items = pictures()
     expected = np.stack([scaled(x)[5:9, 2:11] for x in items])
     np.testing.assert_array_equal(own_engine.run_sync(pipeline, items)["y"], expected)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "kernels"),
+    [
+        ({"op": "cast", "dtype": "int32"}, {"op": "cast", "dtype": "int16"}, 1),
+        ({"op": "permute", "axes": [1, 0, 2]},) * 2 + (3,),
+    ],
+)
+def test_along_merged_axes_only_stages_that_keep_to_the_row_are_fused(own_engine, before, after, kernels):
+    pipeline = clflow.Pipeline.load({"inputs": {"x": {}}, "stages": [before, {"op": "rotate", "degrees": 90}, after]})
+    x = np.arange(9 * 11 * 3, dtype=np.uint32).reshape(9, 11, 3)
+    assert own_engine.prepare_sync(pipeline, x).explain().startswith(f"{kernels} kernel")
+    np.testing.assert_array_equal(own_engine.run_sync(pipeline, [x, x + 1])["output"], np.stack([x, x + 1]) * 2)
 
 
 def test_an_output_that_nothing_needs(own_engine):
