@@ -28,6 +28,12 @@ def inverted(entries: Sequence[T], reciprocal: Callable[[T], T]) -> list[T]:
     return [entry * gain for entry in adjugate]
 
 
+@np.errstate(all="ignore")
+def inverted_rows(rows: Array) -> Array:
+    """Each row holds the 6 or 9 entries of a matrix. One that has no inverse gives NaN."""
+    return np.array(inverted(list(rows.T), lambda x: 1 / np.where(x == 0, np.nan, x))).T
+
+
 class WarpMatrices(NamedTuple):
     """Matrices of `length` entries, which lead from output to source already if `inverse`. Kernels read `dtype`."""
 
@@ -36,11 +42,8 @@ class WarpMatrices(NamedTuple):
     dtype: str
 
     def _backwards(self, given: Array) -> Array:
-        """(K, length) float64. A matrix that has no inverse gives NaN."""
         rows = np.asarray(given, np.float64).reshape(-1, self.length)
-        if self.inverse:
-            return rows
-        return np.array(inverted(list(rows.T), lambda x: 1 / np.where(x == 0, np.nan, x))).T
+        return rows if self.inverse else inverted_rows(rows)
 
     @np.errstate(all="ignore")
     def entries(self, given: Array) -> Array:

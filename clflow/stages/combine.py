@@ -14,15 +14,21 @@ from clflow.ir import values
 from clflow.ir.expr import Expr
 from clflow.ir.index import Indices
 from clflow.ir.node import Node, Patch, Reader
+from clflow.ir.origin import Origin
 from clflow.ir.sizes import most, never_above
 from clflow.ir.tensor import DTYPE, SIZES, Misfit, TensorType, ceil_div
 from clflow.ir.types import BITS
-from clflow.stages.base import Stage, guarded, lost
+from clflow.stages.base import Stage, guarded
 from clflow.stages.layout import to_layout
 from clflow.stages.region import Stretch
 
 # Longer lists are joined in rounds, which keeps every kernel within a device's limit on arguments.
 _FAN_IN = 8
+
+
+def _mixed(x: Node, reason: str) -> Origin:
+    """No way back, but pixels of the same shape as those of `x`."""
+    return Origin(lost=reason, aspect=x.origin.aspect)
 
 
 def _concat(parts: list[Node], axis: int) -> Node:
@@ -44,7 +50,7 @@ def _concat(parts: list[Node], axis: int) -> Node:
     type = parts[0].type.resized({axis: sum(sizes)})
     if any(part.type.color != type.color for part in parts):
         type = replace(type, color=None)
-    return Node(type, tuple(parts), value, lost("several tensors were concatenated"))
+    return Node(type, tuple(parts), value, _mixed(parts[0], "several tensors were concatenated"))
 
 
 class Concat(Stage):
@@ -166,7 +172,7 @@ class Blit(Stage):
             return values.select(inside, copied(index, read), read_into(index))
 
         box = tuple((taken.start, taken.last + 1) if taken.length else (0, 0) for taken in target)
-        origin = lost("a blit mixed two tensors")
+        origin = _mixed(into, "a blit mixed two tensors")
         return Node(
             into.type,
             (into, x),

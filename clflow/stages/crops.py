@@ -16,6 +16,7 @@ from clflow.ir.box_taps import BoxTaps, Order
 from clflow.ir.expr import Expr
 from clflow.ir.index import Index, Indices
 from clflow.ir.node import Node, Reader
+from clflow.ir.origin import Following
 from clflow.ir.sizes import most
 from clflow.ir.tables import position
 from clflow.ir.tensor import Misfit, TensorType
@@ -112,7 +113,9 @@ class CropResize(Stage):
         if boxes.type.rank != 2 or boxes.type.shape[1] != 4 or boxes.type.dtype.kind not in "iuf":
             raise MismatchError(f"boxes must be numbers of shape (K, 4), but {self.boxes!r} is {boxes.type}")
         numbers.require_numeric(boxes.type.dtype)
-        x, padding = self._picture(tensors[0])
+        return self._cropped(*self._picture(tensors[0]), boxes)
+
+    def _cropped(self, x: Node, padding: int, boxes: Node) -> Node:
         count, dtype, crop = boxes.type.shape[0], x.type.dtype, (self.height, self.width)
         taps = BoxTaps(
             method_of(self.filter, self.convention, dtype),
@@ -155,6 +158,11 @@ class CropResize(Stage):
             mixed = _mixed(taps, pixels, axis_taps(0), axis_taps(1), dtype, header(box_taps.DOWN_FIRST, 1))
             return values.select(values.every(*covered), mixed, fill(index))
 
-        origin, filters = x.origin.per_box(self.boxes, taps), "NEAREST" not in taps.method.name
+        def replay(mask: Node, how: Following) -> Node:
+            nearest = {"filter": "nearest", "convention": how.convention or self.convention, "fill": how.fill}
+            return self.model_copy(update=nearest)._cropped(to_layout(mask, "HWC"), padding, boxes)
+
+        origin = x.origin.per_box(self.boxes, taps).resampled().repeated_by(x.type, replay)
+        filters = "NEAREST" not in taps.method.name
         reads = 4 if taps.method is Method.OPENCV_LINEAR else 1 + (filters and taps.order is not Order.NEVER)
         return Node(type, (x, table), value, origin, reads, resamples=True, filters=filters)

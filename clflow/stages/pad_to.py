@@ -9,24 +9,11 @@ from pydantic import Field, model_validator
 from clflow import limits
 from clflow.errors import MismatchError
 from clflow.fields import Axes, Count, Fill, Positive, Word
-from clflow.ir import index as ix
-from clflow.ir.index import Index, Indices
 from clflow.ir.node import Node
 from clflow.ir.sizes import most, same
-from clflow.ir.tensor import SIZES, Misfit, Shape, TensorType, ceil_div
-from clflow.stages.base import Stage, distinct_axes, moved, retyped
-from clflow.stages.region import window
-
-
-def _edge(index: Index, size: int) -> Index:
-    return ix.fixed(0) if same(size, 1) else ix.clamp(index, size)
-
-
-def _symmetric(index: Index, size: int) -> Index:
-    # In halves of an element, the mirror lies on a whole number.
-    mirror = 2 * size - 1
-    halves = mirror - ix.magnitude(ix.divide(index, 2 * size)[1] * 2 - mirror)
-    return ix.clamp(ix.divide(halves, 2, baked=True)[0], size)
+from clflow.ir.tensor import Shape, TensorType, ceil_div
+from clflow.stages.base import Stage, distinct_axes, retyped
+from clflow.stages.region import PadMode, extended
 
 
 class PadTo(Stage):
@@ -52,9 +39,7 @@ class PadTo(Stage):
     align: Annotated[Literal["top_left", "center"], Word] = Field(
         "top_left", description="Where the input goes. An odd element goes at the end."
     )
-    mode: Annotated[Literal["constant", "edge", "symmetric"], Word] = Field(
-        "constant", description="What the new elements hold, as in `numpy.pad`."
-    )
+    mode: PadMode = Field("constant", description="What the new elements hold, as in `numpy.pad`.")
     fill: Fill = Field(0, description="The constant: a number, or one per channel.")
 
     @model_validator(mode="after")
@@ -74,10 +59,16 @@ class PadTo(Stage):
         fields: dict[str, Any] = dict(self) | {"size": largest, "match": None, "longer": "keep"}
         return self.model_construct(**fields)
 
+    def _square(self, x: Node) -> Shape:
+        """Sizes that look equal, which for pixels that are not square are not the same numbers."""
+        units = [x.origin.pixel[axis == x.type.find("W")] for axis in distinct_axes(x.type, self.axes)]
+        side = most(*(size * unit for size, unit in zip(self.extents(x.type), units)))
+        return tuple((side + unit // 2) // unit for unit in units)
+
     def build(self, *tensors: Node) -> Node:
         x = tensors[0]
         own = self.extents(x.type)
-        wanted = (most(*own),) * len(own) if self.match == "square" else self.size or own
+        wanted = self._square(x) if self.match == "square" else self.size or own
         if self.size and self.longer == "refuse" and any(size > room for size, room in zip(own, wanted)):
             raise MismatchError(f"{x.type} is larger than the size {list(wanted)} that it is to be padded to")
         spans = {}
@@ -87,13 +78,4 @@ class PadTo(Stage):
                 spans[axis] = (-((padded - size) // 2) if self.align == "center" else 0, padded)
         if not spans:
             return retyped(x, x.type.resized({}))
-        if self.mode == "constant":
-            return window(x, spans, self.fill)
-        if any(x.type.shape[axis] == 0 for axis in spans):
-            raise Misfit(f"mode {self.mode} cannot extend an empty axis of {x.type}", SIZES)
-        inside, filled = _edge if self.mode == "edge" else _symmetric, window(x, spans)
-
-        def source_index(index: Indices) -> Indices:
-            return ix.replaced(index, {a: inside(index[a] + start, x.type.shape[a]) for a, (start, _) in spans.items()})
-
-        return moved(x, filled.type, source_index, filled.origin)
+        return extended(x, spans, self.mode, self.fill)

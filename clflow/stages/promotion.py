@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,11 @@ from clflow.stages.expression import CASTS, Term
 _BOOL, _INT64, _FLOAT32, _FLOAT64 = map(np.dtype, ("bool", "int64", "float32", "float64"))
 
 
+def _require_fit(number: int | float, dtype: DType) -> None:
+    if not np.iinfo(dtype).min <= number <= np.iinfo(dtype).max:
+        raise Misfit(f"{number} is not a value of {dtype}; cast the other side to a wider dtype", DTYPE)
+
+
 class Value(NamedTuple):
     """A `plain` number is one of Python's, which takes on the dtype of what it meets. One in the text has no bits."""
 
@@ -25,12 +31,16 @@ class Value(NamedTuple):
     bits: Expr | None
     plain: bool = False
     number: int | float = 0
+    # For a plain whole number that a run supplies: takes note of each dtype that has to hold it.
+    must_fit: Callable[[DType], None] | None = None
 
     def as_dtype(self, dtype: DType) -> Expr:
         if self.bits is not None:
+            if self.must_fit and dtype.kind in "iu" and dtype != _INT64:
+                self.must_fit(dtype)
             return elementwise.astype(self.bits, self.dtype, dtype)
-        if dtype.kind in "iu" and not np.iinfo(dtype).min <= self.number <= np.iinfo(dtype).max:
-            raise Misfit(f"{self.number} is not a value of {dtype}; cast the other side to a wider dtype", DTYPE)
+        if dtype.kind in "iu":
+            _require_fit(self.number, dtype)
         with np.errstate(all="ignore"):
             return values.parameter(np.array(float(self.number) if numbers.is_float(dtype) else self.number, dtype))
 
@@ -154,12 +164,33 @@ def _apply(function: str, operands: Sequence[Value]) -> Value:
     return result._replace(plain=all(each.plain for each in operands))
 
 
-def evaluate(term: Term, tensors: Mapping[Any, Value]) -> Value:
-    """Raises Misfit, with the column at fault."""
+def evaluate(term: Term, tensors: Mapping[Any, Value], must_fit: Callable[[Term, DType], None] | None = None) -> Value:
+    """Raises Misfit, with the column at fault. `must_fit` is told of the terms that only a run can check."""
     if not term.operands:
-        return tensors[term.value] if isinstance(term.value, str) else _constant(term.value)
-    operands = [evaluate(operand, tensors) for operand in term.operands]
+        value = tensors[term.value] if isinstance(term.value, str) else _constant(term.value)
+    else:
+        operands = [evaluate(operand, tensors, must_fit) for operand in term.operands]
+        try:
+            value = _apply(str(term.value), operands)
+        except Misfit as error:
+            raise Misfit(f"column {term.column}: {error}", error.rests_on) from None
+    if must_fit and value.plain and value.dtype == _INT64:
+        return value._replace(must_fit=partial(must_fit, term))
+    return value
+
+
+def _plain_value(term: Term, given: Mapping[Any, int | float]) -> Any:
+    """What a term of plain numbers comes to."""
+    if not term.operands:
+        return given.get(term.value, term.value)
+    return getattr(np, str(term.value))(*(_plain_value(operand, given) for operand in term.operands))
+
+
+def check_fit(term: Term, dtype: DType, names: Sequence[str], *given: int | float) -> None:
+    """Raises Misfit, as numpy would raise OverflowError, unless `dtype` holds the term for these plain numbers."""
     try:
-        return _apply(str(term.value), operands)
+        with np.errstate(all="ignore"):
+            _require_fit(int(_plain_value(term, dict(zip(names, given)))), dtype)
     except Misfit as error:
-        raise Misfit(f"column {term.column}: {error}", error.rests_on) from None
+        stated = ", ".join(f"{name} is {number}" for name, number in zip(names, given))
+        raise Misfit(f"column {term.column}: where {stated}, {error}", DTYPE) from None

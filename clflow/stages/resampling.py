@@ -18,7 +18,7 @@ from clflow.ir.axis_taps import AxisTaps, MadeTable, Method
 from clflow.ir.expr import Expr
 from clflow.ir.index import Index, Indices
 from clflow.ir.node import Fork, Node, Reader
-from clflow.ir.origin import Entry, Ratio
+from clflow.ir.origin import Entry, Following, Origin, Ratio
 from clflow.ir.sizes import either, is_known, least, most, roughly, size_rule
 from clflow.ir.symbols import bounds
 from clflow.ir.tables import Constants, Table
@@ -76,6 +76,15 @@ def picture_size(type: TensorType, filter: str) -> tuple[int, int]:
         raise Misfit(f"filter {filter} works on uint8, uint16, float16 and float32, not {type.dtype}", DTYPE)
     if not (0 < height <= limits.IMAGE_SIDE and 0 < width <= limits.IMAGE_SIDE):
         raise MismatchError(f"cannot resize {height}x{width}: sides must be from 1 to {limits.IMAGE_SIDE:,}")
+    return height, width
+
+
+def display_size(x: Node, filter: str) -> tuple[int, int]:
+    """The picture's size in square pixels. As in a browser, one side grows and the other stays as it is."""
+    unit = min(x.origin.pixel)
+    height, width = (
+        (side * own + unit // 2) // unit for side, own in zip(picture_size(x.type, filter), x.origin.pixel)
+    )
     return height, width
 
 
@@ -294,6 +303,18 @@ def _source_place(size: int, count: int, antialias: bool, corners: bool) -> tupl
     return Ratio(spanned, steps), 0 if antialias else Ratio(steps - spanned, 2 * steps)
 
 
+def resized_origin(
+    x: Node, height: int, width: int, filter: str, convention: str, antialias: bool = True, align_corners: bool = False
+) -> Origin:
+    def replay(mask: Node, how: Following) -> Node:
+        library = how.convention or convention
+        return resize(mask, height, width, filter if filter in _NEAREST and library == "torch" else "nearest", library)
+
+    sides = {x.type.axis("H"): height, x.type.axis("W"): width}
+    maps = {axis: _source_place(x.type.shape[axis], side, antialias, align_corners) for axis, side in sides.items()}
+    return shifted_origin(x, maps).resampled().repeated_by(x.type, replay)
+
+
 def resize(
     x: Node,
     height: int,
@@ -317,6 +338,5 @@ def resize(
         y = alpha.divided(_pillow(alpha.multiplied(x, change), height, width, filter, convention), change)
     else:
         y = _pillow(x, height, width, filter, convention)
-    sides = {x.type.axis("H"): (old_height, height), x.type.axis("W"): (old_width, width)}
-    y.origin = shifted_origin(x, {axis: _source_place(*sides[axis], antialias, align_corners) for axis in sides})
+    y.origin = resized_origin(x, height, width, filter, convention, antialias, align_corners)
     return y

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import math
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
+import numpy as np
 from pydantic import Field, model_validator
 
 from clflow import limits
 from clflow.errors import MismatchError
 from clflow.fields import Fill, Name, Positive, Side, Word
 from clflow.ir.node import Node
-from clflow.ir.sizes import most, size_rule
-from clflow.ir.tensor import Misfit, TensorType, ceil_div
+from clflow.ir.sizes import as_one, column_rule, either, least, most
+from clflow.ir.tensor import Misfit, ceil_div
 from clflow.stages import size_rules
 from clflow.stages.base import Stage
+from clflow.stages.grey import grey
 from clflow.stages.region import Stretch, take, window
-from clflow.stages.resampling import Convention, Filter, check_method, picture_size, resize
+from clflow.stages.resampling import Convention, Filter, check_method, display_size, picture_size, resize
 
 _FILTER = (
     "How source pixels are mixed. `lanczos` is Pillow's and torch's, `hamming` Pillow's, and `nearest_exact` torch's. "
@@ -37,16 +38,39 @@ _RuleName = Literal[
 ]  # fmt: skip
 
 
-@size_rule(1, limits.IMAGE_SIDE)
-def _letterboxed(height: int, width: int, room_down: int, room_across: int, upscale: bool) -> tuple[int, int]:
-    ratio = min(room_down / height, room_across / width, math.inf if upscale else 1.0)
-    return round(height * ratio) or 1, round(width * ratio) or 1
+def _smaller(a: Any, b: Any) -> Any:
+    return a * (a <= b) + b * (a > b)
 
 
-def _size_of(name: str, like: TensorType) -> tuple[int, int]:
-    if like.find("H") is None or like.find("W") is None:
-        raise Misfit(f"like: {name!r} is {like}, with no axes H and W; declare a format or a layout on the input")
-    return picture_size(like, "nearest")
+def _whole_side(side: Any) -> Any:
+    whole = round(side) if type(side) is float else np.rint(side).astype(np.int64)
+    return whole + (whole == 0)
+
+
+@column_rule(1, limits.IMAGE_SIDE, takes_ints=True)
+def _letterboxed(height: Any, width: Any, room_down: Any, room_across: Any, upscale: bool) -> tuple[Any, Any]:
+    """In floats, as Ultralytics does it: their errors settle the ties."""
+    ratio = _smaller(room_down / height, room_across / width)
+    ratio = ratio if upscale else _smaller(ratio, 1.0)
+    return _whole_side(height * ratio), _whole_side(width * ratio)
+
+
+def _resized_like(x: Node, name: str, like: Node, filter: str, convention: str, *options: bool) -> Node:
+    result = resize(x, *size_of_like(name, like), filter, convention, *options)
+    result.origin = result.origin.aligned_with(like.origin)
+    return result
+
+
+def size_of_like(name: str, like: Node) -> tuple[int, int]:
+    if like.type.find("H") is None or like.type.find("W") is None:
+        raise Misfit(f"like: {name!r} is {like.type}, with no axes H and W; declare a format or a layout on the input")
+    return picture_size(like.type, "nearest")
+
+
+def _scaled(side: int, new: int, old: int) -> int:
+    """`side * new / old`, rounded as Python's `round` does it, and at least 1."""
+    whole, rest = divmod(side * new, old)
+    return as_one(most(whole + either(2 * rest - old + whole % 2, 1, 0), 1))
 
 
 class Resize(Stage):
@@ -56,8 +80,8 @@ class Resize(Stage):
     """
 
     op: Literal["resize"] = "resize"
-    height: Side | None = Field(None, description="The result's height.")
-    width: Side | None = Field(None, description="The result's width.")
+    height: Side | None = Field(None, description="The result's height. With no `width`, the aspect ratio is kept.")
+    width: Side | None = Field(None, description="The result's width. With no `height`, the aspect ratio is kept.")
     fit: bool = Field(
         False, description="Keep the aspect ratio, and fit within `height` and `width`; sizes are truncated."
     )
@@ -90,13 +114,14 @@ class Resize(Stage):
                 raise ValueError(f"{name} does not go with like, which settles the size")
             return self
         if self.size_rule in size_rules.BY_SHORTER_SIDE:
-            if given & {"height", "width", "shorter_side"} not in ({"height", "width"}, {"shorter_side"}):
-                raise ValueError("give either height and width, or shorter_side, or like")
+            sides = given & {"height", "width"}
+            if bool(sides) == ("shorter_side" in given):
+                raise ValueError("give either height and width, or one of them, or shorter_side, or like")
             if self.max_side is not None and self.shorter_side is None:
                 raise ValueError("max_side goes with shorter_side")
-            if self.fit and self.shorter_side is not None:
+            if self.fit and len(sides) < 2:
                 raise ValueError("fit goes with height and width")
-            given -= {"fit"}
+            given = given - {"fit"} | ({"height", "width"} if sides else set())
         for name in sorted(given - {*rule.needed, *rule.optional}):
             raise ValueError(f"{name} does not go with size_rule {self.size_rule}")
         if missing := [name for name in rule.needed if name not in given]:
@@ -114,20 +139,25 @@ class Resize(Stage):
     def measured(self) -> tuple[int, ...]:
         return () if self.like is None else (1,)
 
-    def _size(self, type: TensorType) -> tuple[int, int]:
+    def _size(self, x: Node) -> tuple[int, int]:
         given = dict(self)
-        height, width = picture_size(type, self.filter)
-        if self.frames and type.find("T") is not None:
-            given["frames"] = ceil_div(most(type.size("T"), 1), self.frames) * self.frames
+        height, width = display_size(x, self.filter)
+        if self.frames and x.type.find("T") is not None:
+            given["frames"] = ceil_div(most(x.type.size("T"), 1), self.frames) * self.frames
+        if self.height and not self.width:
+            given["width"] = _scaled(width, self.height, height)
+        elif self.width and not self.height:
+            given["height"] = _scaled(height, self.width, width)
         size = self._rule().size(height, width, given)
         if not all(size):
             raise MismatchError(f"{height}x{width} is too thin or too small for size_rule {self.size_rule}")
         return size
 
     def build(self, *tensors: Node) -> Node:
-        height, width = self._size(tensors[0].type) if self.like is None else _size_of(self.like, tensors[1].type)
-        options = self.antialias, self.align_corners, self.premultiply
-        return resize(tensors[0], height, width, self.filter, self.convention, *options)
+        x, options = tensors[0], (self.antialias, self.align_corners, self.premultiply)
+        if self.like is not None:
+            return _resized_like(x, self.like, tensors[1], self.filter, self.convention, *options)
+        return resize(x, *self._size(x), self.filter, self.convention, *options)
 
 
 class Letterbox(Stage):
@@ -136,7 +166,11 @@ class Letterbox(Stage):
     op: Literal["letterbox"] = "letterbox"
     height: Side = Field(description="The result's height.")
     width: Side = Field(description="The result's width.")
-    fill: Fill = Field(114, description="The padding: a number, or one per channel.")
+    fill: Fill | None = Field(
+        None,
+        description="The padding: a number, or one per channel. By default a grey of 114, which goes through any "
+        "`normalize` or other arithmetic before this stage. 16-bit data has no default.",
+    )
     align: _Align = Field("center", description="Where the picture goes.")
     stride: Side | None = Field(None, description="Take the padding modulo this, for the smallest such result.")
     upscale: bool = Field(True, description="Whether a small picture is enlarged.")
@@ -150,27 +184,37 @@ class Letterbox(Stage):
         check_method(self.filter, self.convention, self.antialias, self.align_corners)
         return self
 
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        """In older pickles, a fill that was not given is a plain 114."""
+        if "fill" not in state["__pydantic_fields_set__"]:
+            state = state | {"__dict__": state["__dict__"] | {"fill": None}}
+        super().__setstate__(state)
+
     def build(self, *tensors: Node) -> Node:
         x = tensors[0]
-        height, width = _letterboxed(*picture_size(x.type, self.filter), self.height, self.width, self.upscale)
+        height, width = _letterboxed(*display_size(x, self.filter), self.height, self.width, self.upscale)
         spans = {}
         for letter, size, room in (("H", height, self.height), ("W", width, self.width)):
             padding = (room - size) % self.stride if self.stride else room - size
             spans[x.type.axis(letter)] = (-(padding // 2) if self.align == "center" else 0, size + padding)
         resized = resize(x, height, width, self.filter, self.convention, self.antialias, self.align_corners)
-        return window(resized, spans, self.fill, always_test=True)
+        return window(resized, spans, grey(x) if self.fill is None else self.fill, always_test=True)
 
 
 class Unletterbox(Stage):
     """The inverse of `letterbox`, for a mask, logits or depths: cut the padding off, and scale the rest to `like`.
 
     The map may have any scale, such as a quarter of the model's input; the padding is cut at the nearest of its own
-    pixels. The picture must have been scaled to fit, so this does not undo a `letterbox` that left a small one alone.
+    pixels. With no `upscale`, the padding depends on that scale, so a map of another size than the letterbox needs
+    `height` and `width`.
     """
 
     op: Literal["unletterbox"] = "unletterbox"
     like: Name = Field(description=_LIKE)
     align: _Align = Field("center", description="Where the picture was put.")
+    upscale: bool = Field(True, description="Whether a small picture was enlarged.")
+    height: Side | None = Field(None, description="The letterbox's height; by default, the map's.")
+    width: Side | None = Field(None, description="The letterbox's width; by default, the map's.")
     filter: Filter = Field("linear", description=_FILTER)
     convention: Convention = Field("opencv", description=_CONVENTION)
     antialias: bool = Field(True, description=_ANTIALIAS)
@@ -178,6 +222,8 @@ class Unletterbox(Stage):
     @model_validator(mode="after")
     def _check_fields(self) -> Self:
         check_method(self.filter, self.convention, self.antialias)
+        if (self.height is None) != (self.width is None):
+            raise ValueError("give both height and width, or neither")
         return self
 
     def operands(self) -> tuple[str | None, ...]:
@@ -187,10 +233,13 @@ class Unletterbox(Stage):
         return (1,)
 
     def build(self, *tensors: Node) -> Node:
-        x, size = tensors[0], _size_of(self.like, tensors[1].type)
+        x, like = tensors
+        size_of_like(self.like, like)
         rooms = picture_size(x.type, self.filter)
-        kept = {
-            x.type.axis(letter): Stretch((room - side) // 2 if self.align == "center" else 0, side)
-            for letter, room, side in zip("HW", rooms, _letterboxed(*size, *rooms, True))
-        }
-        return resize(take(x, kept), *size, self.filter, self.convention, self.antialias)
+        box = self.height or rooms[0], self.width or rooms[1]
+        sides = _letterboxed(*display_size(like, "nearest"), *box, self.upscale)
+        kept = {}
+        for letter, room, side, whole in zip("HW", rooms, sides, box):
+            length = least(_scaled(side, room, whole), room) if self.height else side
+            kept[x.type.axis(letter)] = Stretch((room - length) // 2 if self.align == "center" else 0, length)
+        return _resized_like(take(x, kept), self.like, like, self.filter, self.convention, self.antialias)

@@ -20,7 +20,7 @@ from clflow.stages.base import Stage, guarded, lost, moved
 from clflow.stages.canvases import arranged
 from clflow.stages.layout import to_layout
 from clflow.stages.region import window
-from clflow.stages.resampling import Convention, Filter, check_method, picture_size, resize
+from clflow.stages.resampling import Convention, Filter, check_method, display_size, resize
 from clflow.stages.size_rules import by_shorter_side
 
 _CUT = lost("it was cut into tiles")
@@ -84,7 +84,7 @@ class FitCanvas(Stage):
 
     def build(self, *tensors: Node) -> Node:
         x = to_layout(tensors[0], "NHWC")
-        down, across, height, width = arranged(*picture_size(x.type, self.filter), self.rule, self.tile, self.canvases)
+        down, across, height, width = arranged(*display_size(x, self.filter), self.rule, self.tile, self.canvases)
         if not self._is_ragged():
             # Written so, later stages can see that the tiles fit.
             down, across = down // self.tile[0] * self.tile[0], across // self.tile[1] * self.tile[1]

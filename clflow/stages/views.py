@@ -21,7 +21,7 @@ from clflow.ir.tensor import ceil_div
 from clflow.stages.base import Stage, lost, moved
 from clflow.stages.layout import to_layout
 from clflow.stages.region import Stretch, take, window
-from clflow.stages.resampling import Convention, Filter, check_method, picture_size, resize
+from clflow.stages.resampling import Convention, Filter, check_method, display_size, picture_size, resize
 from clflow.stages.resize import Resize
 
 _CUT = lost("it holds several views of the picture")
@@ -35,7 +35,7 @@ def _repeated(x: Node, count: int, size: tuple[int, int], step: tuple[int, int] 
         return item, view * step[0] + y, view * step[1] + across, channel
 
     type = replace(x.type, shape=(x.type.shape[0], count, *size, x.type.shape[3]), layout="NTHWC")
-    return moved(x, type, source_index, _CUT)
+    return moved(x, type, source_index, replace(_CUT, aspect=x.origin.aspect))
 
 
 def _one(x: Node) -> Node:
@@ -95,7 +95,9 @@ class PanAndScan(Stage):
 
     def build(self, *tensors: Node) -> Node:
         x = to_layout(tensors[0], "NHWC")
-        down, across = picture_size(x.type, self.filter)
+        down, across = display_size(x, self.filter)
+        if x.origin.aspect != 1:
+            x = resize(x, down, across, self.filter, self.convention)
         count, height, width, *step = _scan(down, across, self.min_crop, self.max_crops, self.min_ratio)
         views = [_one(x)]
         if count > 1:

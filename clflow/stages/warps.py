@@ -15,12 +15,13 @@ from clflow.ir import numbers, values
 from clflow.ir.expr import Expr
 from clflow.ir.index import Index, Indices
 from clflow.ir.node import Node, Reader
+from clflow.ir.origin import Following
 from clflow.ir.real import Real
 from clflow.ir.tensor import TensorType
 from clflow.ir.types import Type
 from clflow.ir.warp_matrices import WarpMatrices, inverted
 from clflow.stages import warp_coordinates
-from clflow.stages.base import Stage, lost
+from clflow.stages.base import Stage
 from clflow.stages.layout import to_layout
 from clflow.stages.point_sampling import Arithmetic, Sampler
 from clflow.stages.region import filler
@@ -100,6 +101,10 @@ def _sampled(
     return Node(type, (x, *others), value, reads=4 if linear else 1, resamples=True, filters=linear)
 
 
+def _replay(stage: Warp | Remap, tensors: Sequence[Node]) -> Callable[[Node, Following], Node]:
+    return lambda mask, how: stage.model_copy(update={"filter": "nearest", "fill": how.fill}).build(mask, *tensors[1:])
+
+
 def _prepared(given: Node, count: int, matrices: WarpMatrices) -> Node:
     """The entries that lead from output to source, in a row for each matrix."""
     dtype = np.dtype(matrices.dtype)
@@ -176,7 +181,7 @@ class Warp(Stage):
             return warp_coordinates.by_opencv(matrix, row, column, size[1])
 
         result = _sampled(self, x, count, size, locate, *tables)
-        result.origin = origin
+        result.origin = origin.resampled().repeated_by(x.type, _replay(self, tensors))
         return result
 
 
@@ -225,5 +230,5 @@ class Remap(Stage):
 
         count = type.shape[0] if type.rank == 4 else None
         result = _sampled(self, x, count, (type.shape[-3], type.shape[-2]), locate, places)
-        result.origin = lost("it was remapped")
+        result.origin = x.origin.unmapped("it was remapped").resampled().repeated_by(x.type, _replay(self, tensors))
         return result

@@ -10,7 +10,7 @@ from clflow.fields import Fill, Pair, Word
 from clflow.ir import index as ix
 from clflow.ir.index import Indices
 from clflow.ir.node import Node
-from clflow.ir.origin import Grid, Stops
+from clflow.ir.origin import Following, Grid, Stops
 from clflow.ir.sizes import least, most
 from clflow.ir.tensor import ceil_div
 from clflow.stages.base import Stage, moved
@@ -43,11 +43,14 @@ class Windows(Stage):
             count = least(ceil_div(most(side - size, 0), step) + 1, ceil_div(side, step))
         return Stops(count, step, most(count - 1, 0) * step)
 
+    def _replay(self, mask: Node, how: Following) -> Node:
+        return self.model_copy(update={"fill": how.fill}).build(mask)
+
     def build(self, *tensors: Node) -> Node:
         x = to_layout(tensors[0], "NHWC")
         items, *sides, _ = x.type.shape
         down, across = stops = list(map(self._stops, sides, self.size, self.step or self.size))
-        origin = x.origin.per_window(Grid(items, down, across))
+        origin = x.origin.per_window(Grid(items, down, across)).repeated_by(x.type, self._replay)
         if self.edge != "drop":
             x = window(x, {1: (0, down.last + self.size[0]), 2: (0, across.last + self.size[1])}, self.fill)
 

@@ -33,7 +33,7 @@ EXPECTED = Pipeline(
     description="café // not a comment, ] /* nor this */ # nor this",
     inputs={"x": clflow.Input(format="rgb", dtype="uint8", shape=("h", 640, 3))},
     stages=[
-        s.Letterbox(height=64, width=640),
+        s.Letterbox(height=64, width=640, fill=114),
         s.ToLayout(layout="NCHW"),
         s.Flip(axes=["W"]),
         s.Cast(dtype="float16", name="y"),
