@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import functools
 import os
-import re
 import uuid
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-import numpy as np
 from pydantic import (
     BeforeValidator,
     Field,
@@ -27,7 +25,7 @@ from clflow.fields import Frozen, Model, Name, Names, customisation, parts, word
 from clflow.inputs import Input
 from clflow.ir.signature import Signature
 from clflow.ir.tensor import Shape
-from clflow.pipeline import error_messages, inference, json_reader, json_writer
+from clflow.pipeline import error_messages, inference, json_reader, json_writer, upgrades
 from clflow.pipeline.graph import Graph, Wiring, build_graph, stage_label, wire
 from clflow.pipeline.inference import OutputType
 from clflow.pipeline.inference import declared_shape as declared_shape
@@ -39,25 +37,13 @@ from clflow.util.spelling import suggestion
 
 T = TypeVar("T")
 
-VERSION = 1
 # How many stages `load` and `check` may try, which bounds their time.
 _LOAD_BUDGET = 1000
 _CHECK_BUDGET = 10 * limits.STAGES
 _RESAMPLING = (s.Resize, s.Letterbox, s.Unletterbox, s.CropResize, s.FitCanvas, s.GaussianResize, s.Warp, s.Remap)
 _OPS_RUN_TOGETHER = {op.replace("_", ""): op for op in error_messages.OPS}
 
-
-def _read_version(given: Any) -> int:
-    if isinstance(given, str) and (found := re.fullmatch(r"\s*v?([0-9]{1,9}(\.[0-9]{1,9})?)(\.0)?\s*", given)):
-        given = float(found[1])
-    if isinstance(given, bool) or not isinstance(given, int | float | np.integer) or not given >= VERSION:
-        raise ValueError(f"expected {VERSION}, not {error_messages.shown(given)}")
-    if given > VERSION:
-        raise ValueError(
-            f"the pipeline is in a newer format ({error_messages.shown(given).removesuffix('.0')}) than this clflow "
-            f"reads ({VERSION}); upgrade clflow"
-        )
-    return VERSION
+upgrades.forward_stage_modules()
 
 
 def _read_stage(given: Any, handler: ValidatorFunctionWrapHandler, info: ValidationInfo) -> Any:
@@ -86,8 +72,8 @@ class Pipeline(Model):
     schema_: str | None = Field(
         None, alias="$schema", max_length=limits.TEXT_LENGTH, description="For editors; clflow does not read it."
     )
-    version: Annotated[Literal[1], BeforeValidator(_read_version)] = Field(
-        1, description="The version of the file format."
+    version: Annotated[Literal[1, 2], BeforeValidator(upgrades.read_version)] = Field(
+        2, description="The version of the file format. An older pipeline is upgraded as it is read."
     )
     name: str | None = Field(None, max_length=limits.NAME_LENGTH, description="A name for people.")
     description: str | None = Field(None, max_length=limits.TEXT_LENGTH, description="What the pipeline is for.")
@@ -118,8 +104,17 @@ class Pipeline(Model):
 
     @model_validator(mode="after")
     def _check_wiring(self) -> Self:
+        self._upgrade()
         wiring(self)
         return self
+
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        super().__setstate__(state)
+        self._upgrade()
+
+    def _upgrade(self) -> None:
+        if self.version != upgrades.VERSION:
+            vars(self).update(stages=upgrades.upgraded(self.stages, self.version), version=upgrades.VERSION)
 
     @classmethod
     def load(cls, source: str | os.PathLike[str] | Mapping[str, Any], *, allow_kernels: bool = False) -> Pipeline:

@@ -19,7 +19,7 @@ import numpy as np
 from clflow import limits
 from clflow import stages as s
 from clflow.errors import InputError, MismatchError
-from clflow.inputs import PICTURE_CHANNELS, Input, array_type, image_type, resolve
+from clflow.inputs import CHANNELS, Input, array_type, image_type, resolve
 from clflow.ir.frame_formats import BAYER_FORMATS, YUV_FORMATS, array_shape
 from clflow.ir.node import Node
 from clflow.ir.signature import Signature
@@ -74,7 +74,7 @@ def _shapes(spec: Input) -> list[tuple[Shape, list[int]]]:
     for rank in ranks if spec.shape is None else [len(spec.shape)]:
         implied = ("NHWC" if rank == 4 else "HWC") if spec.format else PACKINGS[spec.image].layout if spec.image else ""
         letters = (layout or implied).ljust(rank, SIZES)
-        settled = {"C": PICTURE_CHANNELS[spec.format]} if spec.format else {}
+        settled = {"C": CHANNELS[spec.format]} if spec.format else {}
         if block:
             settled = {SIZES: block} | ({"C": ceil_div(spec.channels, block)} if spec.channels else {})
         declared = [
@@ -120,7 +120,7 @@ def _input_guesses(name: str, spec: Input) -> list[_Guess]:
 
 def _sets_sides(stage: s.Stage) -> bool:
     if isinstance(stage, s.Resize):
-        return stage.height is not None and not stage.fit and stage.size_rule in BY_SHORTER_SIDE
+        return bool(stage.height and stage.width) and not stage.fit and stage.size_rule in BY_SHORTER_SIDE
     return isinstance(stage, s.CenterCrop) or (isinstance(stage, s.Letterbox) and not stage.stride)
 
 
@@ -193,7 +193,7 @@ class _Checker:
                 continue
             self.tables += table_entries(stage, operands[0].node, node)
             made_up = _made_up_after(stage, operands, node.type)
-            found[node.type, made_up] = _Guess(Node(node.type), made_up)
+            found[node.type, made_up] = _Guess(Node(node.type, origin=node.origin), made_up)
         if not found:
             raise MismatchError(_most_telling(causes) if len(choices) == 1 else causes[0])
         return list(found.values())

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from clflow import limits
-from clflow.ir.sizes import size_rule
+from clflow.ir.sizes import column_rule, size_rule
 from clflow.ir.tensor import ceil_div
 
 Sides = tuple[int, int]
@@ -22,29 +22,56 @@ _IDEFICS_LONGEST = 4096
 
 _rule = size_rule(0, limits.EXTENT)
 _sure_rule = size_rule(1, limits.EXTENT)
+# These take a whole list's sizes at once, as numpy columns, so they choose by arithmetic and never branch on a size.
+_list_rule = column_rule(1, limits.EXTENT, takes_ints=True)
 
 
 def _given(height: int, width: int, new_height: int, new_width: int) -> Sides:
     return new_height, new_width
 
 
-@_sure_rule
+def _pick(flag: bool, yes: int, no: int) -> int:
+    return no + (yes - no) * flag
+
+
+def _in_proportion(side: int, new: int, old: int) -> int:
+    """`side` scaled by `new` / `old`, truncated, and at least 1."""
+    scaled = side * new // old
+    return scaled + (scaled == 0)
+
+
+@_list_rule
+def _by_height(height: int, width: int, new_height: int) -> int:
+    return _in_proportion(width, new_height, height)
+
+
+@_list_rule
 def _fitted(height: int, width: int, most_height: int, most_width: int) -> Sides:
+    tall = height * most_width > width * most_height
+    new, old = _pick(tall, most_height, most_width), _pick(tall, height, width)
+    return _in_proportion(height, new, old), _in_proportion(width, new, old)
+
+
+@_sure_rule
+def _detr_fitted(height: int, width: int, most_height: int, most_width: int) -> Sides:
+    """The ratio is rounded to a float first, so a side that should be whole may lose a pixel."""
     ratio = min(most_height / height, most_width / width)
     return int(height * ratio) or 1, int(width * ratio) or 1
 
 
 def _like(height: int, width: int, short: int, long: int) -> Sides:
     """Two sides, the way round that the picture's are."""
-    return (long, short) if width < height else (short, long)
+    swap = (long - short) * (width < height)
+    return short + swap, long - swap
 
 
-@_sure_rule
+@_list_rule
 def by_shorter_side(height: int, width: int, side: int, cap: int | None) -> Sides:
-    short, long = side, int(side * max(height, width) / min(height, width))
-    if cap is not None and long > cap:
-        short, long = int(cap * side / long), cap
-    return _like(height, width, short or 1, long or 1)
+    shorter = _pick(width < height, width, height)
+    short, long = side, side * (height + width - shorter) // shorter
+    if cap is not None:
+        short, long = _pick(long > cap, _in_proportion(side, cap, long), side), _pick(long > cap, cap, long)
+    return _like(height, width, short, long)
 
 
 def _capped(height: int, width: int, side: int, cap: int | None, keeps: bool) -> Sides:
@@ -320,9 +347,12 @@ class Rule(NamedTuple):
         return (sides[0] * unit, sides[1] * unit) if self.units else sides
 
 
-GIVEN, FITTED = Rule(_given, "height width", "up"), Rule(_fitted, "height width", "up")
-# These two give way to a height and a width.
-BY_SHORTER_SIDE = ("torchvision", "detr")
+GIVEN, FITTED = Rule(_given, "height width", "up"), Rule(_detr_fitted, "height width", "up")
+_BY_HEIGHT = Rule(lambda height, width, side: (side, _by_height(height, width, side)), "height", "up")
+_BY_WIDTH = Rule(lambda height, width, side: (_by_height(width, height, side), side), "width", "up")
+_FITTED = {"torchvision": Rule(_fitted, "height width", "up"), "detr": FITTED}
+# These two give way to a height, a width or both.
+BY_SHORTER_SIDE = tuple(_FITTED)
 _BUDGET, _PATCHES = "min_pixels max_pixels multiple", "patch max_patches"
 RULES = {
     "torchvision": Rule(by_shorter_side, "shorter_side max_side?", "up"),
@@ -354,3 +384,13 @@ RULES = {
     "paddledet": Rule(_paddledet, "multiple longer_side? min_side? max_side?", "counts"),
 }
 FIELDS = sorted({name for rule in RULES.values() for name in rule.names})
+
+
+def rule_for(given: Mapping[str, Any]) -> Rule:
+    """The rule that the fields of a `resize` stage ask for."""
+    name = given["size_rule"]
+    if name not in BY_SHORTER_SIDE or given["shorter_side"]:
+        return RULES[name]
+    if given["fit"]:
+        return _FITTED[name]
+    return _BY_WIDTH if not given["height"] else _BY_HEIGHT if not given["width"] else GIVEN

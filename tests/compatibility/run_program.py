@@ -1,6 +1,6 @@
 """Runs frozen programs in the current folder: python run_program.py FILE...
 
-NAME.py.txt is Python that may await. NAME.sh.txt has one clflow command a line. They share a process, since starting
+NAME.py.txt is Python that may await. NAME.sh.txt has one command a line. They share a process, since starting
 one costs more than most of them do.
 """
 
@@ -21,7 +21,10 @@ def run_command(line):
         if target:
             stack.enter_context(contextlib.redirect_stdout(stack.enter_context(open(target, "w", encoding="utf-8"))))
         try:
-            runpy.run_module("clflow", run_name="__main__")
+            if sys.argv[:2] == ["python", "-c"]:
+                exec(sys.argv[2], {})
+            else:
+                runpy.run_module("clflow", run_name="__main__")
         except SystemExit as stopped:
             assert not stopped.code, f"{line} ended with {stopped.code}"
 

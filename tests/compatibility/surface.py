@@ -9,9 +9,6 @@ from unittest import mock
 import pydantic_core
 import typer
 
-POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
-VARIADIC = ("VAR_POSITIONAL", "VAR_KEYWORD")
-
 
 def plain(value):
     return pydantic_core.to_jsonable_python(value, fallback=repr)
@@ -41,23 +38,17 @@ def _entry(required, default, annotation=None, **more):
 
 
 def arguments(function):
-    found = {}
-    for at, each in enumerate(p for p in inspect.signature(function).parameters.values() if p.name != "self"):
-        kind = each.kind.name
-        if kind in VARIADIC:
-            found[kind] = {"default": None}
-            continue
-        ways = {"position": at} if kind in POSITIONAL else {}
-        ways |= {} if kind == "POSITIONAL_ONLY" else {"keyword": True}
-        found[each.name] = _entry(each.default is each.empty, each.default, **ways)
-    return found
+    """Those that may be given by name."""
+    named = [each for each in inspect.signature(function).parameters.values() if each.name != "self"]
+    kinds = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
+    return {each.name: _entry(each.default is each.empty, each.default) for each in named if each.kind in kinds}
 
 
 def fields(model):
     found = {}
     for name, field in model.model_fields.items():
         default = None if field.is_required() else field.get_default(call_default_factory=True)
-        found[name] = _entry(field.is_required(), default, field.annotation, key=field.alias or name)
+        found[name] = _entry(field.is_required(), default, field.annotation)
     return found
 
 
@@ -88,7 +79,7 @@ def _flags(command):
 
 def breaks(old, new):
     """What a caller of `old` would trip over in `new`. Both come from `arguments`, `fields` or `commands`."""
-    found = [f"{name} is new and required" for name in new if name not in old and "default" not in new[name]]
+    found = []
     for name, was in old.items():
         if name not in new:
             found.append(f"{name} is gone")

@@ -1,4 +1,4 @@
-"""The manual and the examples of 48ebd2a still run. The manual's blocks carry their own assertions."""
+"""The manuals and the examples of earlier releases still run. A manual's blocks carry their own assertions."""
 
 import json
 import os
@@ -12,21 +12,22 @@ import pytest
 from PIL import Image
 
 import clflow
+from tests.support.common import PHOTO
+from tests.support.isolation import isolated
 
 HERE = Path(__file__).parent
-PROGRAMS = HERE / "48ebd2a" / "programs"
+OLDER, PROGRAMS = HERE / "48ebd2a" / "programs", HERE / "3181290" / "programs"
 RUNNER = HERE / "run_program.py"
-STAGE_EXAMPLES = json.loads((PROGRAMS / "stages.json").read_text(encoding="utf-8"))
+STAGE_EXAMPLES = json.loads((OLDER / "stages.json").read_text(encoding="utf-8"))
 
 
 @pytest.fixture
 def folder(tmp_path):
-    """Holds examples/, with a drawn picture in the photo's place."""
+    """Holds examples/, with the photo."""
     (examples := tmp_path / "examples").mkdir()
     for path in (PROGRAMS / "examples").iterdir():
         shutil.copy(path, examples / path.stem)
-    y, x = np.mgrid[:300, :451]
-    Image.fromarray(np.uint8(np.dstack([x // 2, y // 2, (x + y) // 3]))).save(examples / "cat.jpg")
+    shutil.copy(PHOTO, examples)
     return tmp_path
 
 
@@ -45,11 +46,14 @@ def python(folder, *words, within=()):
 
 
 def run(folder, *names, within=()):
-    return python(folder, RUNNER, *(PROGRAMS / f"{name}.txt" for name in names), within=within)
+    """Each release's program of each name. One that a release shares with the next is kept once."""
+    paths = [[release / f"{name}.txt" for release in (OLDER, PROGRAMS)] for name in names]
+    return python(folder, RUNNER, *(path for old, new in paths for path in [old] * old.exists() + [new]), within=within)
 
 
 def test_the_python_blocks(folder):
     pages = ["readme", "cameras", "devices", "pipeline-files", "recipes", "streaming"]
+    pages += ["importers", "multiplex", "vision-recipes", "warps"]
     printed = run(folder, *(f"{page}.py" for page in pages))
     assert printed.split()[:10] == list("0123456789")
     assert json.loads((folder / "trace.json").read_text())["traceEvents"]
@@ -62,6 +66,8 @@ def test_the_commands(folder):
     with Image.open(folder / "letterbox.png") as picture:
         assert picture.size == (640, 640)
     assert clflow.Pipeline.load(folder / "mine.json") == clflow.Pipeline.preset("letterbox")
+    assert (folder / "crops.png").exists()
+    assert clflow.Pipeline.load(folder / "pipeline.json").outputs == ("pixel_values",)
     assert "stages" in json.loads((folder / "pipeline.schema.json").read_text())["properties"]
     keys = {"index", "name", "platform", "driver", "kind", "memory_bytes", "compute_units", "problem", "default"}
     assert keys <= set(json.loads((folder / "devices.json").read_text())[0])
@@ -69,7 +75,8 @@ def test_the_commands(folder):
 
 def test_video(folder):
     pytest.importorskip("av")
-    run(folder, "write-clip.py", "video.sh", "command-line.py")
+    run(folder, "write-clip.py", "video.sh", "command-line.py", "pictures.py")
+    assert len(np.load(folder / "again.npy")) == 3
     assert len(np.load(folder / "tensors.npy", mmap_mode="r")) == 30
     assert len(list(folder.glob("frame???.png"))) == 3
 
@@ -95,21 +102,19 @@ def test_onnx_runtime(folder):
     run(folder, "recipes-onnx.py")
     lines = python(folder, "examples/video_onnx.py", "clip.mp4", "--model", "bright.onnx").splitlines()
     assert np.allclose(json.loads(lines[-1])["boxes"], [[542, 272, 590, 320]], atol=1)
+    lines = python(folder, "examples/cameras_onnx.py", "clip.mp4", "--model", "bright.onnx").splitlines()
+    assert np.allclose(json.loads(lines[-1])["boxes"], [[542, 272, 590, 320]], atol=1)
 
 
 @pytest.mark.heavy
 def test_pytorch(folder):
-    run(folder, "recipes-torch.py")
+    run(folder, "recipes-torch.py", "cuda.py", "torchvision.py", "transformers.py")
     assert "(1, 3, 224, 224)" in python(folder, "examples/torch_loader.py", "examples/cat.jpg", "--workers", "0")
 
 
 @pytest.mark.heavy
 def test_ray(folder):
-    # Ray listens on every interface and reports usage, so it gets a network with nothing but a loopback.
-    as_root = [] if os.geteuid() == 0 else ["--map-root-user"]
-    unshare = ["unshare", *as_root, "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
-    quiet = ["env", "RAY_USAGE_STATS_ENABLED=0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0", "RAY_ADDRESS=local"]
-    run(folder, "recipes-ray.py", within=[*unshare, *quiet, "sh", "-c", 'ip link set lo up && "$@"; exit $?', "sh"])
+    run(folder, "recipes-ray.py", within=isolated())
 
 
 def test_a_broken_program_is_noticed(tmp_path):

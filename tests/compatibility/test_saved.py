@@ -1,4 +1,4 @@
-"""Pipelines that 48ebd2a wrote open whole, and give what they gave."""
+"""Pipelines that earlier releases wrote open whole, and give what they gave."""
 
 import copy
 import json
@@ -10,25 +10,38 @@ import pydantic
 import pytest
 
 import clflow
+from clflow.pipeline import upgrades
+from tests.support.common import assert_same
 
 from .surface import holds
 
-SAVED = Path(__file__).parent / "48ebd2a" / "saved"
-VALUES = json.loads((SAVED / "values.json").read_text(encoding="utf-8"))
-
-each_pipeline = pytest.mark.parametrize("name", ["camera", "tensors", "textures", "kernels"])
+HERE = Path(__file__).parent
+VALUES = {
+    f"{path.parts[-3]}/{name}": values
+    for path in sorted(HERE.glob("*/saved/values.json"))
+    for name, values in json.loads(path.read_text(encoding="utf-8")).items()
+}
+each_pipeline = pytest.mark.parametrize("name", [name for name in VALUES if name != "48ebd2a/spellings"])
+# These divide by numbers that are no power of two, which a device may round in its own way.
+ROUNDED = {f"3181290/{name}" for name in ("clip", "detr", "qwen_video", "torchvision")}
 each_form = pytest.mark.parametrize("form", ["json", "pickle"])
 
 
 def opened(name, form):
-    if form == "pickle":
-        return pickle.loads((SAVED / f"{name}.pickle").read_bytes())
-    return clflow.Pipeline.load(SAVED / f"{name}.json", allow_kernels=True)
+    path = HERE / f"{name.replace('/', '/saved/')}.{form}"
+    return pickle.loads(path.read_bytes()) if form == "pickle" else clflow.Pipeline.load(path, allow_kernels=True)
 
 
 def recorded(name, side):
-    with np.load(SAVED / "arrays.npz") as arrays:
+    release, name = name.split("/")
+    with np.load(HERE / release / "saved" / "arrays.npz") as arrays:
         return {key.split(".")[2]: arrays[key] for key in arrays if key.startswith(f"{name}.{side}.")}
+
+
+def as_upgraded(values):
+    """Version 1 had one arithmetic for `fit`, which is now asked for by name."""
+    stages = [stage | {"size_rule": "detr"} if stage.get("fit") is True else stage for stage in values["stages"]]
+    return values | {"stages": stages}
 
 
 def absent_fields(value):
@@ -50,7 +63,7 @@ def test_it_opens_whole(name, form):
     pipeline = opened(name, form)
     assert list(absent_fields(pipeline)) == []
     now = json.loads(pipeline.model_dump_json(warnings="error"))
-    assert [key for key, old in VALUES[name].items() if not holds(now[key], old)] == []
+    assert [key for key, old in as_upgraded(VALUES[name]).items() if not holds(now[key], old)] == []
 
 
 @each_pipeline
@@ -80,15 +93,27 @@ def test_it_gives_the_recorded_bytes(name, form, engine):
     result, expected = engine.run_sync(opened(name, form), recorded(name, "in")), recorded(name, "out")
     assert list(result) == list(expected)
     for key, old in expected.items():
-        np.testing.assert_array_equal(result[key], old, err_msg=key, strict=True)
-        assert result[key].tobytes() == old.tobytes(), key
+        if name in ROUNDED and old.dtype.kind == "f":
+            np.testing.assert_allclose(result[key], old, rtol=0, atol=1e-6, err_msg=key, strict=True)
+        else:
+            assert_same(result[key], old, key)
 
 
 def test_a_file_with_comments_and_other_spellings():
-    assert opened("spellings", "json") == opened("spellings", "pickle")
+    assert opened("48ebd2a/spellings", "json") == opened("48ebd2a/spellings", "pickle")
 
 
 def test_a_field_that_a_pickle_lacks_is_noticed():
     old = pydantic.create_model("Old", added=(int, 0))()
     del vars(old)["added"]
     assert list(absent_fields({"stages": (old,)})) == ["Old.added"]
+
+
+@pytest.mark.parametrize("module", ["layout", "gone"])
+def test_a_pickle_finds_a_stage_that_has_left_its_module(module):
+    stage = clflow.stages.Cast(dtype="int8")
+    stored = pickle.dumps(stage, 0).replace(type(stage).__module__.encode(), f"clflow.stages.{module}".encode())
+    upgrades.forward_stage_modules([module])
+    assert pickle.loads(stored) == stage
+    with pytest.raises(AttributeError, match="Chast"):
+        pickle.loads(stored.replace(b"Cast", b"Chast"))

@@ -1,4 +1,4 @@
-"""The routes and flags that examples/service.py had at 48ebd2a. It is called in this process, with no socket."""
+"""The routes and flags that examples/service.py has had since 48ebd2a. It is called in this process, with no socket."""
 
 import io
 import runpy

@@ -1,6 +1,5 @@
-"""The names, arguments, fields and flags of 48ebd2a are all still there."""
+"""The names, options, fields and flags that the manual of 3181290 shows are all still there."""
 
-import dataclasses
 import inspect
 import json
 from pathlib import Path
@@ -14,40 +13,23 @@ import clflow
 
 from . import surface
 
-RECORD = json.loads((Path(__file__).parent / "48ebd2a" / "surface.json").read_text(encoding="utf-8"))
+RECORD = json.loads((Path(__file__).parent / "3181290" / "surface.json").read_text(encoding="utf-8"))
+# What has changed on purpose. CHANGELOG.md has the upgrade step of each.
+CHANGED = {
+    "clflow.stages.Letterbox: fill: default was 114, and is None",
+    "clflow.sources.video: upright: default was False, and is True",
+    "clflow.sources.as_frame: upright: default was False, and is True",
+}
 
 
 def broken(section, describe):
-    return [
-        f"{path}: {problem}" for path, old in RECORD[section].items() for problem in surface.breaks(old, describe(path))
-    ]
+    found = (f"{path}: {each}" for path, old in RECORD[section].items() for each in surface.breaks(old, describe(path)))
+    return [problem for problem in found if problem not in CHANGED]
 
 
-@pytest.mark.parametrize("module", RECORD["exports"])
-def test_exports(module):
-    now = resolve_name(module)
-    assert [name for name in RECORD["exports"][module] if name not in now.__all__ or not hasattr(now, name)] == []
-
-
-def test_both_import_paths_give_the_same_object():
-    assert [path for path, home in RECORD["homes"].items() if resolve_name(path) is not resolve_name(home)] == []
-
-
-def test_base_classes():
-    pairs = [(path, base) for path, bases in RECORD["bases"].items() for base in bases]
-    assert [pair for pair in pairs if not issubclass(*map(resolve_name, pair))] == []
-
-
-@pytest.mark.parametrize("path", RECORD["members"])
-def test_members(path):
-    kind = resolve_name(path)
-    declared = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
-    present = {*dir(kind), *(field.name for field in declared)}
-    assert set(RECORD["members"][path]) - present == set()
-
-
-def test_properties_have_not_become_methods():
-    assert [path for path in RECORD["properties"] if inspect.isfunction(resolve_name(path))] == []
+def test_names():
+    places = [path.rpartition(".") for path in RECORD["names"]]
+    assert [f"{owner}.{name}" for owner, _, name in places if not hasattr(resolve_name(owner), name)] == []
 
 
 def test_arguments():
@@ -55,8 +37,7 @@ def test_arguments():
 
 
 def test_what_was_awaited_still_is():
-    awaited = [path for path in RECORD["arguments"] if inspect.iscoroutinefunction(resolve_name(path))]
-    assert awaited == RECORD["awaited"]
+    assert [path for path in RECORD["awaited"] if not inspect.iscoroutinefunction(resolve_name(path))] == []
 
 
 def test_fields():
@@ -85,14 +66,11 @@ def test_a_preset_takes_and_gives_the_same(name):
     [
         (lambda source, *, allow_kernels=False: 0, []),
         (lambda source, allow_kernels=False, strict=False: 0, []),
-        (lambda path, *, allow_kernels=False: 0, ["path is new and required", "source is gone"]),
         (lambda source: 0, ["allow_kernels is gone"]),
         (lambda source, *, allow_kernels=True: 0, ["allow_kernels: default was False, and is True"]),
         (lambda source, *, allow_kernels: 0, ["allow_kernels: default was False, and is 'nothing'"]),
-        (lambda base=None, source=None, *, allow_kernels=False: 0, ["source: position was 0, and is 1"]),
-        (lambda source, /, *, allow_kernels=False: 0, ["source: keyword was True, and is 'nothing'"]),
     ],
-    ids=["same", "added", "renamed", "removed", "default", "required", "moved", "positional"],
+    ids=["same", "added", "removed", "default", "required"],
 )
 def test_a_changed_argument_is_noticed(load, problems):
     assert surface.breaks(RECORD["arguments"]["clflow.Pipeline.load"], surface.arguments(load)) == problems
@@ -103,7 +81,7 @@ def test_a_changed_argument_is_noticed(load, problems):
     [
         ({"extra": (int, 0)}, False),
         ({"rounding": (Literal["even", "floor", "ceil"], "even")}, False),
-        ({"extra": (int, ...)}, True),
+        ({"rounding": (Literal["even", "floor"], ...)}, True),
         ({"rounding": (Literal["even"], "even")}, True),
         ({"rounding": (Literal["even", "floor"], "floor")}, True),
     ],

@@ -104,8 +104,8 @@ def test_a_messy_file_runs(engine, tmp_path):
     [
         ('"fill": 114', '"fill": 114, "height": 3', "6:66: duplicate key 'height'; it is on line 6 too"),
         ('"version": 1,', '"version": 1, "outpu\\u0074s": 1,', "11:3: duplicate key 'outputs'; it is on line 2 too"),
-        ('"version": 1', '"version": 2, "new": 1', "2:3: version: the pipeline is in a newer format (2) than"),
-        ('"version": 1', '"version": true', "2:3: version: expected 1, not true"),
+        ('"version": 1', '"version": 3, "new": 1', "2:3: version: the pipeline is in a newer format (3) than"),
+        ('"version": 1', '"version": true', "2:3: version: expected a whole number from 1 to 2, not true"),
         ('"fill"', '"fil"', "6:53: stage 0 (letterbox): fil: unknown field; did you mean 'fill'?"),
         ('"fill"', '"FILL"', "6:53: stage 0 (letterbox): FILL: unknown field; did you mean 'fill'?"),
         ('"filter"', '"interpolation"', "6:66: stage 0 (letterbox): interpolation: unknown field; did you mean 'filt"),
@@ -310,6 +310,6 @@ def test_the_schema_takes_clean_files_and_refuses_wrong_ones():
         ('"flip"', '"flop"'),
         ('"op": "flip", ', ""),
         ("64,", "0,"),
-        (": 1,", ": 2,"),
+        (": 1,", ": 3,"),
     ]:
         assert not validator.is_valid(json.loads(edited(old, new)))

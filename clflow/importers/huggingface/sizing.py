@@ -15,7 +15,7 @@ Sizing = Callable[[Options], Fields]
 Forms = dict[str, tuple[str, Config]]
 EXACT: Forms = {"height width": ("height width", {})}
 SHORTER: Forms = {"shortest_edge": ("shorter_side", {})}
-FITTED: Forms = {"max_height max_width": ("height width", {"fit": True})}
+FITTED: Forms = {"max_height max_width": ("height width", {"fit": True, "size_rule": "detr"})}
 
 
 def capped(rule: str, **fields: Any) -> Forms:

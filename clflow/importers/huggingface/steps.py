@@ -156,7 +156,7 @@ def sapiens2(chain: Chain) -> None:
     fits = chain.options.flag("do_pad")
     if chain.options.flag("do_resize") and fits:
         height, width = chain.options.sides()
-        _crop_to(chain.resize(height=height, width=width, fit=True), height, width)
+        _crop_to(chain.resize(height=height, width=width, fit=True, size_rule="detr"), height, width)
     else:
         resized()(chain)
 
