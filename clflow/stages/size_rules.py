@@ -201,19 +201,36 @@ def _in_budget(height: int, width: int, least: int, most: int, unit: int, frames
     return rows, columns
 
 
-@_rule
-def _qwen(height: int, width: int, least: int, most: int, unit: int, frames: int = 1) -> Sides:
+def _qwen_budget(height: int, width: int, least: int, most: int, unit: int, frames: int = 1) -> Sides:
     if max(height, width) / min(height, width) > _THINNEST:
         return _NONE
     return _in_budget(height, width, least, most, unit, frames)
 
 
+def _frame_budget(least: int, *caps: int) -> int:
+    """The pixels of one frame of a video. Its caps give way to a little more than the least."""
+    return max(min(caps), int(least * 1.05))
+
+
 @_rule
-def _glm(height: int, width: int, least: int, most: int, unit: int, frames: int) -> Sides:
+def _qwen(
+    height: int, width: int, least: int, most: int, unit: int, group: int | None, tokens: int | None, length: int
+) -> Sides:
+    if tokens:
+        most = _frame_budget(least, most, int(tokens * unit * unit * 0.9) * (group or 1) // length)
+    return _qwen_budget(height, width, least, most, unit)
+
+
+@_rule
+def _glm(
+    height: int, width: int, least: int, most: int, unit: int, group: int, tokens: int | None, length: int
+) -> Sides:
+    if tokens:
+        most = _frame_budget(least, tokens * unit * unit, most // length) * length
     if min(height, width) < unit:
         scale = unit / min(height, width)
         height, width = int(height * scale), int(width * scale)
-    return _qwen(height, width, least, most, unit, frames)
+    return _qwen_budget(height, width, least, most, unit, ceil_div(length, group) * group)
 
 
 @_rule
@@ -222,7 +239,7 @@ def _paddleocr(height: int, width: int, least: int, most: int, unit: int) -> Sid
         height, width = unit, round(width * unit / height)
     if width < unit:
         height, width = round(height * unit / width), unit
-    return _qwen(height, width, least, most, unit)
+    return _qwen_budget(height, width, least, most, unit)
 
 
 @_rule
@@ -338,8 +355,10 @@ class Rule(NamedTuple):
         own = [name for name in self.names if name not in self.needed]
         return own + ["multiple"] * (self.units in ("up", "down"))
 
-    def size(self, height: int, width: int, given: Mapping[str, Any]) -> Sides:
-        sides = self.function(height, width, *(given[name] for name in self.names))
+    def size(self, height: int, width: int, given: Mapping[str, Any], length: int = 1) -> Sides:
+        """`length` is the number of frames, which a rule that takes `frames` gets after its fields."""
+        more = [length if given["frames"] else 1] if "frames" in self.names else []
+        sides = self.function(height, width, *(given[name] for name in self.names), *more)
         unit = given["multiple"] or given["patch"] or 1
         if self.units in ("up", "down"):
             down, across = (ceil_div(side, unit) if self.units == "up" else side // unit for side in sides)
@@ -371,8 +390,8 @@ RULES = {
     "pixtral": Rule(_pixtral, "height width", "up"),
     "dpt": Rule(_dpt, "height width multiple fit?", "counts"),
     "glpn": Rule(_unchanged, "", "down"),
-    "qwen": Rule(_qwen, _BUDGET, "counts"),
-    "glm": Rule(_glm, f"{_BUDGET} frames", "counts"),
+    "qwen": Rule(_qwen, f"{_BUDGET} frames? max_patches?", "counts"),
+    "glm": Rule(_glm, f"{_BUDGET} frames max_patches?", "counts"),
     "paddleocr": Rule(_paddleocr, _BUDGET, "counts"),
     "ovis": Rule(_ovis, _BUDGET, "counts"),
     "glm_image": Rule(_glm_image, _BUDGET, "counts"),

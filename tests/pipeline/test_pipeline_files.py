@@ -21,7 +21,7 @@ CLEAN = """{
   "description": "café // not a comment, ] /* nor this */ # nor this",
   "inputs": {"x": {"format": "rgb", "dtype": "uint8", "shape": ["h", 640, 3]}},
   "stages": [
-    {"op": "letterbox", "height": 64, "width": 640, "fill": 114, "filter": "linear"},
+    {"op": "letterbox", "height": 64, "width": 640, "fill": 113, "filter": "linear"},
     {"op": "to_layout", "layout": "NCHW"},
     {"op": "flip", "axes": ["W"]},
     {"op": "cast", "dtype": "float16", "name": "y"}
@@ -33,7 +33,7 @@ EXPECTED = Pipeline(
     description="café // not a comment, ] /* nor this */ # nor this",
     inputs={"x": clflow.Input(format="rgb", dtype="uint8", shape=("h", 640, 3))},
     stages=[
-        s.Letterbox(height=64, width=640, fill=114),
+        s.Letterbox(height=64, width=640, fill=113),
         s.ToLayout(layout="NCHW"),
         s.Flip(axes=["W"]),
         s.Cast(dtype="float16", name="y"),
@@ -79,7 +79,7 @@ def test_any_encoding_and_line_ending(load, encoding, mark, ending):
         ('"version": 1,', ""),
         *(('"version": 1', f'"version": {one}') for one in ("1.0", '"1"', '"1.0"', '"v1"')),
         *(("640", spelt) for spelt in ("640.0", '"640"', '"640.0"', '" 640 "', "6.4e2", '"6.4e2"')),
-        *(("114", spelt) for spelt in ("114.0", '"114"', '"114.0"')),
+        *(("113", spelt) for spelt in ("113.0", '"113"', '"113.0"')),
         *(("to_layout", spelt) for spelt in ("TO_LAYOUT", "ToLayout", "to-layout", " To Layout ")),
         *(("float16", spelt) for spelt in ("FP16", "half", "Float16", "np.float16", "torch.float16")),
         *(("linear", spelt) for spelt in ("bilinear", "LINEAR", "INTER_LINEAR")),
@@ -102,7 +102,7 @@ def test_a_messy_file_runs(engine, tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"fill": 114', '"fill": 114, "height": 3', "6:66: duplicate key 'height'; it is on line 6 too"),
+        ('"fill": 113', '"fill": 113, "height": 3', "6:66: duplicate key 'height'; it is on line 6 too"),
         ('"version": 1,', '"version": 1, "outpu\\u0074s": 1,', "11:3: duplicate key 'outputs'; it is on line 2 too"),
         ('"version": 1', '"version": 3, "new": 1', "2:3: version: the pipeline is in a newer format (3) than"),
         ('"version": 1', '"version": true', "2:3: version: expected a whole number from 1 to 2, not true"),
@@ -243,7 +243,7 @@ def test_pipelines_that_differ_have_different_keys():
 
 
 def test_a_saved_file_is_short():
-    assert EXPECTED.to_json() == edited(', "fill": 114, "filter": "linear"', "").replace(
+    assert EXPECTED.to_json() == edited(', "filter": "linear"', "").replace('"version": 1', '"version": 2').replace(
         '"format": "rgb", "dtype": "uint8", "shape": ["h", 640, 3]',
         '"dtype": "uint8", "shape": ["h", 640, 3], "format": "rgb"',
     )
