@@ -1,0 +1,161 @@
+"""A JPEG's picture as a node: the launches and the memory of kernels/jpeg_*.cl, for the part that is needed."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from clflow.ir import values
+from clflow.ir.handwritten import Boxes, DeviceFacts, Launch, Program, Scratch
+from clflow.ir.node import Node
+from clflow.ir.origin import Origin
+from clflow.ir.sizes import as_one, either, least, most
+from clflow.ir.tensor import Array, TensorType, ceil_div
+from clflow.ir.types import Type
+from clflow.jpeg.headers import Facts
+from clflow.jpeg.tables import STANDARD_HUFFMAN, ZIGZAG
+from clflow.stages.base import handwritten, moved
+
+_FILES = [f"jpeg_{part}" for part in ("common", "tables", "unstuff", "segments", "blocks", "pixels")]
+# What one work-item takes: bytes to unstuff, bytes to decode, and the side of a tile of pixels.
+_PIECE_BYTES, _SEGMENT_BYTES, _TILE = 16, 128, 4
+# The rows of tiles that neighbouring work-items share.
+_BAND = 4
+# Each work-item of the transform has 128 bytes of local memory.
+_MOST_BLOCK_GROUP = 128
+# At least the size of the kernels' `Picture`, which holds the tables.
+_PICTURE_WORDS = 3856
+
+# The time that segments get to fall into step, counted in symbols that are decoded one after another. A file that needs
+# more goes to the host, so none can hold the device up. A round's barriers, and a look at a segment, count as so many.
+_GROUP_BUDGET, _PICTURE_BUDGET, _ROUND_COST, _LOOK_COST = 6_000, 20_000, 24, 4
+# The segments that each work-item has, in a large file, add so many symbols each to that.
+_BUDGET_A_SEGMENT = 1024
+
+
+class _Axis(NamedTuple):
+    """One side of the stored picture."""
+
+    pixels: int
+    mcu_pixels: int
+    # 1 if the upright picture has it reversed.
+    flipped: int
+
+    @property
+    def mcus(self) -> int:
+        return ceil_div(self.pixels, self.mcu_pixels)
+
+    @property
+    def padded(self) -> int:
+        return _TILE * ceil_div(self.pixels, _TILE)
+
+    def needed(self, start: int, stop: int) -> tuple[int, int, int, int]:
+        """The first tile and the number of tiles for this part of the padded, upright side, and the same in MCUs."""
+        start, stop = either(self.flipped, self.padded - stop, start), either(self.flipped, self.padded - start, stop)
+        # Chroma is mixed with that of the next pixel.
+        tile, mcu = start // _TILE, most(start - 1, 0) // self.mcu_pixels
+        mcus = least(stop // self.mcu_pixels + 1, self.mcus) - mcu
+        return tile, as_one(ceil_div(stop, _TILE) - tile), mcu, as_one(mcus)
+
+
+def _axes(facts: Facts) -> tuple[_Axis, _Axis, int]:
+    """The stored rows and columns, and 1 if the upright picture has them swapped."""
+    # Rows are reversed by orientations 3, 4, 6 and 7, and columns by 2, 3, 7 and 8.
+    code, swapped = facts.orientation, (facts.orientation - 1) // 4
+    rows = _Axis(facts.height, facts.mcu_height, (code - 1 + swapped) // 2 % 2)
+    return rows, _Axis(facts.width, facts.mcu_width, (code - swapped) // 2 % 2), swapped
+
+
+def _program(facts: Facts, device: DeviceFacts, needed: Boxes) -> Program:
+    rows, columns, swapped = _axes(facts)
+    down, across = needed["PIXELS"][:2] if "PIXELS" in needed else [(0, 1)] * 2
+    tile_top, tiles_down, mcu_top, mcus_down = rows.needed(*map(either, [swapped] * 2, across, down))
+    tile_left, tiles_across, mcu_left, mcus_across = columns.needed(*map(either, [swapped] * 2, down, across))
+
+    group, block_group = device.group, min(device.group, _MOST_BLOCK_GROUP)
+    mcus = as_one(rows.mcus * columns.mcus)
+    blocks, intervals = mcus * facts.mcu_blocks, ceil_div(mcus, facts.interval_mcus)
+    # The first piece starts on a 16-byte boundary, before the scan does.
+    segments = most(facts.file_length - facts.scan_start + _PIECE_BYTES, 0) // _SEGMENT_BYTES + 1
+    chunks, segment_groups = ceil_div(segments * (_SEGMENT_BYTES // _PIECE_BYTES), group), ceil_div(segments, group)
+    launches = [
+        Launch("jpeg_make_tables", 1, group),
+        Launch("jpeg_count_bytes", chunks, group),
+        Launch("jpeg_unstuff", chunks, group),
+        Launch("jpeg_settle_groups", segment_groups, group),
+        Launch("jpeg_settle_picture", 1, group),
+        Launch("jpeg_list_blocks", segment_groups, group),
+        Launch("jpeg_sum_dc", 1, group),
+        Launch("jpeg_transform", ceil_div(mcus_down * mcus_across, block_group) * facts.mcu_blocks, block_group),
+        Launch("jpeg_color", ceil_div(ceil_div(tiles_down, _BAND) * _BAND * tiles_across, group), group),
+    ]
+    numbers = {name.upper(): fact for name, fact in facts._asdict().items() if name != "orientation"} | {
+        "TABLE_CHOICES": values.from_bits(facts.table_choices, Type.I64),
+        "MCUS_DOWN": rows.mcus,
+        "MCUS_ACROSS": columns.mcus,
+        "INTERVALS": intervals,
+        "FLIP_Y": rows.flipped,
+        "FLIP_X": columns.flipped,
+        "TRANSPOSE": swapped,
+        "BOX_MCU_TOP": mcu_top,
+        "BOX_MCU_LEFT": mcu_left,
+        "BOX_MCUS_DOWN": mcus_down,
+        "BOX_MCUS_ACROSS": mcus_across,
+        "BOX_TILE_TOP": tile_top,
+        "BOX_TILE_LEFT": tile_left,
+        "BOX_TILES_DOWN": tiles_down,
+        "BOX_TILES_ACROSS": tiles_across,
+        "PICTURE_BUDGET": _PICTURE_BUDGET + _BUDGET_A_SEGMENT * segment_groups,
+    }
+    defines = {
+        "GROUP": group,
+        "BLOCK_GROUP": block_group,
+        "SEGMENT_BITS": 8 * _SEGMENT_BYTES,
+        "BAND": _BAND,
+        "GROUP_BUDGET": _GROUP_BUDGET,
+        "ROUND_COST": _ROUND_COST,
+        "LOOK_COST": _LOOK_COST,
+        "STANDARD_TABLE_BYTES": STANDARD_HUFFMAN.shape[1],
+    }
+    scratch = {
+        "PICTURE_WORDS": Scratch("int32", _PICTURE_WORDS),
+        "CHUNK_COUNTS": Scratch("int32", 4 * chunks),
+        # A reader fetches a few words past the last segment.
+        "STREAM_WORDS": Scratch("uint32", segments * (_SEGMENT_BYTES // 4) + 8),
+        "INTERVAL_ENDS": Scratch("int32", intervals),
+        **dict.fromkeys(["SEGMENT_WORDS", "SUM_WORDS", "RUN_WORDS", "QUEUE"], Scratch("int32", 4 * segments)),
+        "BLOCK_WORDS": Scratch("int32", 2 * blocks),
+        "PLANES": Scratch("uint8", 64 * blocks),
+    }
+    tables = {"STANDARD_TABLES": STANDARD_HUFFMAN, "ZIGZAG": ZIGZAG}
+    return Program(_FILES, launches, defines, numbers, scratch, tables)
+
+
+def decode(data: Node, facts: tuple[int, ...]) -> tuple[Node, Node]:
+    """The upright RGB picture in a file, and one number that is not zero if the host must decode it instead.
+
+    `facts` are the file's row from `read_headers`. `data` starts on a 16-byte boundary, and is padded to the next.
+    """
+    known = Facts(*facts)
+    rows, columns, swapped = _axes(known)
+
+    def upright(of_rows: int, of_columns: int) -> tuple[int, int]:
+        return either(swapped, of_columns, of_rows), either(swapped, of_rows, of_columns)
+
+    def rgb(sides: tuple[int, int]) -> TensorType:
+        return TensorType(np.dtype("uint8"), (*sides, 3), "HWC", color="rgb")
+
+    height, width = upright(rows.padded // _TILE, columns.padded // _TILE)
+    outputs = {"PIXELS": rgb((_TILE * height, _TILE * width)), "IRREGULAR": TensorType(np.dtype("int32"), (1,))}
+    tiles, irregular = handwritten({"FILE": data}, outputs, functools.partial(_program, known))
+    # The kernels write whole tiles, so a reversed side starts with its padding.
+    top, left = upright(*(either(axis.flipped, -axis.pixels % _TILE, 0) for axis in (rows, columns)))
+    picture = rgb(upright(rows.pixels, columns.pixels))
+    return moved(tiles, picture, lambda at: (at[0] + top, at[1] + left, at[2]), Origin()), irregular
+
+
+def is_faster_on_device(target: DeviceFacts, facts: Array) -> Array:
+    """For the rows of supported files that go together. A CPU's cores are better used by libjpeg-turbo."""
+    return np.full(len(facts), target.kind == "gpu")

@@ -1,0 +1,85 @@
+// Turns the scan into a plain stream of bits, by dropping each byte that follows 0xFF.
+//
+// A marker thus leaves one byte of 0xFF behind. INTERVAL_ENDS gets the position of that byte for each restart interval;
+// a scan with no restart markers is one interval. A work-group takes a chunk of the file, and a work-item 16 bytes.
+
+#define END_OF_IMAGE 0xD9
+#define FIRST_RESTART 0xD0
+
+// Each has a bit for each of the 16 bytes. Any marker but a restart is a stop.
+typedef struct {
+    uchar bytes[16];
+    uint kept, restarts, stops;
+} Piece;
+
+INLINE Piece read_piece(PARAMETERS, const int start) {
+    Piece piece = {{0}, 0, 0, 0};
+    if (start >= FILE_LENGTH)
+        return piece;
+    const uint4 words = *(__global const uint4 *)(FILE + start);
+    const uint word[4] = {words.x, words.y, words.z, words.w};
+    // These say whether the byte before, and the one before that, is the scan's and is 0xFF.
+    bool escaped = start > SCAN_START && FILE[start - 1] == 0xFF;
+    bool filled = start - 1 > SCAN_START && FILE[start - 2] == 0xFF;
+#pragma unroll
+    for (int at = 0; at < 16; at++) {
+        const int byte = piece.bytes[at] = word[at / 4] >> at % 4 * 8;
+        const bool inside = start + at >= SCAN_START && start + at < FILE_LENGTH;
+        // More 0xFF may fill the gap before a marker. Before a stuffed zero, libjpeg-turbo reads it in two ways.
+        const bool marker = inside && escaped && byte != 0xFF && (byte || filled);
+        const bool restart = (byte & ~7) == FIRST_RESTART;
+        piece.kept |= (inside && !escaped) << at;
+        piece.restarts |= (marker && restart) << at;
+        piece.stops |= (marker && !restart) << at;
+        filled = escaped;
+        escaped = inside && byte == 0xFF;
+    }
+    return piece;
+}
+
+INLINE int4 counts_of(const Piece *piece) {
+    return (int4)(popcount(piece->kept), popcount(piece->restarts), popcount(piece->stops), 0);
+}
+
+#define PIECE_START (((int)SCAN_START & ~15) + (int)WORK_ITEM * 16)
+
+__kernel void jpeg_count_bytes(KERNEL_PARAMETERS) {
+    READ_RECORD;
+    __local int4 room[GROUP];
+    const Piece piece = read_piece(ARGUMENTS, PIECE_START);
+    group_prefix(counts_of(&piece), room);
+    if (ME == 0)
+        ((__global int4 *)CHUNK_COUNTS)[WORK_GROUP] = room[GROUP - 1];
+}
+
+__kernel void jpeg_unstuff(KERNEL_PARAMETERS) {
+    READ_RECORD;
+    __local int4 room[GROUP];
+    int4 before = 0;
+    for (int chunk = ME; chunk < WORK_GROUP; chunk += GROUP)
+        before += ((__global const int4 *)CHUNK_COUNTS)[chunk];
+    group_prefix(before, room);
+    before = room[GROUP - 1];
+    const Piece piece = read_piece(ARGUMENTS, PIECE_START);
+    before += group_prefix(counts_of(&piece), room);
+    // What follows the first stop is no part of this picture.
+    const uint first_stop = piece.stops & -piece.stops, ours = before.z ? 0 : 2 * first_stop - 1;
+
+    int length = before.x;
+#pragma unroll
+    for (int at = 0; at < 16; at++)
+        if ((piece.kept & ours) >> at & 1)
+            ((__global uchar *)STREAM_WORDS)[length++ ^ 3] = piece.bytes[at];
+
+    int interval = before.y;
+    for (uint markers = (piece.restarts | first_stop) & ours; markers; markers &= markers - 1, interval++) {
+        const uint earlier = (markers & -markers) - 1;
+        const int marker = FILE[PIECE_START + popcount(earlier)];
+        if (interval < INTERVALS)
+            INTERVAL_ENDS[interval] = 8 * (before.x + popcount(piece.kept & earlier) - 1);
+        if (interval < INTERVALS - 1 && marker != FIRST_RESTART + interval % 8)
+            atomic_or(IRREGULAR, 1);
+        if (interval >= INTERVALS - 1 && marker == END_OF_IMAGE)
+            PICTURE->ended = true;
+    }
+}
