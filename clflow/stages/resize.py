@@ -11,8 +11,8 @@ from clflow import limits
 from clflow.errors import MismatchError
 from clflow.fields import Fill, Name, Positive, Side, Word
 from clflow.ir.node import Node
-from clflow.ir.sizes import as_one, column_rule, either, least, most
-from clflow.ir.tensor import Misfit, ceil_div
+from clflow.ir.sizes import column_rule, most
+from clflow.ir.tensor import Misfit
 from clflow.stages import size_rules
 from clflow.stages.base import Stage
 from clflow.stages.grey import grey
@@ -67,12 +67,6 @@ def size_of_like(name: str, like: Node) -> tuple[int, int]:
     return picture_size(like.type, "nearest")
 
 
-def _scaled(side: int, new: int, old: int) -> int:
-    """`side * new / old`, rounded as Python's `round` does it, and at least 1."""
-    whole, rest = divmod(side * new, old)
-    return as_one(most(whole + either(2 * rest - old + whole % 2, 1, 0), 1))
-
-
 class Resize(Stage):
     """Scale the picture to `height` and `width`, by its `shorter_side`, by a `size_rule`, or to be `like` another.
 
@@ -108,7 +102,7 @@ class Resize(Stage):
     @model_validator(mode="after")
     def _check_fields(self) -> Self:
         check_method(self.filter, self.convention, self.antialias, self.align_corners, self.premultiply)
-        rule, given = self._rule(), {name for name in size_rules.FIELDS if getattr(self, name)}
+        rule, given = size_rules.rule_for(dict(self)), {name for name in size_rules.FIELDS if getattr(self, name)}
         if self.like is not None:
             for name in sorted(given | ({"size_rule"} if self.size_rule != "torchvision" else set())):
                 raise ValueError(f"{name} does not go with like, which settles the size")
@@ -121,17 +115,12 @@ class Resize(Stage):
                 raise ValueError("max_side goes with shorter_side")
             if self.fit and len(sides) < 2:
                 raise ValueError("fit goes with height and width")
-            given = given - {"fit"} | ({"height", "width"} if sides else set())
+            given -= {"fit"}
         for name in sorted(given - {*rule.needed, *rule.optional}):
             raise ValueError(f"{name} does not go with size_rule {self.size_rule}")
         if missing := [name for name in rule.needed if name not in given]:
             raise ValueError(f"size_rule {self.size_rule} needs {' and '.join(missing)}")
         return self
-
-    def _rule(self) -> size_rules.Rule:
-        if self.size_rule in size_rules.BY_SHORTER_SIDE and self.shorter_side is None:
-            return size_rules.FITTED if self.fit else size_rules.GIVEN
-        return size_rules.RULES[self.size_rule]
 
     def operands(self) -> tuple[str | None, ...]:
         return (self.input,) if self.like is None else (self.input, self.like)
@@ -140,15 +129,9 @@ class Resize(Stage):
         return () if self.like is None else (1,)
 
     def _size(self, x: Node) -> tuple[int, int]:
-        given = dict(self)
-        height, width = display_size(x, self.filter)
-        if self.frames and x.type.find("T") is not None:
-            given["frames"] = ceil_div(most(x.type.size("T"), 1), self.frames) * self.frames
-        if self.height and not self.width:
-            given["width"] = _scaled(width, self.height, height)
-        elif self.width and not self.height:
-            given["height"] = _scaled(height, self.width, width)
-        size = self._rule().size(height, width, given)
+        given, (height, width) = dict(self), display_size(x, self.filter)
+        frames = 1 if x.type.find("T") is None else most(x.type.size("T"), 1)
+        size = size_rules.rule_for(given).size(height, width, given, frames)
         if not all(size):
             raise MismatchError(f"{height}x{width} is too thin or too small for size_rule {self.size_rule}")
         return size
@@ -240,6 +223,6 @@ class Unletterbox(Stage):
         sides = _letterboxed(*display_size(like, "nearest"), *box, self.upscale)
         kept = {}
         for letter, room, side, whole in zip("HW", rooms, sides, box):
-            length = least(_scaled(side, room, whole), room) if self.height else side
+            length = most((2 * side * room + whole) // (2 * whole), 1) if self.height else side
             kept[x.type.axis(letter)] = Stretch((room - length) // 2 if self.align == "center" else 0, length)
         return _resized_like(take(x, kept), self.like, like, self.filter, self.convention, self.antialias)
