@@ -8,11 +8,8 @@ from pydantic import Field
 
 from clflow.errors import MismatchError
 from clflow.fields import Fill, Name
-from clflow.ir.expr import Expr
-from clflow.ir.index import Indices
-from clflow.ir.node import Fork, Node, Reader
+from clflow.ir.node import Node
 from clflow.ir.origin import Following, Origin
-from clflow.ir.sizes import either, is_known
 from clflow.ir.tensor import Misfit
 from clflow.stages.base import Stage, retyped
 from clflow.stages.layout import to_layout
@@ -36,23 +33,6 @@ def replayed(mask: Node, origin: Origin, how: Following, since: Origin | None = 
         _require_size(mask, move.size)
         mask = move.replay(mask, how)
     return mask
-
-
-def chosen(flag: int, x: Node, yes: Node, no: Node) -> Node:
-    """`yes` where the symbol `flag` is above 0, and else `no`. Both were made from `x`, and differ at most in size."""
-    if is_known(flag):
-        return yes if flag > 0 else no
-
-    def value(index: Indices, read_yes: Reader, read_no: Reader) -> Expr:
-        return Fork(flag, read_yes, read_no).value(index)
-
-    def replay(mask: Node, how: Following) -> Node:
-        return chosen(flag, mask, *(replayed(mask, branch.origin, how, x.origin) for branch in (yes, no)))
-
-    sizes = {axis: either(flag, *pair) for axis, pair in enumerate(zip(yes.type.shape, no.type.shape))}
-    moved = yes.origin is not no.origin
-    origin = x.origin.either(flag, yes.origin, no.origin).repeated_by(x.type, replay) if moved else yes.origin
-    return Node(yes.type.resized(sizes), (yes, no), value, origin)
 
 
 class Follow(Stage):

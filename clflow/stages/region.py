@@ -103,7 +103,7 @@ def take(x: Node, stretches: dict[int, Stretch]) -> Node:
     return moved(x, type, source_index, _moved_origin(x, maps, stretches, lambda mask, own, _: take(mask, own)))
 
 
-def _fill_values(fill: Fill, dtype: np.dtype[Any]) -> Array:
+def fill_values(fill: Fill, dtype: np.dtype[Any]) -> Array:
     numbers = fill if isinstance(fill, tuple) else (fill,)
     if dtype.kind not in "biufc" and not is_float(dtype):
         if any(numbers):
@@ -120,7 +120,7 @@ def _fill_values(fill: Fill, dtype: np.dtype[Any]) -> Array:
 
 def filler(type: TensorType, fill: Fill) -> Reader:
     """The bits of a `fill` field, at any index."""
-    return per_channel(type, "fill", _fill_values(fill, type.dtype))
+    return per_channel(type, "fill", fill_values(fill, type.dtype))
 
 
 def _window_origin(x: Node, spans: Spans, mode: str) -> Origin:
