@@ -25,7 +25,8 @@ InputsArgument = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="INPUT",
-        help="FILE or NAME=FILE: .npy, .npz, .json, a picture or a folder. Several for one input are a batch.",
+        help="FILE or NAME=FILE: .npy, .npz, .json, a picture or a folder; or NAME=NUMBER. "
+        "Several for one input are a batch.",
         show_default=False,
     ),
 ]
@@ -42,6 +43,7 @@ DeviceOption = Annotated[
 AllowKernelsOption = Annotated[
     bool, typer.Option("--allow-kernels", help="Trust the OpenCL C in the pipeline's kernel stages.")
 ]
+RecursiveOption = Annotated[bool, typer.Option("--recursive", "-r", help="Read the folders inside a folder too.")]
 ShapeOption = Annotated[
     list[str] | None,
     typer.Option(

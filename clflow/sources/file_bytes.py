@@ -58,7 +58,7 @@ def is_open_file(value: object) -> bool:
     return hasattr(value, "read") and not hasattr(value, "__array__")
 
 
-def _check_size(size: int) -> None:
+def check_size(size: int) -> None:
     if size > MOST_BYTES:
         raise InputError(f"the file is past the limit of {MOST_BYTES >> 30} GiB for a picture")
 
@@ -75,7 +75,7 @@ def _to_the_end(read: Callable[[int], bytes | None], size: int = 0) -> bytes:
             from clflow.sources.picture_files import check_signature
 
             check_signature(b"".join(chunks))
-        _check_size(max(total, size))
+        check_size(max(total, size))
     return b"".join(chunks)
 
 

@@ -15,12 +15,15 @@ from PIL.TiffImagePlugin import (
     PLANAR_CONFIGURATION,
     SAMPLEFORMAT,
     SAMPLESPERPIXEL,
+    SUBIFD,
 )
 
 from clflow.errors import InputError
 from clflow.sources.pixels import Samples, of_image
 
 SIGNATURES = tuple(TiffImagePlugin.PREFIXES)
+# A picture with 1 in this tag is a small copy of another in the file.
+_SUBFILE_TYPE = 254
 
 
 def raw_mode(tile: Any) -> str:
@@ -50,6 +53,8 @@ class Tiff(TiffImagePlugin.TiffImageFile):
 
     def _setup(self) -> None:
         tags = self.tag_v2
+        if tags.get(_SUBFILE_TYPE) == 1 and SUBIFD in tags:
+            raise InputError("it is a camera's raw file, of which Pillow reads only the thumbnail; export it first")
         self.white_is_zero = tags.get(PHOTOMETRIC_INTERPRETATION) == 0 and self.sample_bits > 1
         if self.white_is_zero:
             tags[PHOTOMETRIC_INTERPRETATION] = 1

@@ -140,6 +140,45 @@ def test_errors_are_a_few_plain_lines(cli, arguments, status, cause):
     assert len(outcome.err.splitlines()) <= 4
 
 
+def test_values_written_out_as_inputs(cli):
+    np.save("a.npy", x := noise((2, 3), "uint8"))
+    above = written([{"op": "map", "expression": "x > threshold"}], x={}, threshold={})
+    for given, expected in [("30", x > 30), ("1.275e2", x > 127.5), ("[0, 100, 200]", x > [0, 100, 200])]:
+        cli("run", above, "a.npy", f"threshold={given}", "-o", "b.npy")
+        assert_same(np.load("b.npy"), expected)
+    os.mkdir("in")
+    np.save("in/a.npy", x)
+    cli("stream", above, "in", "threshold=30", "-o", "b.npy")
+    assert_same(np.load("b.npy"), (x > 30)[None])
+    assert "bool[2, 3]" in cli("check", above, "a.npy", "threshold=30").out
+    assert "decimal point" in cli("run", above, "a.npy", "threshold=0,5", status=2).err
+    assert "threshold=NUMBER" in cli("run", above, "a.npy", status=2).err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [
+        (["run", "imagenet", "floats.npy"], "save the array as uint8"),
+        (["run", "imagenet", "deep.npy"], "high bytes as uint8, or give the picture's file"),
+        (["run", "imagenet", "planes.npy"], "layout as CHW"),
+        (["run", "imagenet", "grey.npy"], "give it as a picture file"),
+        (["run", "copy.json", "grey.npy", "tall.npy"], "clflow stream"),
+        (["check", "camera_nv12", "--shape", "9x7"], "with --size"),
+        (["import", "some/model"], "hf download"),
+    ],
+    ids=range(7),
+)
+def test_errors_advise_no_python(cli, tmp_path, arguments, advice):
+    copier(tmp_path)
+    np.save("floats.npy", noise((4, 4, 3)))
+    np.save("deep.npy", noise((4, 4, 3), "uint16"))
+    for name, shape in {"planes": (3, 8, 8), "grey": (8, 8), "tall": (9, 8)}.items():
+        np.save(name, noise(shape, "uint8"))
+    said = cli(*arguments, status=2).err
+    assert advice in said
+    assert not re.search(r"numpy|PIL|clflow\.|=(True|False)|astype|\w\(", said)
+
+
 def test_kernels_need_leave(cli):
     source = "kernel void twice(global const float *a, global float *b) { int i = get_global_id(0); b[i] = 2 * a[i]; }"
     output = {"dtype": "float32", "shape": [3]}
@@ -152,7 +191,7 @@ def test_kernels_need_leave(cli):
         "global_size": [3],
     }
     np.save("a.npy", np.float32([1, 2, 3]))
-    assert "--allow-kernels" in cli("run", written([stage]), "a.npy", status=2).err
+    assert "trust it, pass --allow-kernels" in cli("run", written([stage]), "a.npy", status=2).err
     cli("run", "p.json", "a.npy", "--allow-kernels", "-o", "b.npy")
     assert np.load("b.npy").tolist() == [2, 4, 6]
 

@@ -12,6 +12,8 @@ from PIL import Image
 
 from clflow import InputError
 from clflow.cli.reading.inputs import read_file, read_inputs
+from clflow.sources import pictures
+from clflow.sources.file_bytes import FileBytes
 from tests.support.common import PHOTO, assert_same, noise, pipeline
 from tests.support.picture_files import png, png_claiming, tiff
 
@@ -25,7 +27,8 @@ def in_a_folder(tmp_path, monkeypatch):
 
 
 def read(path, **spec):
-    return read_file(str(path), pipeline([FLIP], x=spec), "x")
+    found = read_file(str(path), flip := pipeline([FLIP], x=spec), "x")
+    return pictures.for_input(found, flip.inputs["x"]) if isinstance(found, FileBytes) else found
 
 
 def saved(content, name="file"):

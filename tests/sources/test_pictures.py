@@ -235,6 +235,7 @@ class AsyncFile:
         (b"", {}, "no picture"),
         (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 1 1\n", {}, "no picture"),
         (PHOTO.read_bytes()[:3000], {}, "cut short"),
+        (encoded(RGB, "TIFF", tiffinfo={254: 1, 330: (8,)}), {}, "raw file.*only the thumbnail"),
         (png_claiming(60000, 60000), {}, "too large"),
         (png_claiming(1, 70000), {}, "past the limit"),
         (io.StringIO("text"), {}, "'rb'"),
@@ -245,7 +246,7 @@ class AsyncFile:
         (PHOTO, {"background": [0, 0, 256]}, "^background: "),
         (PHOTO, {"background": "white"}, "^background: a colour is"),
     ],
-    ids=range(16),
+    ids=range(17),
 )
 def test_refusals(source, options, cause):
     with pytest.raises(InputError, match=cause):

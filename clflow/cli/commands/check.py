@@ -13,7 +13,7 @@ def check(
     allow_kernels: AllowKernelsOption = False,
 ) -> None:
     """Check a pipeline, and any inputs, with no device."""
-    from clflow.cli.reading.inputs import read_inputs, require_sizes, unsized
+    from clflow.cli.reading.inputs import items_of, read_inputs, require_sizes, unsized
     from clflow.pipeline.model import wiring
 
     loaded = load_pipeline(pipeline, allow_kernels)
@@ -21,14 +21,11 @@ def check(
     lines = []
     if data or not unsized(loaded, data):
         require_sizes(loaded, data)
-        count = max((len(value) for value in data.values() if isinstance(value, list)), default=0)
-        for item in range(count or 1):
-            example = {
-                name: value[item % len(value)] if isinstance(value, list) else value for name, value in data.items()
-            }
+        is_batch = any(isinstance(value, list) for value in data.values())
+        for example in items_of(data):
             for name, type in loaded.infer(example).items():
                 form = f"{type.image} image" if type.image else type.layout or ""
-                lines.append(f"  {name}: {type.dtype}{list(type.shape)} {form}".rstrip() + " per item" * bool(count))
+                lines.append(f"  {name}: {type.dtype}{list(type.shape)} {form}".rstrip() + " per item" * is_batch)
     print(
         f"{pipeline} is valid: {counted(len(loaded.stages), 'stage')}, "
         f"from {', '.join(loaded.inputs)} to {', '.join(wiring(loaded).outputs)}",

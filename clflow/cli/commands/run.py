@@ -12,6 +12,7 @@ from clflow.cli.options import (
     DeviceOption,
     InputsArgument,
     PipelineArgument,
+    RecursiveOption,
     load_pipeline,
     make_engine,
 )
@@ -30,6 +31,7 @@ def run(
             show_default=False,
         ),
     ] = None,
+    recursive: RecursiveOption = False,
     device: DeviceOption = None,
     allow_kernels: AllowKernelsOption = False,
 ) -> None:
@@ -39,7 +41,7 @@ def run(
 
     loaded = load_pipeline(pipeline, allow_kernels)
     targets = outputs.read_targets(loaded, output)
-    data = read_inputs(loaded, inputs)
+    data = read_inputs(loaded, inputs, recursive=recursive)
     require(loaded, data)
     with make_engine(device) as engine:
         result = engine.run_sync(loaded, data)

@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Sequence
 from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any, cast
 
 import typer
 
-from clflow.cli.options import AllowKernelsOption, DeviceOption, PipelineArgument, load_pipeline, make_engine
-from clflow.errors import ClflowError, InputError
+from clflow.cli.options import (
+    AllowKernelsOption,
+    DeviceOption,
+    PipelineArgument,
+    RecursiveOption,
+    load_pipeline,
+    make_engine,
+)
+from clflow.errors import InputError
 from clflow.frame import MATRICES, RANGES, matrix_and_range
 
-if TYPE_CHECKING:
-    from clflow.cli.writing.recorder import Recorder
-    from clflow.engine import Engine
-    from clflow.pipeline.model import Pipeline
-
 Overflow = StrEnum("Overflow", ["wait", "drop_oldest"])
+Errors = StrEnum("Errors", ["raise", "skip"])
 
 
 def _about_source(*names: str, **settings: Any) -> Any:
@@ -33,29 +36,12 @@ def _pairs(options: list[str] | None) -> dict[str, str]:
     return dict(option.split("=", 1) for option in options or ())
 
 
-async def _pump(
-    engine: Engine, pipeline: Pipeline, label: str, items: Iterator[Any], drops: bool, recorder: Recorder
-) -> None:
-    # Every source here gives each frame memory of its own, so none needs copying.
-    async with engine.stream(pipeline, items, overflow="drop_oldest" if drops else "wait", copy=False) as results:
-        async for result in results:
-            recorder.tally.dropped = results.dropped
-            recorder.add(label, result)
-
-
-def _pump_all(
-    engine: Engine, pipeline: Pipeline, sources: dict[str, Iterator[Any]], drops: dict[str, bool], recorder: Recorder
-) -> None:
-    from clflow.cli.writing.outputs import item_of
-
-    overflow: dict[str, Any] = {label: "drop_oldest" for label in sources if drops[label]}
-    with engine.multiplex(pipeline, sources, overflow=overflow, copy=False, join=False) as results:
-        for result in results:
-            recorder.tally.dropped = sum(results.dropped.values())
-            for item, member in enumerate(result.members):
-                recorder.add(member.name, item_of(result, item, member.index))
-    if results.errors:
-        raise ClflowError(f"{len(results.errors)} of {len(sources)} sources failed: {', '.join(results.errors)}")
+def _check_files(sources: Collection[str], written: Sequence[str]) -> None:
+    if len({os.path.realpath(path) for path in written}) < len(written):
+        raise InputError("-o and --manifest name the same file")
+    for given, path in itertools.product(sources, written):
+        if os.path.isfile(given) and os.path.isfile(path) and os.path.samefile(given, path):
+            raise InputError(f"{path} would overwrite the source while it is read")
 
 
 def stream(
@@ -64,7 +50,7 @@ def stream(
         str,
         typer.Argument(
             metavar="SOURCE",
-            help="A video file, a camera's index or device, a URL, a folder of pictures, or - for raw frames.",
+            help="A video, a camera's index or device, a URL, a folder or archive of pictures, or - for raw frames.",
             show_default=False,
         ),
     ],
@@ -82,7 +68,7 @@ def stream(
             "--output",
             "-o",
             metavar="[NAME=]FILE",
-            help="x.npz or a folder/ for every output; x.npy, x%06d.png, x.raw or - for one. "
+            help="x.npz or a folder/ for every output; x.npy, x%06d.png, x.mp4, x.raw or - for one. "
             "With several sources, put {source} in a file's name.",
             show_default=False,
         ),
@@ -94,6 +80,21 @@ def stream(
     overflow: Annotated[
         Overflow | None,
         typer.Option(help="When frames come too fast. By default only live sources drop.", show_default=False),
+    ] = None,
+    errors: Annotated[
+        Errors | None,
+        typer.Option(
+            help="Stop at a bad file or frame, or skip it. By default only live sources skip.", show_default=False
+        ),
+    ] = None,
+    recursive: RecursiveOption = False,
+    manifest: Annotated[
+        str | None,
+        _about_source(metavar="FILE.csv", help="Write a table of each row's file, and of the files that have no row."),
+    ] = None,
+    fps: Annotated[
+        float | None,
+        _about_source(min=0.001, help="Take this many frames a second of a video. For pictures, the rate of -o x.mp4."),
     ] = None,
     depth: Annotated[int | None, typer.Option(min=1, help="Frames on their way at once, per device.")] = None,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")] = False,
@@ -127,13 +128,14 @@ def stream(
         bool, _about_source("--reconnect", help="Open a camera or a URL again whenever it fails, ends or falls silent.")
     ] = False,
 ) -> None:
-    """Run a pipeline on videos, cameras, folders or a pipe."""
-    import anyio
-
-    from clflow.cli.reading.frames import SourceOptions, open_source, started
+    """Run a pipeline on videos, cameras, folders, archives or a pipe."""
+    from clflow.cli.feeding import Feeder
+    from clflow.cli.reading.data_sets import DataSet
+    from clflow.cli.reading.frames import SourceOptions, open_source
     from clflow.cli.reading.inputs import read_inputs, require
-    from clflow.cli.reading.naming import outputs_of, sort_arguments
+    from clflow.cli.reading.naming import manifest_of, outputs_of, sort_arguments
     from clflow.cli.writing.outputs import read_targets
+    from clflow.cli.writing.progress import Tally
     from clflow.cli.writing.recorder import Recorder
     from clflow.cli.writing.sinks import Sinks
 
@@ -141,32 +143,30 @@ def stream(
     # A demuxer may have its own use for an equals sign, as in video=NAME.
     name, sources, files = sort_arguments(loaded, source, inputs or (), may_label=not demuxer)
     several = len(sources) > 1
-    targets = {label: read_targets(loaded, outputs_of(label, output or (), several)) for label in sources}
-    for given, target in itertools.product(sources.values(), itertools.chain(*targets.values())):
-        if os.path.isfile(given) and os.path.isfile(target.path) and os.path.samefile(given, target.path):
-            raise InputError(f"-o {target.path} would overwrite the source while it is read")
+    targets = {label: read_targets(loaded, outputs_of(label, output or (), several), True) for label in sources}
+    manifests = {label: manifest_of(label, manifest, several) for label in sources} if manifest else {}
+    written = [*(target.path for own in targets.values() for target in own), *manifests.values()]
+    _check_files(sources.values(), written)
     fixed = read_inputs(loaded, files, taken=[name])
     require(loaded, [name, *fixed])
     colours = matrix_and_range(matrix, range)
-    options = SourceOptions(size, pixel_format, *colours, convert, demuxer, _pairs(option), timeout, upright, reconnect)
-    opened = {label: open_source(given, loaded, name, options) for label, given in sources.items()}
-    drops = {label: own.live if overflow is None else overflow is Overflow.drop_oldest for label, own in opened.items()}
-    recorder = Recorder({label: Sinks(targets[label], loaded, drops[label]) for label in sources})
-    totals: dict[str, int | None] = dict.fromkeys(sources)
-
-    def items(label: str) -> Iterator[dict[str, Any]]:
-        found = started(itertools.islice(opened[label].items, frames), loaded, name)
-        totals[label] = min(filter(None, (opened[label].total, frames)), default=None)
-        recorder.tally.total = sum(filter(None, totals.values())) if all(totals.values()) else None
-        for item in found:
-            yield item | fixed
+    options = SourceOptions(
+        size, pixel_format, *colours, convert, demuxer, _pairs(option), timeout, upright, reconnect, recursive, fps
+    )
+    opened = {label: open_source(given, loaded.inputs[name], options, written) for label, given in sources.items()}
+    if manifest and not any(isinstance(own, DataSet) for own in opened.values()):
+        raise InputError("--manifest lists the files of a folder or an archive, but the source gives frames")
+    sinks = {
+        label: Sinks(targets[label], loaded, manifests.get(label) if isinstance(own, DataSet) else None, fps)
+        for label, own in opened.items()
+    }
+    recorder = Recorder(sinks, Tally(opened.values(), frames))
+    feeder = Feeder(
+        loaded, name, fixed, recorder, frames, cast(Any, overflow and overflow.value), errors is Errors.skip
+    )
 
     def work() -> None:
         with make_engine(device, depth=depth) as engine:
-            if several:
-                _pump_all(engine, loaded, {label: items(label) for label in sources}, drops, recorder)
-            else:
-                (label,) = sources
-                anyio.run(_pump, engine, loaded, label, items(label), drops[label], recorder)
+            feeder.run(engine, opened)
 
     recorder.run(work, quiet)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import io
+import itertools
 import json
 import re
 from typing import IO, NamedTuple
@@ -13,7 +14,6 @@ import numpy as np
 from clflow import limits
 from clflow.errors import InputError
 from clflow.ir.tensor import Array
-from clflow.sources.boxes import as_corners
 
 _NUMBER = re.compile(r"[+-]?(\d[\d.,]*|[.,]\d+)(e[+-]?\d+)?|[+-]?(nan|inf|infinity)", re.IGNORECASE)
 _GROUPED = {mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+([^\d{mark}]\d+)?") for mark in ".,"}
@@ -27,7 +27,23 @@ _FORMS = [
     ("cxcywh", ("cx|xc|xcent(er|re)|cent(er|re)x", "cy|yc|ycent(er|re)|cent(er|re)y", *_SIZE)),
     ("xywh", (f"{_LEFT}|x0", f"{_TOP}|y0", *_SIZE)),
 ]
+# What a column's name may say of its unit: x1 (px), x_center_norm, left %, or xn as Ultralytics has it.
+_UNITS = {
+    "pixels": re.compile(r"pixels?|px"),
+    "percent": re.compile(r"%|percent(age)?|pct"),
+    "shares": re.compile(
+        r"norm(ali[sz]ed)?|rel(ative)?|frac(tion)?|shares?|ratio|0 ?(-|to|\.\.) ?1|(?<=^[xywh])n$|(?<=\d)n$"
+    ),
+}
 _NAME_THEM = "give the table a header such as x1,y1,x2,y2 or x,y,width,height"
+
+
+class Table(NamedTuple):
+    """(K, 4) numbers, and their form and unit if the header tells them."""
+
+    numbers: Array
+    form: str | None
+    unit: str | None
 
 
 class _Row(NamedTuple):
@@ -63,22 +79,31 @@ def _split(text: str, separator: str) -> list[_Row]:
     return rows
 
 
-def _names(row: _Row) -> list[str]:
+def _name_and_unit(cell: str) -> tuple[str, str | None]:
+    unit = next((unit for unit, words in _UNITS.items() if words.search(cell)), None)
+    cell = _UNITS[unit].sub("", cell) if unit else cell
+    return re.sub(r"\(.*\)|\[.*\]|^b?box|[\W_]", "", cell), unit
+
+
+def _names(row: _Row) -> list[tuple[str, str | None]]:
     """`numpy.savetxt` puts a # before its header, and leaves the separators in that to the user."""
     cells = [row.cells[0].lstrip("# "), *row.cells[1:]]
     cells = cells[1:] if row.cells[0] == "#" and row.cells[1:] else cells
     cells = re.split(r"[\s,;|]+", cells[0]) if len(cells) == 1 else cells
-    return [re.sub(r"\(.*\)|\[.*\]|^b?box|[\W_]*(px|pixels)$|[\W_]", "", cell.lower()) for cell in cells]
+    return [_name_and_unit(cell.lower()) for cell in cells]
 
 
-def _named_columns(row: _Row) -> tuple[str, list[int]] | None:
+def _named_columns(row: _Row) -> tuple[str, str | None, list[int]] | None:
+    """The form, the unit and the places of a box's columns. Of a table that has both, pixels are taken."""
     names = _names(row)
-    for form, patterns in _FORMS:
-        found = [[at for at, name in enumerate(names) if re.fullmatch(pattern, name)] for pattern in patterns]
+    for unit, (form, patterns) in itertools.product(_UNITS, _FORMS):
+        usable = {at: name for at, (name, own) in enumerate(names) if own in (None, unit)}
+        found = [[at for at, name in usable.items() if re.fullmatch(pattern, name)] for pattern in patterns]
         if all(found):
             if len(places := max(found, key=len)) > 1:
                 raise InputError(f"line {row.line}: columns {places[0] + 1} and {places[1] + 1} mean the same side")
-            return form, [places[0] for places in found]
+            columns = [places[0] for places in found]
+            return form, unit if any(names[at][1] for at in columns) else None, columns
     return None
 
 
@@ -87,7 +112,7 @@ def _unnamed_columns(above: list[_Row], rows: list[_Row]) -> list[int]:
     if len(columns) != 4:
         row = max(rows, key=lambda row: len(row.cells))
         raise InputError(f"line {row.line} has {len(columns)} columns, but a box has 4 numbers; {_NAME_THEM}")
-    if above and len(names := [name for name in _names(above[-1]) if name]) == 4 and len(above[-1].cells) > 1:
+    if above and len(names := [name for name, _ in _names(above[-1]) if name]) == 4 and len(above[-1].cells) > 1:
         corner = re.compile("|".join(pattern for _, patterns in _FORMS for pattern in patterns))
         if any(map(corner.fullmatch, names)):
             raise InputError(f"line {above[-1].line}: {', '.join(names)} is no known form of box; {_NAME_THEM}")
@@ -116,8 +141,8 @@ def _number(line: int, cell: str, mark: str) -> float:
     return float(plain.replace(mark, "."))
 
 
-def read_boxes(file: IO[bytes]) -> Array:
-    """(K, 4) corners. A header may name the columns, and so their order and the boxes' form."""
+def read_boxes(file: IO[bytes]) -> Table:
+    """A header may name the columns, and so their order and the boxes' form and unit."""
     raw = file.read(limits.FILE_BYTES + 1)
     if len(raw) > limits.FILE_BYTES:
         raise InputError(f"the file is larger than the limit of {limits.FILE_BYTES:,} bytes; save it with numpy.save")
@@ -137,11 +162,13 @@ def read_boxes(file: IO[bytes]) -> Array:
     below = rows[rows.index(header) + 1 :] if header else rows[first:]
     data = [row for row in below if not row.is_comment and not (header and row.cells == header.cells)]
     if not (data or header):
+        if all(row.is_comment for row in rows):
+            return Table(np.empty((0, 4)), None, None)
         raise InputError("it holds no rows of numbers; boxes come as .npy, .json, .csv or .txt")
     if not header and [len(row.cells) for row in data] == [1] * 4:
         # `numpy.savetxt` writes one box as a column.
         data = [_Row(data[0].line, [row.cells[0] for row in data])]
-    form, columns = (header and _named_columns(header)) or ("xyxy", _unnamed_columns(rows[:first], data))
+    form, unit, columns = (header and _named_columns(header)) or (None, None, _unnamed_columns(rows[:first], data))
     if data and (word := next(filter(_SUMMARY.fullmatch, data[-1].cells), None)):
         raise InputError(f"line {data[-1].line} says {word!r}, so it may be no box; delete or rename that row")
     cells = []
@@ -154,4 +181,4 @@ def read_boxes(file: IO[bytes]) -> Array:
                 raise InputError(f"line {line}, column {at + 1}: expected a number, not {cell[:40]!r}")
             cells.append((line, cell))
     mark = _decimal_mark(cells, separator)
-    return as_corners(np.array([_number(*cell, mark) for cell in cells]).reshape(-1, 4), form)
+    return Table(np.array([_number(*cell, mark) for cell in cells]).reshape(-1, 4), form, unit)

@@ -50,10 +50,11 @@ def _as_yuv(rgb: Array, format: str, matrix: str, range: str) -> Frame:
     return Frame(planes, height=height, width=width, format=format, matrix=matrix, range=range)
 
 
-def _pinned(pipeline: Pipeline, field: str, default: str) -> str:
-    """The matrix or range that the pipeline will decode with, whatever the frame says."""
-    given = (getattr(stage, field) for stage in pipeline.stages if isinstance(stage, ConvertColor))
-    return next((value for value in given if value != "auto"), default)
+def pinned(pipeline: Pipeline) -> tuple[str, str]:
+    """The matrix and the range that the pipeline will decode with, whatever the frame says, or else the defaults."""
+    stages = [stage for stage in pipeline.stages if isinstance(stage, ConvertColor)]
+    matrix = next((stage.matrix for stage in stages if stage.matrix != "auto"), "bt601")
+    return matrix, next((stage.range for stage in stages if stage.range != "auto"), "limited")
 
 
 def photographed(picture: Any, pipeline: Pipeline, name: str, orientation: int = 1) -> Frame:
@@ -63,4 +64,4 @@ def photographed(picture: Any, pipeline: Pipeline, name: str, orientation: int =
     rgb = pictures.turned(pictures.image(picture, "rgb", spec.background, dtype=dtype), orientation)
     if spec.format in BAYER_FORMATS:
         return _as_mosaic(rgb, str(spec.format))
-    return _as_yuv(rgb, str(spec.format), _pinned(pipeline, "matrix", "bt601"), _pinned(pipeline, "range", "limited"))
+    return _as_yuv(rgb, str(spec.format), *pinned(pipeline))

@@ -1,4 +1,4 @@
-"""The sources of `clflow stream`."""
+"""Opens the sources of `clflow stream`, and reads those that give frames."""
 
 from __future__ import annotations
 
@@ -6,20 +6,19 @@ import itertools
 import math
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from clflow import limits, sources
 from clflow.cli.options import parse_shape
-from clflow.cli.reading import camera
+from clflow.cli.reading import camera, data_sets
 from clflow.cli.reading.arrays import fill
-from clflow.cli.reading.inputs import PICTURE_SUFFIXES, files_in, read_file
-from clflow.errors import InputError
+from clflow.cli.reading.data_sets import DataSet
+from clflow.errors import ClflowError, InputError
 from clflow.frame import Frame, frame_planes, unpack
 from clflow.inputs import Input
 from clflow.ir.frame_formats import BAYER_FORMATS, YUV_FORMATS
@@ -44,23 +43,54 @@ class SourceOptions:
     timeout: float = 10
     upright: bool = False
     reconnect: bool = False
+    recursive: bool = False
+    fps: float | None = None
 
 
-@dataclass
-class Source:
-    """Nothing is opened before the first item is asked for. `video` knows its length from then on."""
+class FrameSource:
+    """Nothing is opened before the first frame is asked for. A `video` knows its length and its rate from then on."""
 
-    items: Iterator[Any]
-    length: int | None = None
-    video: sources.Video | None = None
+    def __init__(
+        self,
+        frames: Iterator[Frame],
+        length: int | None,
+        rate: float | None,
+        video: sources.Video | None = None,
+        is_http: bool = False,
+    ) -> None:
+        self._frames, self._length, self._rate, self._video, self._is_http = frames, length, rate, video, is_http
+        self._first: list[Frame] = []
+        self._error: ClflowError | None = None
 
-    @property
-    def live(self) -> bool:
-        return bool(self.video and self.video.live)
+    def __iter__(self) -> Iterator[Frame]:
+        if self._error:
+            raise self._error
+        while self._first:
+            yield self._first.pop()
+        yield from self._frames
+
+    def is_live(self) -> bool:
+        """Over HTTP, only the server's answer tells a camera from a file, so this may wait for the first frame."""
+        if self._video is None:
+            return False
+        if self._is_http and not self._video.live:
+            try:
+                self._first += itertools.islice(self._frames, 1)
+            except ClflowError as error:
+                self._error = error
+        return self._video.live
 
     @property
     def total(self) -> int | None:
-        return self.video.frames if self.video else self.length
+        return self._video.frames if self._video else self._length
+
+    @property
+    def rate(self) -> float | None:
+        return self._video.rate if self._video else self._rate
+
+    @property
+    def skipped(self) -> int:
+        return getattr(self._video, "skipped", 0)
 
 
 def _size(text: str) -> tuple[int, int]:
@@ -90,7 +120,7 @@ def _chunks(path: str, nbytes: int, what: str) -> Iterator[Array]:
         raise InputError(f"{label}: {error.strerror}") from None
 
 
-def _raw(path: str, spec: Input, options: SourceOptions) -> Source:
+def _raw(path: str, spec: Input, options: SourceOptions) -> FrameSource:
     given = (options.pixel_format or spec.format or "").lower()
     format = PIXEL_FORMATS.get(given, given)
     if format not in (*YUV_FORMATS, *COLORS):
@@ -110,10 +140,10 @@ def _raw(path: str, spec: Input, options: SourceOptions) -> Source:
         Frame(data.view(dtype), height=height, width=width, format=format, matrix=options.matrix, range=range)
         for data in _chunks(path, nbytes, f"{width}x{height} {given}")
     )
-    return Source(frames, os.path.getsize(path) // nbytes if os.path.isfile(path) else None)
+    return FrameSource(frames, os.path.getsize(path) // nbytes if os.path.isfile(path) else None, options.fps)
 
 
-def _video(given: str, spec: Input, options: SourceOptions) -> Source:
+def _video(given: str, spec: Input, options: SourceOptions) -> FrameSource:
     source: str | int = int(given) if given.isdecimal() and not os.path.isfile(given) else given
     if options.size:
         _size(options.size)
@@ -133,19 +163,19 @@ def _video(given: str, spec: Input, options: SourceOptions) -> Source:
         upright=options.upright,
         reconnect=options.reconnect and is_connected_to(source, options.demuxer),
     )
-    return Source(iter(video), video=video)
+    return FrameSource(iter(video), None, None, video, is_http=given.lower().startswith(("http://", "https://")))
 
 
-def open_source(given: str, pipeline: Pipeline, name: str, options: SourceOptions) -> Source:
-    path, spec = Path(given), pipeline.inputs[name]
-    if os.path.isdir(given) or (path.suffix.lower() in PICTURE_SUFFIXES - {".gif"} and os.path.isfile(given)):
-        files = files_in(path) if path.is_dir() else [path]
-        # The stream decodes the paths that it is given, several at once.
-        paths = PICTURE_SUFFIXES if spec.format in COLORS else ()
-        items = (file if file.suffix.lower() in paths else read_file(str(file), pipeline, name) for file in files)
-        return Source(items, len(files))
-    stored = given == "-" or os.path.isfile(given) or ("://" not in given and path.is_fifo())
-    if stored and not options.demuxer and (given == "-" or options.size or path.suffix.lower() in _RAW_SUFFIXES):
+def open_source(given: str, spec: Input, options: SourceOptions, outputs: Collection[str]) -> DataSet | FrameSource:
+    """`outputs` are the files that the command will write."""
+    path = Path(given)
+    if os.path.isdir(given):
+        return data_sets.folder(given, options.recursive, outputs)
+    is_file, is_raw = os.path.isfile(given), given == "-" or path.suffix.lower() in _RAW_SUFFIXES
+    if is_file and not (is_raw or options.demuxer) and (found := data_sets.open_file(given)):
+        return found
+    stored = given == "-" or is_file or ("://" not in given and path.is_fifo())
+    if stored and not options.demuxer and (is_raw or options.size):
         return _raw(given, spec, options)
     return _video(given, spec, options)
 
@@ -160,15 +190,7 @@ def _as_image(frame: Frame) -> Image.Image:
     return Image.fromarray(pixels[..., in_order or 0])
 
 
-def started(items: Iterator[Any], pipeline: Pipeline, name: str) -> Iterator[dict[str, Any]]:
-    """Wait for the first item, and give the inputs that each item makes."""
-    first = next(items, None)
-    if first is None:
-        raise InputError("the source has no frames")
-
-    def inputs(item: Any) -> dict[str, Any]:
-        if isinstance(item, Frame) and item.format in COLORS and pipeline.inputs[name].format in YUV_FORMATS:
-            item = camera.photographed(_as_image(item), pipeline, name, item.orientation)
-        return {name: item}
-
-    return map(inputs, itertools.chain([first], items))
+def for_input(frame: Frame, pipeline: Pipeline, name: str) -> Frame:
+    if frame.format in COLORS and pipeline.inputs[name].format in YUV_FORMATS:
+        return camera.photographed(_as_image(frame), pipeline, name, frame.orientation)
+    return frame

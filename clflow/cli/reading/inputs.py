@@ -7,68 +7,47 @@ import io
 import os
 import re
 import sys
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from PIL import UnidentifiedImageError
 
+from clflow.cli.messages import counted
 from clflow.cli.options import read_shapes, split_name
-from clflow.cli.reading import arrays, box_tables, camera
+from clflow.cli.reading import arrays, boxes, camera, data_sets
+from clflow.cli.reading.data_sets import Entry
 from clflow.errors import InputError, PipelineError
+from clflow.inputs import Input
 from clflow.ir.frame_formats import YUV_FORMATS, array_shape
-from clflow.ir.tensor import COLORS
+from clflow.ir.tensor import COLORS, Array
 from clflow.pipeline.model import Pipeline, box_inputs
 from clflow.sources import pictures
-from clflow.sources.boxes import in_dtype
+from clflow.sources.file_bytes import FileBytes, named, read_bytes
+from clflow.sources.picture_files import format_of
 
-PICTURE_SUFFIXES = frozenset(
-    f".{suffix}"
-    for suffix in "jpg jpeg jfif jpe png bmp gif tif tiff webp avif ppm pgm pbm pnm jp2 ico qoi tga".split()  # noqa: SIM905
-)
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|[+-]?inf|nan", re.ASCII | re.IGNORECASE)
+# Enough for any picture's signature, and for a TGA's header and palette.
+_START_BYTES = 2048
 # The shape of a 1080p frame.
 _EXAMPLES = {format: f"1080x1920x{len(letters)}" for format, letters in COLORS.items()} | {
     format: "x".join(map(str, array_shape(format, 1080, 1920))) for format in YUV_FORMATS
 }
 
 
-def files_in(folder: Path) -> list[Path]:
-    """The pictures and .npy files of a folder, with numbers in their names in numeric order: 2 before 10."""
-
-    def natural(path: Path) -> tuple[list[str | int], str]:
-        parts = re.split(r"([0-9]+)", path.name.casefold())
-        return [int(part) if at % 2 else part for at, part in enumerate(parts)], path.name
-
-    try:
-        found = [
-            path
-            for path in folder.iterdir()
-            if path.suffix.lower() in {*PICTURE_SUFFIXES, ".npy"} and path.name[0] != "." and not path.is_dir()
-        ]
-    except OSError as error:
-        raise InputError(f"{folder}: {error.strerror}") from None
-    if not found:
-        raise InputError(f"{folder}: the folder holds no pictures or .npy files")
-    return sorted(found, key=natural)
+@contextmanager
+def _reading(path: str) -> Iterator[IO[bytes]]:
+    """A file that can seek. Errors from the block get its name."""
+    with _naming(path), open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
+        yield file if file.seekable() else io.BytesIO(file.read())
 
 
 @contextmanager
-def _reading(path: str) -> Iterator[tuple[IO[bytes], bytes]]:
-    """A file that can seek, and its first bytes. Errors from the block get its name."""
+def _naming(path: str) -> Iterator[None]:
     try:
-        with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as opened:
-            file = opened if opened.seekable() else io.BytesIO(opened.read())
-            start = file.read(8)
-            if not start:
-                raise InputError("the file is empty")
-            file.seek(0)
-            yield file, start
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror or error}") from None
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+        yield
+    except (OSError, InputError) as error:
+        raise named(error, path) from None
     except PipelineError as error:
         # From the JSON reader, which names the file and the line itself.
         raise InputError(str(error)) from None
@@ -79,60 +58,106 @@ def _split_member(path: str) -> tuple[str, str | None]:
     return (found[1], found[2]) if found else (path, None)
 
 
-def read_file(path: str, pipeline: Pipeline, name: str) -> Any:
-    """One file, as the input `name` takes it. Its contents tell its kind, as suffixes are often wrong."""
-    path, member = _split_member(path)
-    spec, boxes = pipeline.inputs[name], name in box_inputs(pipeline)
-    dtype = np.dtype(spec.dtype or spec.default_dtype())
-    with _reading(path) as (file, start):
-        if start.startswith(arrays.ZIP_MAGIC) and path.lower().endswith((".xlsx", ".ods", ".numbers")):
-            raise InputError("it is a workbook; save the sheet as .csv")
-        if start.startswith(arrays.NPY_MAGIC) or arrays.NPY_MAGIC.startswith(start):
-            size = file.seek(0, os.SEEK_END)
-            file.seek(0)
-            return arrays.as_declared(arrays.read_npy(file, size), dtype)
-        if start.startswith(arrays.ZIP_MAGIC):
-            with arrays.open_npz(file) as archive:
-                member = member or (archive.names[0] if len(archive.names) == 1 else name)
-                if member not in archive.names:
-                    held = ", ".join(archive.names[:20])
-                    advice = f"it has {held}; pick one as {path}:NAME" if held else "it holds no .npy arrays"
-                    raise InputError(f"it has no array {member!r}: {advice}")
-                return arrays.as_declared(archive.read(member), dtype)
-        if path.lower().endswith(".json") or start.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"["):
-            array = arrays.read_json(path, file, dtype)
-            # One box, or none, is often written without the outer list.
-            return array.reshape(-1, 4) if boxes and array.shape in ((0,), (4,)) else array
-        if re.match(rb"\x80[\x02-\x05]", start):
-            raise InputError("it is a pickle, which is never loaded; save the array with numpy.save")
-        return in_dtype(box_tables.read_boxes(file), dtype) if boxes else _read_picture(file, pipeline, name)
+def _array(
+    file: IO[bytes], start: bytes, path: str, member: str | None, name: str, dtype: np.dtype[Any]
+) -> Array | None:
+    """What a .npy, .npz or .json file holds, or None if the file is none of those."""
+    if start.startswith(arrays.ZIP_MAGIC) and path.lower().endswith((".xlsx", ".ods", ".numbers")):
+        raise InputError("it is a workbook; save the sheet as .csv")
+    if start and arrays.NPY_MAGIC.startswith(start[: len(arrays.NPY_MAGIC)]):
+        size = file.seek(0, os.SEEK_END)
+        file.seek(0)
+        return arrays.as_declared(arrays.read_npy(file, size), dtype)
+    if start.startswith(arrays.ZIP_MAGIC):
+        with arrays.open_npz(file) as archive:
+            member = member or (archive.names[0] if len(archive.names) == 1 else name)
+            if member not in archive.names:
+                held = ", ".join(archive.names[:20])
+                advice = f"it has {held}; pick one as {path}:NAME" if held else "it holds no .npy arrays"
+                raise InputError(f"it has no array {member!r}: {advice}")
+            return arrays.as_declared(archive.read(member), dtype)
+    if path.lower().endswith(".json") or start.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"["):
+        return arrays.read_json(path, file, dtype)
+    if re.match(rb"\x80[\x02-\x05]", start):
+        raise InputError("it is a pickle, which is never loaded; save the array with numpy.save")
+    return None
 
 
-def _read_picture(file: IO[bytes], pipeline: Pipeline, name: str) -> Any:
-    spec = pipeline.inputs[name]
-    try:
-        is_yuv = spec.format in YUV_FORMATS
-        return camera.photographed(file, pipeline, name) if is_yuv else pictures.for_input(file, spec)
-    except InputError as error:
-        if not isinstance(error.__cause__, UnidentifiedImageError):
-            raise
+def _contents(file: IO[bytes], path: str, pipeline: Pipeline, name: str, member: str | None = None) -> Any:
+    """A file as the input `name` takes it. Its first bytes tell its kind, as suffixes are often wrong."""
+    spec, holds = pipeline.inputs[name], box_inputs(pipeline).get(name)
+    dtype, takes_boxes = np.dtype(spec.dtype or spec.default_dtype()), holds not in (None, "matrices")
+    start = file.read(_START_BYTES)
+    file.seek(0)
+    if not start and (not takes_boxes or path.lower().endswith((".npy", ".npz"))):
+        raise InputError("the file is empty")
+    array = _array(file, start[:8], path, member, name, dtype) if start else None
+    if takes_boxes and array is None:
+        return boxes.from_table(file, pipeline, name, dtype)
+    if array is not None:
+        # One box, or none, is often written without the outer list.
+        is_flat = takes_boxes and array.shape in ((0,), (4,))
+        return boxes.in_pixels_surely(array.reshape(-1, 4) if is_flat else array) if takes_boxes else array
+    if format_of(start) is None:
         raise InputError(
-            "it is no .npy, .npz, .json or picture that can be read; video and raw frames go through `clflow stream`"
-        ) from None
+            "it is no .npy, .npz, .json or picture that can be read; "
+            "video, raw frames and archives go through `clflow stream`"
+        )
+    data = read_bytes(file).data
+    if spec.format in YUV_FORMATS:
+        return camera.photographed(data, pipeline, name)
+    return FileBytes(data, path) if _engine_decodes(spec) else pictures.for_input(data, spec)
+
+
+def _engine_decodes(spec: Input) -> bool:
+    """Pictures for such an input stay encoded, so that the engine can decode them side by side, or on the device."""
+    return spec.format in COLORS and not spec.image
+
+
+def read_file(path: str, pipeline: Pipeline, name: str) -> Any:
+    path, member = _split_member(path)
+    with _reading(path) as file:
+        return _contents(file, path, pipeline, name, member)
+
+
+def read_entry(entry: Entry, pipeline: Pipeline, name: str) -> Any:
+    if entry.kind == "broken":
+        raise InputError(f"{entry.name}: {entry.reason}")
+    if entry.kind == "picture" and _engine_decodes(pipeline.inputs[name]):
+        return entry.file
+    if not isinstance(entry.file, FileBytes):
+        return read_file(entry.name, pipeline, name)
+    with _naming(entry.name):
+        return _contents(io.BytesIO(entry.file.data), entry.name, pipeline, name)
+
+
+def _read_value(text: str, pipeline: Pipeline, name: str) -> Any:
+    """An argument is a file, or else a value written out: a number, true or false, or a list as in JSON."""
+    if not os.path.exists(text):
+        if text.lower() in ("true", "false"):
+            return text.lower() == "true"
+        if _NUMBER.fullmatch(text):
+            return int(text) if text.lstrip("+-").isdecimal() else float(text)
+        if text.startswith("[") and text.endswith("]"):
+            with _naming(name):
+                return _contents(io.BytesIO(os.fsencode(text)), name, pipeline, name)
+        if re.fullmatch(r"[\d\s.,+-]+,[\d\s.,+-]+", text):
+            raise InputError(f"{name}={text}: write a number with a decimal point, and several as '{name}=[1, 2.5]'")
+    return read_file(text, pipeline, name)
 
 
 def _inputs_held(path: str, names: Collection[str]) -> list[str]:
     """The inputs that a .npz file has arrays for, by name."""
     if not path.lower().endswith(".npz") or not os.path.isfile(path):
         return []
-    with _reading(path) as (file, _), arrays.open_npz(file) as archive:
+    with _reading(path) as file, arrays.open_npz(file) as archive:
         return [name for name in names if name in archive.names]
 
 
 def _assign(pipeline: Pipeline, given: Sequence[str], taken: Collection[str]) -> dict[str, list[str]]:
     """Each input's files. Those without a name go to the inputs that are left: all to one, or one to each."""
     pairs = [split_name(each, pipeline.inputs, "input") for each in given]
-    free = [name for name in pipeline.inputs if name not in taken and name not in dict(pairs)]
+    free = [name for name in required(pipeline) if name not in taken and name not in dict(pairs)]
     files: dict[str, list[str]] = {}
     unnamed = []
     for name, path in pairs:
@@ -154,25 +179,62 @@ def _assign(pipeline: Pipeline, given: Sequence[str], taken: Collection[str]) ->
 
 
 def read_inputs(
-    pipeline: Pipeline, files: Sequence[str] | None, shapes: Sequence[str] | None = None, taken: Collection[str] = ()
+    pipeline: Pipeline,
+    files: Sequence[str] | None,
+    shapes: Sequence[str] | None = None,
+    taken: Collection[str] = (),
+    recursive: bool = False,
 ) -> dict[str, Any]:
-    """By input: an array, a Frame, a list of those, or a bare shape. What is not given is left out.
+    """By input: a number, an array, a picture, a Frame, a list of those, or a bare shape.
 
-    `taken` are inputs that come from elsewhere, so that nothing without a name goes to them.
+    `taken` are inputs that come from elsewhere, so that nothing without a name goes to them. Beside those, boxes in
+    shares of a picture stay so, as its size is not known yet.
     """
     shaped = [name for each in shapes or () if (name := split_name(each, pipeline.inputs, "input")[0])]
     values: dict[str, Any] = {}
     for name, given in _assign(pipeline, files or (), [*taken, *shaped]).items():
-        paths = [str(path) for each in given for path in (files_in(Path(each)) if os.path.isdir(each) else [each])]
-        items = [read_file(path, pipeline, name) for path in paths]
-        values[name] = items[0] if paths == given and len(items) == 1 else items
-    return values | read_shapes(pipeline, shapes, [*taken, *values])
+        items = []
+        for each in given:
+            if os.path.isdir(each):
+                entries = data_sets.folder(each, recursive).entries
+                items += [read_entry(entry, pipeline, name) for entry in entries if entry.kind != "other"]
+            else:
+                items.append(_read_value(each, pipeline, name))
+        values[name] = items if len(given) > 1 or os.path.isdir(given[0]) else items[0]
+    values |= read_shapes(pipeline, shapes, [*taken, *values])
+    if taken or not any(isinstance(value, boxes.Shares) for item in items_of(values) for value in item.values()):
+        return values
+    require_sizes(pipeline, values)
+    items = [boxes.in_pixels(item) for item in items_of(values)]
+    is_batch = any(isinstance(value, list) for value in values.values())
+    return values | {
+        name: [item[name] for item in items] if is_batch else items[0][name]
+        for name in values.keys() & box_inputs(pipeline)
+    }
+
+
+def items_of(values: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The inputs of each item of a batch, or of the one run."""
+    counts = {name: len(value) for name, value in values.items() if isinstance(value, list)}
+    if len(set(counts.values())) > 1:
+        given = " and ".join(f"{counted(count, 'item')} for {name!r}" for name, count in counts.items())
+        raise InputError(f"there are {given}; give each input as many as the others, or one for all")
+    return [
+        {name: value[at] if name in counts else value for name, value in values.items()}
+        for at in range(max(counts.values(), default=1))
+    ]
+
+
+def required(pipeline: Pipeline) -> list[str]:
+    """An input that a stream carries over from the frame before has its own first value."""
+    return [name for name, spec in pipeline.inputs.items() if spec.initial is None]
 
 
 def require(pipeline: Pipeline, given: Collection[str]) -> None:
-    for name in pipeline.inputs:
+    for name in required(pipeline):
         if name not in given:
-            raise InputError(f"input {name!r} is missing; give it as {name}=FILE")
+            or_number = "" if pipeline.inputs[name].format else f" or {name}=NUMBER"
+            raise InputError(f"input {name!r} is missing; give it as {name}=FILE{or_number}")
 
 
 def unsized(pipeline: Pipeline, given: Collection[str]) -> list[str]:
@@ -180,7 +242,9 @@ def unsized(pipeline: Pipeline, given: Collection[str]) -> list[str]:
     return [
         name
         for name, spec in pipeline.inputs.items()
-        if name not in given and (spec.shape is None or not all(isinstance(size, int) for size in spec.shape))
+        if name not in given
+        and spec.initial is None
+        and (spec.shape is None or not all(isinstance(size, int) for size in spec.shape))
     ]
 
 

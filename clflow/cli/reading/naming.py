@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from clflow.cli.reading.inputs import required
 from clflow.errors import InputError
 from clflow.pipeline.model import Pipeline
 
@@ -58,7 +59,7 @@ def sort_arguments(pipeline: Pipeline, first: str, others: Sequence[str], may_la
     """Once every other input has its NAME=FILE, the remaining arguments are further sources."""
     name, _, rest = first.partition("=")
     named = {each.partition("=")[0] for each in others if "=" in each}
-    free = [each for each in pipeline.inputs if each not in named]
+    free = [each for each in required(pipeline) if each not in named]
     if not free:
         raise InputError("every input is given as a file, which leaves none for the source")
     if rest and name in free:
@@ -68,6 +69,15 @@ def sort_arguments(pipeline: Pipeline, first: str, others: Sequence[str], may_la
     prefixes = tuple(f"{each}=" for each in pipeline.inputs)
     files = [each for each in others if len(free) > 1 or each.startswith(prefixes)]
     return Arguments(name, _by_name([first, *(each for each in others if each not in files)], may_label), files)
+
+
+def manifest_of(source: str, given: str, several: bool) -> str:
+    if several and PLACEHOLDER not in given:
+        raise InputError(f"--manifest {given}: each source needs a file of its own, so put {PLACEHOLDER} in the name")
+    path = Path(given.replace(PLACEHOLDER, source))
+    if path.is_dir() or given == "-" or not path.parent.is_dir():
+        raise InputError(f"--manifest {path}: name a file in a folder that exists, such as rows.csv")
+    return str(path)
 
 
 def outputs_of(source: str, given: Sequence[str], several: bool) -> list[str]:

@@ -77,7 +77,7 @@ class GrowingNpy:
         self._files = ExitStack()
         self._stack: _Stack | None = None
 
-    def add(self, result: Result) -> None:
+    def add(self, result: Result, source: object) -> None:
         array = result[self._name]
         if self._stack is None:
             self._stack = _Stack(self._name, self._files.enter_context(io.FileIO(self._path, "w")), 0, array)
@@ -134,7 +134,7 @@ class GrowingNpz:
         self._stacks: list[_Stack] = []
         self._current: dict[str, _Stack] = {}
 
-    def add(self, result: Result) -> None:
+    def add(self, result: Result, source: object) -> None:
         arrays = {name: result[name] for name in self._target.names}
         if self._indexed:
             arrays["@index"] = np.array(result.index, np.int64)

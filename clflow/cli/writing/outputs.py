@@ -33,7 +33,8 @@ _PICTURES = {
     ".tiff": "TIFF",
     ".webp": "WEBP",
 }
-Kind = Literal["npy", "npz", "picture", "raw", "folder", "stdout"]
+_VIDEOS = (".mp4", ".mov", ".mkv")
+Kind = Literal["npy", "npz", "picture", "video", "raw", "folder", "stdout"]
 
 
 class Target(NamedTuple):
@@ -52,18 +53,19 @@ def _kind(path: str) -> Kind:
         return "folder"
     if suffix in (".npy", ".npz"):
         return "npy" if suffix == ".npy" else "npz"
-    if suffix in _PICTURES:
-        return "picture"
+    if suffix in _PICTURES or suffix in _VIDEOS:
+        return "picture" if suffix in _PICTURES else "video"
     if suffix in (".raw", ".bin") or (os.path.exists(path) and not os.path.isfile(path)):
         return "raw"
     if suffix or not path or os.path.exists(path):
         raise InputError(
-            f"-o {path}: the name must end in .npz, .npy, .raw or {', '.join(_PICTURES)}; in / for a folder; or be -"
+            f"-o {path}: the name must end in .npz, .npy, .raw, {', '.join([*_PICTURES, *_VIDEOS])}; "
+            "in / for a folder; or be -"
         )
     return "folder"
 
 
-def read_targets(pipeline: Pipeline, given: Sequence[str] | None) -> list[Target]:
+def read_targets(pipeline: Pipeline, given: Sequence[str] | None, is_stream: bool = False) -> list[Target]:
     """Whatever can be seen to be wrong is refused here, before any work is done."""
     outputs = tuple(wiring(pipeline).outputs)
     targets: dict[str, Target] = {}
@@ -78,6 +80,8 @@ def read_targets(pipeline: Pipeline, given: Sequence[str] | None) -> list[Target
                 f"-o {path} holds one output, not {', '.join(names)}; "
                 f"pick one with -o {names[0]}={path}, or use a .npz file or a folder"
             )
+        if kind == "video" and not is_stream:
+            raise InputError(f"-o {path}: video is written by `clflow stream`")
         if kind == "stdout" and sys.stdout.isatty():
             raise InputError("-o - writes raw bytes, so send standard output to a pipe or a file")
         if kind != "folder" and not Path(path).parent.is_dir():

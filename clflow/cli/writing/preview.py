@@ -52,7 +52,7 @@ def _as_items(array: Array, letters: str) -> Array:
     return array.reshape(-1, *array.shape[-3:])
 
 
-def _history(pipeline: Pipeline, name: str) -> tuple[list[Stage], str]:
+def history(pipeline: Pipeline, name: str) -> tuple[list[Stage], str]:
     """The stages that an output's first operands lead back through, and the input where they start."""
     wires = wiring(pipeline)
     stages: list[Stage] = []
@@ -89,7 +89,7 @@ def _unscaled(items: Array, stages: list[Stage]) -> Array | None:
 
 def _as_bytes(items: Array, pipeline: Pipeline, name: str) -> Array:
     """The source's own brightness where that is known, and else the range of the values, from black to white."""
-    stages, source = _history(pipeline, name)
+    stages, source = history(pipeline, name)
     spec = pipeline.inputs[source]
     scaled = any(isinstance(stage, Normalize | Quantize) for stage in stages)
     if not scaled and items.dtype == np.uint8:

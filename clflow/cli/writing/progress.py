@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from rich.console import Console
@@ -12,6 +13,8 @@ from rich.table import Table
 from rich.text import Text
 
 from clflow.cli.messages import counted, note
+from clflow.cli.reading.data_sets import DataSet
+from clflow.cli.reading.frames import FrameSource
 
 # Where standard error is a log rather than a terminal.
 _SECONDS_BETWEEN_LINES = 5
@@ -19,9 +22,13 @@ _SECONDS_BETWEEN_LINES = 5
 
 @dataclass
 class Tally:
-    """The rate counts from the first result, which leaves out opening the source and building kernels."""
+    """The rate counts from the first result, which leaves out opening the source and building kernels.
 
-    total: int | None = None
+    At most `limit` frames are read of each source.
+    """
+
+    sources: Collection[DataSet | FrameSource]
+    limit: int | None = None
     frames: int = 0
     dropped: int = 0
     first: float = 0
@@ -32,14 +39,32 @@ class Tally:
         self.first = self.first if self.frames else self.last
         self.frames += 1
 
+    @property
+    def total(self) -> int | None:
+        totals = [min(filter(None, (source.total, self.limit)), default=0) for source in self.sources]
+        return sum(totals) if all(totals) else None
+
+    @property
+    def skipped(self) -> int:
+        return sum(source.skipped for source in self.sources)
+
+    @property
+    def done(self) -> int:
+        return self.frames + self.dropped + self.skipped
+
     def describe(self, until: float) -> str:
-        unfinished = self.total and self.total > self.frames + self.dropped
-        frames = (
-            f"{self.frames:,} of {counted(self.total or 0, 'frame')}" if unfinished else counted(self.frames, "frame")
-        )
-        timed = self.frames > 1 and until > self.first
-        rate = f", {(self.frames - 1) / (until - self.first):,.1f} fps" if timed else ""
-        return f"{frames}{rate}, {self.dropped:,} dropped"
+        data_sets = [source for source in self.sources if isinstance(source, DataSet)]
+        are_files = len(data_sets) == len(self.sources)
+        noun, unit = ("file", "files/s") if are_files else ("frame", "fps")
+        parts = [counted(self.frames, noun)]
+        if (total := self.total) and total > self.done:
+            about = "about " * any(source.is_estimate for source in data_sets)
+            parts = [f"{self.frames:,} of {about}{counted(total, noun)}"]
+        if self.frames > 1 and until > self.first:
+            parts.append(f"{(self.frames - 1) / (until - self.first):,.1f} {unit}")
+        parts += [f"{self.dropped:,} dropped"] * (not are_files)
+        parts += [f"{self.skipped:,} skipped"] * (are_files or self.skipped > 0)
+        return ", ".join(parts)
 
 
 class Progress:
@@ -55,7 +80,7 @@ class Progress:
         tally, now = self._tally, time.monotonic()
         if self._live:
             row = Table.grid(padding=(0, 1))
-            row.add_row(ProgressBar(tally.total, tally.frames + tally.dropped, width=24), Text(tally.describe(now)))
+            row.add_row(ProgressBar(tally.total, tally.done, width=24), Text(tally.describe(now)))
             self._live.update(row, refresh=True)
         elif not self._quiet and now - self._shown >= _SECONDS_BETWEEN_LINES:
             self._shown = now

@@ -13,6 +13,7 @@ from clflow.cli.messages import note
 from clflow.cli.writing.progress import Progress, Tally
 from clflow.cli.writing.sinks import Sinks
 from clflow.errors import ClflowError
+from clflow.frame import Frame
 from clflow.result import Result
 
 _TICK_SECONDS = 0.1
@@ -39,25 +40,32 @@ class Recorder:
     The main thread only shows progress, so it is always free to finish the files and leave.
     """
 
-    def __init__(self, sinks: Mapping[str, Sinks]) -> None:
+    def __init__(self, sinks: Mapping[str, Sinks], tally: Tally) -> None:
         """`sinks` are by source."""
-        self.tally = Tally()
-        self._sinks = sinks
+        self.sinks, self.tally = sinks, tally
         # Held while files are written, so that they are closed between frames.
         self._writing = threading.Lock()
         self._signals: list[int] = []
 
-    def add(self, source: str, result: Result) -> None:
+    def add(self, source: str, result: Result, frame: Frame | None = None, name: str = "") -> None:
+        """The result was made from a video's `frame`, or from the file `name` of a data set."""
         with self._writing:
             if self._signals:
                 return
-            self._sinks[source].add(result, pipes=False)
+            self.sinks[source].add(result, frame, pipes=False)
+            self.sinks[source].list_file(result.index, name)
             self.tally.count()
-        self._sinks[source].add(result, pipes=True)
+        self.sinks[source].add(result, frame, pipes=True)
+
+    def pass_over(self, source: str, index: int | None, name: str, reason: str) -> None:
+        """Note a file that has no result."""
+        with self._writing:
+            if not self._signals:
+                self.sinks[source].list_file(index, name, reason)
 
     def _close(self) -> None:
         with ExitStack() as stack:
-            for sinks in self._sinks.values():
+            for sinks in self.sinks.values():
                 stack.callback(sinks.close)
 
     def run(self, work: Callable[[], None], quiet: bool) -> None:

@@ -12,8 +12,10 @@ from typing import Protocol
 
 from clflow.cli.messages import counted
 from clflow.cli.writing.growing import GrowingNpy, GrowingNpz, put
+from clflow.cli.writing.manifest import Manifest
 from clflow.cli.writing.outputs import Target, files_of, raw_bytes, save, writing
 from clflow.errors import ClflowError, InputError
+from clflow.frame import Frame
 from clflow.pipeline.model import Pipeline
 from clflow.result import Result
 
@@ -21,7 +23,7 @@ _NUMBER = re.compile(r"%(0?[0-9]{0,2})d")
 
 
 class Sink(Protocol):
-    def add(self, result: Result) -> None: ...
+    def add(self, result: Result, source: Frame | None) -> None: ...
 
     def close(self) -> None: ...
 
@@ -32,7 +34,7 @@ class _Files:
     def __init__(self, target: Target, pipeline: Pipeline) -> None:
         self._target, self._pipeline = target, pipeline
 
-    def add(self, result: Result) -> None:
+    def add(self, result: Result, source: object) -> None:
         target, path = self._target, Path(self._target.path)
         if target.kind != "folder":
             name = _NUMBER.sub(lambda found: found[0] % result.index, path.name)
@@ -49,7 +51,7 @@ class _Raw:
         self._file: io.FileIO | None = None
         self._whole_bytes = 0
 
-    def add(self, result: Result) -> None:
+    def add(self, result: Result, source: object) -> None:
         if self._file is None:
             own = self._target.kind != "stdout"
             self._file = io.FileIO(self._target.path if own else sys.stdout.fileno(), "w", closefd=own)
@@ -64,46 +66,63 @@ class _Raw:
 
 
 class Sinks:
-    """No file is touched before the first result, so a stream that fails to start leaves an old one whole."""
+    """One source's files. None is touched before the first result, so a stream that fails to start leaves them whole.
 
-    def __init__(self, targets: list[Target], pipeline: Pipeline, drops: bool) -> None:
-        self._sinks = [(target, self._sink(target, pipeline, drops)) for target in targets]
-        self._saved = [0] * len(targets)
+    Until then, `has_gaps` may be set to say that some frames will have no result, and `rate` to the frames a second.
+    """
 
-    @staticmethod
-    def _sink(target: Target, pipeline: Pipeline, drops: bool) -> Sink:
+    def __init__(self, targets: list[Target], pipeline: Pipeline, manifest: str | None, rate: float | None) -> None:
+        for target in targets:
+            if target.kind == "picture" and not _NUMBER.search((path := Path(target.path)).name):
+                numbered = path.with_stem(path.stem + "%06d")
+                raise InputError(f"-o {path}: each frame is a picture, so number them: {numbered}")
+        self.has_gaps, self.rate, self.writes = False, rate, bool(targets or manifest)
+        self._pipeline, self._manifest = pipeline, Manifest(manifest) if manifest else None
+        self._targets = {pipes: [each for each in targets if _is_pipe(each) == pipes] for pipes in (False, True)}
+        self._sinks: dict[Target, Sink] = {}
+        self._saved = dict.fromkeys(targets, 0)
+
+    def _new_sink(self, target: Target) -> Sink:
         if target.kind in ("stdout", "raw"):
             return _Raw(target)
-        if target.kind == "folder" or _NUMBER.search(Path(target.path).name):
-            return _Files(target, pipeline)
-        if target.kind == "picture":
-            path = Path(target.path)
-            raise InputError(
-                f"-o {path}: each frame is a picture, so number them: {path.with_stem(path.stem + '%06d')}"
-            )
-        return GrowingNpy(target) if target.kind == "npy" else GrowingNpz(target, drops)
+        if target.kind == "video":
+            from clflow.cli.writing.video import VideoFile
 
-    def add(self, result: Result, *, pipes: bool) -> None:
+            return VideoFile(target, self._pipeline, self.rate)
+        if target.kind == "folder" or _NUMBER.search(Path(target.path).name):
+            return _Files(target, self._pipeline)
+        return GrowingNpy(target) if target.kind == "npy" else GrowingNpz(target, self.has_gaps)
+
+    def add(self, result: Result, source: Frame | None, *, pipes: bool) -> None:
         """Write either to the files, or to what may be pipes, whose readers can hold a write up for good."""
-        for at, (target, sink) in enumerate(self._sinks):
-            if _is_pipe(target) != pipes:
-                continue
+        for target in self._targets[pipes]:
+            if target not in self._sinks:
+                self._sinks[target] = self._new_sink(target)
             try:
                 with writing(target.path):
-                    sink.add(result)
+                    self._sinks[target].add(result, source)
             except InputError:
                 raise
             except ClflowError as error:
-                raise ClflowError(f"{error}; {counted(self._saved[at], 'whole frame')} saved") from None
-            self._saved[at] += 1
+                # An encoder holds frames back, so fewer are in a video than were given to it.
+                saved = f"; {counted(self._saved[target], 'whole frame')} saved" * (target.kind != "video")
+                raise ClflowError(f"{error}{saved}") from None
+            self._saved[target] += 1
+
+    def list_file(self, index: int | None, name: str, reason: str = "") -> None:
+        if self._manifest:
+            with writing(self._manifest.path):
+                self._manifest.add(index, name, reason)
 
     def close(self) -> None:
         """Finish every file, even if one fails. Pipes are left alone, as a write to one may still be waiting."""
+        files: list[tuple[str, Sink | Manifest]] = [
+            (target.path, self._sinks[target]) for target in self._targets[False] if target in self._sinks
+        ]
         with ExitStack() as stack:
-            for target, sink in self._sinks:
-                if not _is_pipe(target):
-                    stack.enter_context(writing(target.path))
-                    stack.callback(sink.close)
+            for path, file in [*files, *([(self._manifest.path, self._manifest)] if self._manifest else [])]:
+                stack.enter_context(writing(path))
+                stack.callback(file.close)
 
 
 def _is_pipe(target: Target) -> bool:
