@@ -29,8 +29,9 @@ from clflow.stages.resampling import picture_size
 
 # From an output pixel's item, row and column, and a reader for each further tensor: its x and y in the source.
 _Locate = Callable[[Index, Index, Index, Sequence[Reader]], Sequence[Real]]
-_Filter = Annotated[Literal["nearest", "linear"], Word]
+_Filter = Annotated[Literal["nearest", "linear", "cubic"], Word]
 _Border = Annotated[Literal["constant", "edge", "reflect"], Word]
+_READS = {"nearest": 1, "linear": 4, "cubic": 16}
 _FILTER = "How source pixels are mixed."
 _BORDER = "What lies outside the picture, as in `pad`; `reflect` is OpenCV's `BORDER_REFLECT_101`."
 _FILL = "The constant: a number, or one per channel."
@@ -53,10 +54,10 @@ def _matrix_or_name(given: Any) -> Any:
 _Matrix = Annotated[Name | tuple[tuple[float, float, float], ...], BeforeValidator(_matrix_or_name)]
 
 
-def _arithmetic(convention: str, type: TensorType) -> Arithmetic:
-    """OpenCV 5 has new arithmetic only for the usual pixels."""
-    if convention != "opencv":
-        return Arithmetic[convention.upper()]
+def _arithmetic(stage: Warp | Remap, type: TensorType) -> Arithmetic:
+    """OpenCV 5 has new arithmetic for its cubic filter, and for the others only on the usual pixels."""
+    if stage.convention != "opencv" or stage.filter == "cubic":
+        return Arithmetic[stage.convention.upper()]
     usual = type.dtype.name in ("uint8", "uint16", "float16", "float32")
     return (
         Arithmetic.OPENCV if usual and (type.find("C") is None or type.size("C") in (1, 3, 4)) else Arithmetic.OPENCV4
@@ -69,6 +70,13 @@ def _require_numbers(name: str, type: TensorType, fits: bool, form: str) -> None
     numbers.require_numeric(type.dtype)
 
 
+def _tap_border(stage: Warp | Remap) -> str:
+    """torch reflects the point itself, but for its cubic filter each tap."""
+    if not (isinstance(stage, Remap) and stage.convention == "torch" and stage.border == "reflect"):
+        return stage.border
+    return "edge" if stage.filter != "cubic" else "reflect" if stage.align_corners else "symmetric"
+
+
 def _sampled(
     stage: Warp | Remap, x: Node, count: int | None, size: tuple[int, int], locate: _Locate, *others: Node
 ) -> Node:
@@ -76,8 +84,8 @@ def _sampled(
     sampler = Sampler(
         *picture_size(x.type, stage.filter),
         x.type.dtype,
-        "edge" if stage.convention == "torch" and stage.border == "reflect" else stage.border,
-        _arithmetic(stage.convention, x.type),
+        _tap_border(stage),
+        _arithmetic(stage, x.type),
     )
     sizes, shared = {}, False
     if count is not None:
@@ -89,16 +97,17 @@ def _sampled(
             )
     h, w = x.type.axis("H"), x.type.axis("W")
     type = x.type.resized(sizes | {h: size[0], w: size[1]})
-    fill, linear = filler(type, stage.fill), stage.filter == "linear"
+    fill, reads = filler(type, stage.fill), _READS[stage.filter]
+    sample: Callable[..., Expr] = getattr(sampler, stage.filter)
 
     def value(index: Indices, read: Reader, *readers: Reader) -> Expr:
         def pixels(row: Index, column: Index) -> Expr:
             return read(ix.replaced(index, {h: row, w: column} | ({0: ix.fixed(0)} if shared else {})))
 
         across, down = locate(ix.fixed(0) if count is None else index[0], index[h], index[w], readers)
-        return (sampler.linear if linear else sampler.nearest)(pixels, across, down, fill(index))
+        return sample(pixels, across, down, fill(index))
 
-    return Node(type, (x, *others), value, reads=4 if linear else 1, resamples=True, filters=linear)
+    return Node(type, (x, *others), value, reads=reads, resamples=True, filters=reads > 1)
 
 
 def _replay(stage: Warp | Remap, tensors: Sequence[Node]) -> Callable[[Node, Following], Node]:
@@ -164,7 +173,7 @@ class Warp(Stage):
     def build(self, *tensors: Node) -> Node:
         x, (count, length) = tensors[0], self._form(tensors)
         size = self.height or x.type.size("H"), self.width or x.type.size("W")
-        older = _arithmetic(self.convention, x.type) is Arithmetic.OPENCV4
+        older = _arithmetic(self, x.type) is Arithmetic.OPENCV4
         matrices, type = WarpMatrices(length, self.inverse, "f8" if older else "f4"), Type.F64 if older else Type.F32
         if isinstance(self.matrix, str):
             tables, known = [_prepared(tensors[1], 1 if count is None else count, matrices)], []
@@ -216,7 +225,7 @@ class Remap(Stage):
 
     def build(self, *tensors: Node) -> Node:
         x, places = tensors
-        type, arithmetic = places.type, _arithmetic(self.convention, x.type)
+        type, arithmetic = places.type, _arithmetic(self, x.type)
         _require_numbers(self.map, type, type.rank in (3, 4) and type.shape[-1] == 2, "(H, W, 2) or (K, H, W, 2)")
 
         def locate(item: Index, row: Index, column: Index, readers: Sequence[Reader]) -> Sequence[Real]:
@@ -224,8 +233,9 @@ class Remap(Stage):
             point = [Real(numbers.to_float(each, type.dtype)) for each in bits]
             if arithmetic is Arithmetic.TORCH:
                 pairs = zip(point, (x.type.size("W"), x.type.size("H")))
-                return [warp_coordinates.by_torch(*pair, self.border, self.align_corners) for pair in pairs]
-            stepped = arithmetic is Arithmetic.OPENCV4 and self.filter == "linear"
+                border = "constant" if self.filter == "cubic" else self.border
+                return [warp_coordinates.by_torch(*pair, border, self.align_corners) for pair in pairs]
+            stepped = arithmetic is Arithmetic.OPENCV4 and self.filter != "nearest"
             return [warp_coordinates.in_steps(each) for each in point] if stepped else point
 
         count = type.shape[0] if type.rank == 4 else None

@@ -12,6 +12,7 @@ from tests.support.warps import BORDERS, OPENCV_5, opencv_sampled, random_map, r
 
 pytestmark = pytest.mark.skipif(bool(OPENCV_SLACK), reason="OpenCV rounds coordinates otherwise on Arm")
 KINDS = ["affine", "perspective", "map"]
+FILTERS = ["linear", "nearest", "cubic"]
 NEWER = pytest.mark.skipif(not OPENCV_5, reason="needs OpenCV 5")
 CONVENTIONS = [pytest.param("opencv", marks=NEWER), "opencv4"]
 SWEEP = pytest.mark.heavy, pytest.mark.exhaustive
@@ -55,6 +56,37 @@ def test_120_cases_equal_opencv_on_one_plan(general, kind, convention, filter, b
     plans = general.stats().plans
     check_seeded(general, kind, 120, convention=convention, filter=filter, border=border, fill=[9, 200, 77])
     assert general.stats().plans - plans == 1
+
+
+@NEWER
+@pytest.mark.parametrize(
+    ("kind", "border"),
+    [
+        pytest.param(*case, marks=() if at == 0 else pytest.mark.heavy if at % 4 == 0 else SWEEP)
+        for at, case in enumerate(itertools.product(KINDS, BORDERS))
+    ],
+)
+def test_120_cubic_cases_are_within_1_of_opencv(general, kind, border):
+    plans = general.stats().plans
+    check_seeded(general, kind, 120, slack=1, least=4, filter="cubic", border=border, fill=[9, 200, 77])
+    assert general.stats().plans - plans == 1
+
+
+@NEWER
+@pytest.mark.heavy
+@pytest.mark.parametrize("border", [pytest.param(each, marks=() if each == "reflect" else SWEEP) for each in BORDERS])
+def test_cubic_on_floats_smaller_than_the_filter(general, border):
+    check_seeded(general, "map", 30, "float32", 1, 1e-3, least=1, most=5, filter="cubic", border=border, fill=50)
+    picture, far = noise((3, 4, 1)), random_map(np.random.default_rng(0), 99, 99, (30, 30))
+    fields = {"filter": "cubic", "border": border, "fill": 50}
+    assert_close(sampled(general, "remap", picture, far, **fields), opencv_sampled(picture, far, **fields), 1e-3)
+
+
+@pytest.mark.heavy
+def test_opencv_4_samples_a_cubic_filter_at_32nds_of_a_pixel(general):
+    picture, points = noise((20, 30, 1), "uint8"), random_map(np.random.default_rng(0), 20, 30, (40, 40))
+    actual = sampled(general, "remap", picture, points, filter="cubic", convention="opencv4")
+    assert_close(actual, opencv_sampled(picture, np.rint(points * 32) / 32, filter="cubic"), 1)
 
 
 @pytest.mark.heavy
@@ -108,7 +140,7 @@ def check_wild_places(engine, picture, **fields):
         {},
         *(
             pytest.param({"convention": convention, "filter": filter, "border": border}, marks=SWEEP)
-            for convention, filter, border in itertools.product(["opencv", "opencv4"], ["nearest", "linear"], BORDERS)
+            for convention, filter, border in itertools.product(["opencv", "opencv4"], FILTERS, BORDERS)
         ),
     ],
     ids=str,
@@ -127,7 +159,7 @@ def test_far_from_the_picture_floats_are_the_fill_itself(general):
     ("filter", "border", "corners"),
     [
         pytest.param(*case, marks=() if at % 5 == 0 else pytest.mark.exhaustive)
-        for at, case in enumerate(itertools.product(["linear", "nearest"], BORDERS, [False, True]))
+        for at, case in enumerate(itertools.product(FILTERS, BORDERS, [False, True]))
     ],
 )
 def test_grid_sample(general, filter, border, corners):
@@ -137,9 +169,11 @@ def test_grid_sample(general, filter, border, corners):
     for size in [(1, 2), *rng.integers(2, 90, (20, 2))]:
         batch, grids = rng.random((2, 3, *size), "float32"), rng.uniform(-3, 3, (2, 9, 37, 2)).astype("float32")
         tensors = torch.from_numpy(batch), torch.from_numpy(grids)
-        expected = torch.nn.functional.grid_sample(*tensors, filter.replace("lin", "bilin"), mode, corners).numpy()
+        expected = torch.nn.functional.grid_sample(
+            *tensors, filter if filter == "nearest" else f"bi{filter}", mode, corners
+        ).numpy()
         actual = sampled(general, "remap", batch, grids, x={"layout": "NCHW"}, convention="torch", **fields)
-        assert_close(actual, expected.transpose(0, 2, 3, 1), 2e-7, size)
+        assert_close(actual, expected.transpose(0, 2, 3, 1), 1e-5 if filter == "cubic" else 2e-7, size)
 
 
 @pytest.mark.heavy

@@ -17,8 +17,9 @@ def check(engine):
     newest = "opencv" if OPENCV_5 else "opencv4"
     for kind, border, convention in zip(KINDS, BORDERS, (newest, "opencv4", newest)):
         check_seeded(engine, kind, 2, least=17, most=24, convention=convention, border=border)
-    for border in ("constant", "reflect"):
-        check_wild_places(engine, noise((2, 17, 3), "uint8") | 128, border=border)
+    for border, filter in [("constant", "linear"), ("reflect", "linear"), ("constant", "cubic"), ("reflect", "cubic")]:
+        check_wild_places(engine, noise((2, 17, 3), "uint8") | 128, border=border, filter=filter)
+    check_wild_places(engine, noise((2, 3, 3), "uint8") | 128, border="edge", filter="cubic")
     for convention in ("opencv", "pillow"):
         check_options(engine, (9, 20), 1, convention=convention, **PADDED)
     photo, x = noise((9, 37, 3), "uint8"), noise((8, 8, 2), "uint8")

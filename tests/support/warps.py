@@ -9,7 +9,7 @@ from tests.support.common import pipeline
 
 OPENCV_5 = int(cv2.__version__.split(".")[0]) >= 5
 BORDERS = {"constant": cv2.BORDER_CONSTANT, "edge": cv2.BORDER_REPLICATE, "reflect": cv2.BORDER_REFLECT_101}
-_FILTERS = {"nearest": cv2.INTER_NEAREST, "linear": cv2.INTER_LINEAR}
+_FILTERS = {"nearest": cv2.INTER_NEAREST, "linear": cv2.INTER_LINEAR, "cubic": cv2.INTER_CUBIC}
 
 
 @contextlib.contextmanager
