@@ -15,6 +15,7 @@ from clflow.fields import Colour, DType, Layout, Model, NumberOrName, PackingNam
 from clflow.frame import ORIENTATIONS, frame_planes, sample_dtypes
 from clflow.ir.frame_formats import BAYER_FORMATS, YUV_FORMATS, FrameFacts, array_shape, plane_shapes
 from clflow.ir.node import Node, Yuv
+from clflow.ir.origin import Origin
 from clflow.ir.signature import Signature, reach
 from clflow.ir.tensor import COLORS, PACKINGS, Shape, TensorType, ceil_div, dense_strides, split_layout
 
@@ -52,6 +53,9 @@ class Input(Model):
     )
     background: Colour | None = Field(
         None, description="Red, green and blue, from 0 to 255, to lay transparent pictures and frames over."
+    )
+    opaque_files: bool = Field(
+        False, description="Drop the alpha of picture and video files, so that `background` is only for PIL images."
     )
     channels_first: bool = Field(
         False,
@@ -168,17 +172,22 @@ def _check_one_reading(spec: Input, shape: Shape) -> None:
         )
 
 
-def arrangement(spec: Input) -> tuple[str | None, str]:
-    """The colour format in which an input takes a picture, or None for the picture's own, and the layout."""
-    rank = len(spec.shape) if spec.shape is not None else 2 if spec.format == "labels" else 3
+def takes_clips(spec: Input) -> bool:
+    """Whether it has an axis for time, and axes for a picture."""
+    return set("THW") <= set(spec.layout or "")
+
+
+def arrangement(spec: Input, clip: bool = False) -> tuple[str | None, str]:
+    """The colour format in which an input takes a picture or a clip, or None for its own, and the layout."""
+    rank = len(spec.shape) if spec.shape is not None else 4 if clip else 2 if spec.format == "labels" else 3
     layout = spec.layout or {2: "HW", 4: "NHWC"}.get(rank, "HWC")
     last = spec.shape[-1] if spec.shape else None
     if spec.format in ("gray", "labels") and layout in ("HWC", "NHWC") and isinstance(last, int) and last != 1:
         layout = "HW" if rank == 2 else "NHW"
     letters, block = split_layout(layout)
-    if spec.image or not set("HW") <= set(letters) <= set("NCHW"):
+    if spec.image or not set("HW") <= set(letters) <= set("NCHW" + "T" * clip):
         form = f"a packed {spec.image} image" if spec.image else layout
-        raise InputError(f"the input takes {form}, which a picture is not; give it an array")
+        raise InputError(f"the input takes {form}, which a {'clip' if clip else 'picture'} is not; give it an array")
     count: int | str | None = 1 if "C" not in letters else spec.channels
     if count is None and not block and spec.shape is not None and rank == len(letters):
         count = spec.shape[letters.index("C")]
@@ -306,24 +315,41 @@ def _yuv(name: str, spec: Input, signature: Signature, sizes: dict[str, int]) ->
         batch, facts = _array_facts(spec.format or "", signature.shape)
         match_shape(spec, signature.shape, sizes)
     else:
+        match_frame(spec, signature, facts, sizes)
+    source = frame_source(name, signature, facts, batch)
+    if spec.format is None or spec.format in BAYER_FORMATS:
+        return source
+    return replace(source, node=seen_as(source.node, sample_dtypes(spec.format)[0]))
+
+
+def match_frame(spec: Input, signature: Signature, facts: FrameFacts, sizes: dict[str, int]) -> None:
+    """Check a frame, once upright, against the shape that a YUV input declares for its arrays."""
+    if spec.shape is not None:
         sideways = ORIENTATIONS[facts.orientation][1] % 180
         height, width = (facts.width, facts.height) if sideways else (facts.height, facts.width)
         declared = spec.format or (facts.format if facts.format in BAYER_FORMATS else "nv12")
-        match_shape(spec, array_shape(declared, height, width), sizes)
-    return frame_source(name, signature, facts, batch)
+        match_shape(spec, (*signature.shape[:-1], *array_shape(declared, height, width)), sizes)
+
+
+def seen_as(frame: Node, dtype: str) -> Node:
+    """A YUV frame that `convert_color` is to bring to this depth, whatever its planes hold."""
+    return replace(frame, type=replace(frame.type, dtype=np.dtype(dtype)))
 
 
 def frame_source(name: str, signature: Signature, facts: FrameFacts, batch: Shape = ()) -> Source:
-    """A frame as it is stored, whatever its input declares."""
+    """A frame, or a clip's frames along N, as stored, whatever the input declares. `batch` is a plain array's."""
+    batch = signature.shape[:-1] if signature.frame else batch
     if facts.height > limits.IMAGE_SIDE or facts.width > limits.IMAGE_SIDE:
         raise MismatchError(
             f"a frame of {facts.height}x{facts.width} is past the limit of {limits.IMAGE_SIDE:,} a side"
         )
     shapes = frame_planes(facts.format, facts.height, facts.width)
-    if facts.format in COLORS:
-        node = Node(TensorType(signature.dtype, shapes[0], "HWC", color=facts.format), input=name)
-        return Source(node, (Plane(node, facts.offsets[0], (facts.pitches[0], shapes[0][2], 1)),), signature)
     step = (math.prod(signature.shape[1:]),) if batch else ()
+    layout, origin = "NHWC" if batch else "HWC", Origin(aspect=facts.aspect)
+    if facts.format in COLORS:
+        type = TensorType(signature.dtype, (*batch, *shapes[0]), layout, color=facts.format)
+        node = Node(type, origin=origin, input=name)
+        return Source(node, (Plane(node, facts.offsets[0], (*step, facts.pitches[0], shapes[0][2], 1)),), signature)
     planes = tuple(
         Plane(
             Node(TensorType(signature.dtype, (*batch, *shape)), input=name),
@@ -332,11 +358,6 @@ def frame_source(name: str, signature: Signature, facts: FrameFacts, batch: Shap
         )
         for shape, offset, pitch in zip(shapes, facts.offsets, facts.pitches)
     )
-    type = TensorType(
-        signature.dtype,
-        (*batch, facts.height, facts.width, 3),
-        "NHWC" if batch else "HWC",
-        color=facts.format,
-    )
-    yuv = Yuv(facts.format, tuple(plane.node for plane in planes), facts.matrix, facts.range)
-    return Source(Node(type, input=name, yuv=yuv), planes, signature)
+    type = TensorType(signature.dtype, (*batch, facts.height, facts.width, 3), layout, color=facts.format)
+    yuv = Yuv(facts.format, tuple(plane.node for plane in planes), facts.matrix, facts.range, facts.coding)
+    return Source(Node(type, origin=origin, input=name, yuv=yuv), planes, signature)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import io
 import os
-from typing import IO, Any
+
+from clflow.sources.tracks import Place, Track
 
 # The demuxers whose duration comes from a header. The others work it out from whatever is there.
 _STATE_A_DURATION = {"matroska", "mov", "avi", "flv", "ivf", "mxf"}
@@ -12,11 +14,7 @@ _SLACK_SECONDS = 0.25
 _MATROSKA_SEGMENT = 0x08538067
 
 
-def _demuxer(container: Any) -> str:
-    return str(container.format.name).partition(",")[0]
-
-
-def _ebml_number(file: IO[bytes]) -> int | None:
+def _ebml_number(file: io.BufferedIOBase) -> int | None:
     """An element's ID or size, whose leading zeros count its further bytes. None is "unknown", which is all ones."""
     first = file.read(1)
     length = 9 - first[0].bit_length() if first else 1
@@ -30,9 +28,9 @@ def _ebml_number(file: IO[bytes]) -> int | None:
     return None if number == ones else number
 
 
-def _matroska_is_cut(path: str, size: int) -> bool:
+def _matroska_is_cut(place: Place, size: int) -> bool:
     """Whether an element runs past the end. Those of unknown size, as a recorder leaves them, are stepped into."""
-    with open(path, "rb") as file:
+    with place.open() as file:
         try:
             while file.tell() < size:
                 name, length = _ebml_number(file), _ebml_number(file)
@@ -44,23 +42,19 @@ def _matroska_is_cut(path: str, size: int) -> bool:
     return False
 
 
-def lacks_bytes(container: Any, stream: Any, path: str) -> bool:
+def lacks_bytes(track: Track) -> bool:
     """Whether the file's own structure reaches past its end, which is proof."""
-    if not os.path.isfile(path):
+    if (size := track.place.size) is None:
         return False
-    size = os.path.getsize(path)
-    if _demuxer(container) == "mov":
-        return any(entry.pos + entry.size > size for entry in stream.index_entries)
-    return _demuxer(container) == "matroska" and _matroska_is_cut(path, size)
+    if track.demuxer == "mov":
+        return any(entry.pos + entry.size > size for entry in track.stream.index_entries)
+    return track.demuxer == "matroska" and _matroska_is_cut(track.place, size)
 
 
-def overstated_duration(container: Any, stream: Any, end: float) -> float | None:
-    """The seconds that the header claims, if every track has ended well before. The header may be what is wrong."""
-    if _demuxer(container) not in _STATE_A_DURATION:
+def overstated_duration(track: Track) -> float | None:
+    """The seconds that the header claims, if every stream has ended well before. The header may be what is wrong."""
+    if track.demuxer not in _STATE_A_DURATION:
         return None
     # FFmpeg scales an AVI file's duration down to its size, but leaves its count of frames.
-    claimed = (
-        float(stream.frames * stream.time_base) if _demuxer(container) == "avi" else (container.duration or 0) / 1e6
-    )
-    last_frame = 1 / float(stream.average_rate or stream.guessed_rate or 1)
-    return claimed if claimed > end + last_frame + _SLACK_SECONDS else None
+    claimed = track.stream.frames * track.tick if track.demuxer == "avi" else (track.container.duration or 0) / 1e6
+    return claimed if claimed > track.end + 1 / (track.rate or 1) + _SLACK_SECONDS else None

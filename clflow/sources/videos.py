@@ -10,31 +10,21 @@ import stat
 import sys
 import time
 from collections.abc import Generator, Iterator, Mapping
-from types import ModuleType
-from typing import TYPE_CHECKING, Any, Self
+from typing import Literal, Self
 
 from clflow.errors import ClflowError, InputError
-from clflow.frame import matrix_and_range
-from clflow.sources import truncation
-from clflow.sources.decoded import PIXEL_FORMATS, DecodedFrame, as_frame, converted
+from clflow.sources import tracks
+from clflow.sources.decoded import DecodedFrame, Reading, described
+from clflow.sources.decoding import Decoding
+from clflow.sources.hardware import checked_choice
+from clflow.sources.timing import Selection
 from clflow.util.reading import reader_has_left
-
-if TYPE_CHECKING:
-    import av
 
 _LIVE_SCHEMES = ("rtsp", "rtsps", "rtmp", "rtmps", "rtp", "srt", "udp")
 _CAMERA_DEMUXERS = ("v4l2", "video4linux2", "avfoundation", "dshow")
 # In seconds: the pause before the first try to reconnect, the longest that doubling makes it, and its steps.
 _FIRST_PAUSE, _LONGEST_PAUSE, _PAUSE_STEP = 0.25, 8, 0.05
 _log = logging.getLogger("clflow")
-
-
-def _pyav() -> ModuleType:
-    try:
-        import av
-    except ImportError:
-        raise ClflowError("reading video needs PyAV: pip install 'clflow[video]'") from None
-    return av
 
 
 def _locate(source: str | int | os.PathLike[str]) -> tuple[str, str | None, bool]:
@@ -55,6 +45,30 @@ def _locate(source: str | int | os.PathLike[str]) -> tuple[str, str | None, bool
     return name, None, False
 
 
+def located(
+    source: str | int | os.PathLike[str],
+    demuxer: str | None = None,
+    options: Mapping[str, str] | None = None,
+    timeout: float | None = None,
+    hardware: bool | str = False,
+) -> tuple[tracks.Place, bool]:
+    """The place, and whether its frames are known to come in real time."""
+    tracks.pyav()
+    address, implied, live = _locate(source)
+    demuxer, options, remote = demuxer or implied, dict(options or {}), "://" in address
+    live |= demuxer in _CAMERA_DEMUXERS
+    if not (remote or demuxer or os.path.exists(address)):
+        raise InputError(f"{address}: no such file or camera")
+    if address.lower().startswith("rtsp"):
+        # Over UDP, a busy host loses packets, and with them each frame up to the next key frame.
+        options.setdefault("rtsp_transport", "tcp")
+    # Camera addresses often hold a password, which must stay out of logs.
+    label = re.sub(r"(?<=://).*@|\?.*", "", address) if remote else str(source)
+    return tracks.Place(
+        address, label, demuxer, options, timeout if remote or live else None, checked_choice(hardware)
+    ), live
+
+
 def is_connected_to(source: str | int | os.PathLike[str], demuxer: str | None) -> bool:
     """Whether it is a camera or a URL, which may be lost and come back."""
     address, _, live = _locate(source)
@@ -68,46 +82,26 @@ class _Lost(ClflowError):
 class Video:
     """An iterator of `DecodedFrame`s, which opens its source at the first frame and closes it at the last.
 
-    `live` says whether frames come in real time, so that falling behind should drop them. Once the source is
-    open, `frames` and `rate` (per second) are what it claims, or None. `reconnects` counts the times that frames
-    came again after a loss.
+    `live` says whether frames come in real time, so that falling behind should drop them; a camera over HTTP is known
+    for one only once it is open. From then on, `frames` and `rate` (per second) are what the source claims, or None.
+    `skipped` counts the frames lost to damage, and `reconnects` the times that frames came again after a loss.
     """
 
     def __init__(
         self,
-        source: str | int | os.PathLike[str],
-        convert: str | None,
-        matrix: str | None,
-        range: str | None,
-        demuxer: str | None,
-        options: Mapping[str, str] | None,
-        timeout: float | None,
-        upright: bool = False,
-        reconnect: bool = False,
+        place: tracks.Place,
+        live: bool,
+        reading: Reading,
+        selection: Selection,
+        errors: str | None,
+        reconnect: bool,
     ) -> None:
-        self._av = _pyav()
-        if convert is not None and convert not in PIXEL_FORMATS:
-            raise InputError(f"convert is one of {', '.join(PIXEL_FORMATS)}, not {convert!r}")
-        self._convert, (self._matrix, self._range) = convert, matrix_and_range(matrix, range)
-        self._address, implied, self.live = _locate(source)
-        self._demuxer, self._options = demuxer or implied, dict(options or {})
-        self.live |= self._demuxer in _CAMERA_DEMUXERS or reconnect
-        remote = "://" in self._address
-        if not (remote or self._demuxer or os.path.exists(self._address)):
-            raise InputError(f"{self._address}: no such file or camera")
-        if reconnect and not is_connected_to(source, demuxer):
-            raise InputError(f"{source}: reconnect is for cameras and live streams, and would play a file for ever")
-        if self._address.lower().startswith("rtsp"):
-            # Over UDP, a busy host loses packets, and the decoder then hands on smeared pictures.
-            self._options.setdefault("rtsp_transport", "tcp")
-        # Camera addresses often hold a password, which must stay out of logs.
-        self._label = re.sub(r"(?<=://).*@|\?.*", "", self._address) if remote else str(source)
-        self._timeout = timeout if remote or self.live else None
+        self._place, self._reading, self._selection, self._errors = place, reading, selection, errors
+        self.live = live or reconnect
         self.frames: int | None = None
         self.rate: float | None = None
-        self._remote, self._upright = remote, upright
-        self._reported_sideways = self._closed = False
-        self.reconnects = 0
+        self.skipped = self.reconnects = 0
+        self._closed = False
         self._iterator = self._read_again_and_again() if reconnect else self._read()
 
     def __iter__(self) -> Iterator[DecodedFrame]:
@@ -135,7 +129,7 @@ class Video:
     def _read_again_and_again(self) -> Generator[DecodedFrame, None, None]:
         pause, had_frames = _FIRST_PAUSE, False
         while self._is_wanted():
-            cause = f"{self._label}: the stream has ended"
+            cause = f"{self._place.label}: the stream has ended"
             try:
                 with contextlib.closing(self._read(_Lost)) as frames:
                     for count, frame in enumerate(frames):
@@ -151,126 +145,86 @@ class Video:
             while self._is_wanted() and time.monotonic() < due:
                 time.sleep(_PAUSE_STEP)
 
+    def _count_loss(self, frames: int) -> None:
+        self.skipped += frames
+
+    def _chosen(self, track: tracks.Track) -> Iterator[DecodedFrame | None]:
+        """None stands for a frame that is left out."""
+        selection = self._selection
+        self.live |= track.is_jpeg_camera
+        self.frames = (selection.takes_all() and track.stream.frames) or None
+        self.rate = min(filter(None, [not track.is_jpeg_camera and track.rate, selection.fps]), default=None)
+        skips = self._errors == "skip" or (self._errors is None and self.live)
+        track.start_decoder(self.live)
+        start = None if self.live else selection.start
+        for frame, seconds in Decoding(track, self.live, start, self._count_loss if skips else None):
+            self._closed |= selection.has_ended(seconds, track.tick)
+            wanted = selection.takes(seconds, track.tick) and not self._closed
+            yield described(frame, self._reading, seconds, track.aspect) if wanted else None
+
     def _read(self, lost: type[ClflowError] = ClflowError) -> Generator[DecodedFrame, None, None]:
+        av, place = tracks.pyav(), self._place
         count, asked = 0, time.monotonic()
         try:
-            with self._open() as container:
-                for frame in self._decode(container):
-                    if self._closed:
+            with tracks.opened(place) as track:
+                for frame in self._chosen(track):
+                    if self._closed or (frame is None and not self._is_wanted()):
                         return
-                    yield self._described(frame)
+                    if frame is not None:
+                        yield frame
                     count, asked = count + 1, time.monotonic()
-        except self._av.FFmpegError as error:
+        except av.FFmpegError as error:
             # Each demuxer has its own error for having been cut off, so the clock tells.
-            timed_out = self._timeout is not None and time.monotonic() - asked >= self._timeout
-            cause = f"nothing came for {self._timeout:g} seconds" if timed_out else error.strerror
+            timed_out = place.timeout is not None and time.monotonic() - asked >= place.timeout
+            cause = f"nothing came for {place.timeout:g} seconds" if timed_out else error.strerror
             # Another try would mend none of these, and a camera may lock out whoever repeats a wrong password.
-            errors = self._av.error
-            lasting = errors.HTTPUnauthorizedError, errors.HTTPForbiddenError, errors.ProtocolNotFoundError
-            kind = (
-                InputError if not (self._remote or self.live) else ClflowError if isinstance(error, lasting) else lost
-            )
+            lasting = av.error.HTTPUnauthorizedError, av.error.HTTPForbiddenError, av.error.ProtocolNotFoundError
+            is_stored = not (place.is_remote or self.live)
+            kind = InputError if is_stored else ClflowError if isinstance(error, lasting) else lost
             doing = f"read past frame {count:,}" if count else "read it as video"
-            raise kind(f"{self._label}: cannot {doing}: {cause}") from None
-
-    def _described(self, decoded: av.VideoFrame) -> DecodedFrame:
-        if self._convert:
-            frame = converted(decoded, self._convert, self._matrix, self._range, self._upright)
-        else:
-            frame = as_frame(decoded, matrix=self._matrix, range=self._range, upright=self._upright)
-        if (frame.rotation or frame.mirrored) and not (self._upright or self._reported_sideways):
-            self._reported_sideways = True
-            turn = [f"turned {frame.rotation} degrees clockwise"] * bool(frame.rotation)
-            _log.warning(
-                "%s: players show it %s, but its frames are taken as stored; pass upright=True or --upright",
-                self._label,
-                " and then ".join(["mirrored"] * frame.mirrored + turn),
-            )
-        return frame
-
-    def _open(self) -> av.container.InputContainer:
-        if self._demuxer:
-            try:
-                self._av.ContainerFormat(self._demuxer, "r")
-            except ValueError:
-                raise InputError(f"this FFmpeg has no demuxer {self._demuxer!r}") from None
-        # Before version 19, PyAV by default refuses a file whose title is not UTF-8.
-        lenient = {"metadata_errors": "replace"} if int(self._av.__version__.partition(".")[0]) < 19 else {}
-        container: av.container.InputContainer = self._av.open(
-            self._address, format=self._demuxer, options=self._options, timeout=self._timeout, **lenient
-        )
-        return container
-
-    def _decode(self, container: av.container.InputContainer) -> Iterator[av.VideoFrame]:
-        stream: Any = container.streams.best("video")
-        if stream is None or stream.codec_context is None:
-            raise InputError(f"{self._label}: it holds no video that FFmpeg can decode")
-        self.frames, self.rate = stream.frames or None, float(stream.average_rate or 0) or None
-        # Decoding several frames at once is faster, but holds each one back, which a live source cannot afford.
-        stream.codec_context.thread_type = "SLICE" if self.live else "AUTO"
-        if self.live:
-            for packet in container.demux(stream):
-                # A stream that was joined midway, or lost a packet, recovers at its next key frame.
-                with contextlib.suppress(self._av.InvalidDataError):
-                    yield from stream.decode(packet)
-        else:
-            yield from self._decode_stored(container, stream)
-
-    def _decode_stored(self, container: av.container.InputContainer, stream: Any) -> Iterator[av.VideoFrame]:
-        # A damaged packet is held back, since as a file's last it would take the frames in the decoder down with it.
-        held: list[Any] = []
-        end, damaged = 0.0, False
-        # Every track counts towards the end, as the sound may outlast the pictures.
-        for packet in container.demux():
-            if (start := packet.dts if packet.pts is None else packet.pts) is not None:
-                end = max(end, (start + (packet.duration or 0)) * float(packet.time_base or 0))
-            if packet.stream.index != stream.index:
-                continue
-            ready = [packet]
-            if packet.size:
-                ready, held = (held, ready) if packet.is_corrupt else (held + ready, [])
-            for each in ready:
-                for frame in stream.decode(each):
-                    damaged = frame.is_corrupt
-                    yield frame
-        if held:
-            raise InputError(f"{self._label}: the file is cut short, in the middle of a frame")
-        if truncation.lacks_bytes(container, stream, self._address):
-            raise InputError(f"{self._label}: the file is cut short, after {end:.2f} seconds")
-        if claimed := truncation.overstated_duration(container, stream, end):
-            _log.warning("%s: it may be cut short: it ends after %.2f of its %.2f seconds", self._label, end, claimed)
-        elif damaged:
-            _log.warning("%s: it may be cut short: its last frame is incomplete", self._label)
+            raise kind(f"{place.label}: cannot {doing}: {cause}") from None
 
 
 def video(
     source: str | int | os.PathLike[str],
     *,
-    convert: str | None = None,
+    fps: float | None = None,
+    start: float | None = None,
+    end: float | None = None,
+    hardware: bool | str = False,
+    errors: Literal["raise", "skip"] | None = None,
+    upright: bool = True,
     matrix: str | None = None,
     range: str | None = None,
+    transfer: str | None = None,
+    convert: str | None = None,
     demuxer: str | None = None,
     options: Mapping[str, str] | None = None,
     timeout: float | None = 10,
-    upright: bool = False,
     reconnect: bool = False,
 ) -> Video:
     """The frames of a file, a URL, or a camera (an index or a device's path), as a source for `stream`.
 
-    Planes go in as decoded, with their pitch, matrix and range; `matrix` and `range` override the video's tags.
-    Pixel formats that no kernel reads are refused. `convert` names one that is read, such as "yuv420p" or "rgb24",
-    and has every frame brought to it on the CPU. `demuxer` and `options` go to FFmpeg, as its `-f` and input
-    options do. `timeout` bounds, in seconds, each wait for a camera or the network.
+    It gives those from `start` until just before `end`, in seconds. `fps` keeps the first at or after each multiple of
+    1/fps. With `hardware`, a GPU decodes them if it can; that may name a device, as "cuda:1" or "vaapi" does.
 
-    With `upright`, a pipeline sees the frames turned and mirrored as a player shows them. Without it, they stay
-    as they are stored, and a video that players would turn gets one warning.
+    Damage raises InputError in the place of the frames that it ruins, and a file that is cut short does so after its
+    whole frames. With `errors="skip"`, which is the default for live sources, such frames are left out and counted.
+
+    Planes go in as decoded, and `upright` has a pipeline rotate and mirror them as a player does. `matrix`, `range` and
+    `transfer` override the video's tags. `convert` names a pixel format, such as "rgb24", to bring every frame to on
+    the CPU. `demuxer` and `options` go to FFmpeg, as its `-f` and input options do. `timeout` bounds, in seconds, each
+    wait for a camera or the network.
 
     With `reconnect`, a camera or a URL is taken to be live, and is opened again whenever it fails, ends or falls
     silent, after a pause that doubles from 0.25 to 8 seconds. A refused password is still an error.
 
-    A file that is cut short gives its whole frames, and then raises InputError. Where only its stated duration
-    suggests so, that is a warning on the logger "clflow".
-
     Every frame has memory of its own, so `stream(..., copy=False)` is safe.
     """
-    return Video(source, convert, matrix, range, demuxer, options, timeout, upright, reconnect)
+    place, live = located(source, demuxer, options, timeout, hardware)
+    if errors not in (None, "raise", "skip"):
+        raise InputError(f"errors is 'raise' or 'skip', not {errors!r}")
+    if reconnect and not is_connected_to(source, demuxer):
+        raise InputError(f"{source}: reconnect is for cameras and live streams, and would play a file for ever")
+    reading = Reading.checked(matrix, range, transfer, upright, convert)
+    return Video(place, live, reading, Selection(fps, start, end), errors, reconnect)

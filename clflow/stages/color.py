@@ -22,11 +22,19 @@ from clflow.ir.types import Type
 from clflow.stages import hsv
 from clflow.stages.base import Stage
 from clflow.stages.bayer import demosaiced
+from clflow.stages.depth import white, with_depth
 from clflow.stages.encoding import ENCODED, LUMA, encoded, from_rgb, from_yuv
 from clflow.stages.layout import to_layout
 
 # OpenCV rounds BT.601 to three decimals before it scales by 2**20, so these cannot be derived.
 _OPENCV_601 = (1220542, 1673527, -852492, -409993, 2116026)
+# FFmpeg's gains for V in red, V and U in green, and U in blue: for the limited range, in 16 fractional bits.
+_FFMPEG = {
+    "bt601": (104597, -53279, -25675, 132201),
+    "bt709": (117489, -34925, -13975, 138438),
+    "bt2020": (110013, -42626, -12277, 140363),
+}
+_FFMPEG_LUMA = 76309
 # The grey weights of red, green and blue, and their fractional bits.
 _GRAY = {"opencv": ((9798, 19235, 3735), 15), "pillow": ((19595, 38470, 7471), 16)}
 _LETTERS = COLORS | {"hsv": "HSV"}
@@ -63,19 +71,40 @@ def _from_yuv8(samples: Sequence[Expr], matrix: str, full: bool) -> Channels:
     return {name: numbers.fixed_to_byte(sum_) for name, sum_ in mixed.items()}
 
 
-def _from_yuv10(samples: Sequence[Expr], matrix: str, full: bool) -> Channels:
-    y, u, v = (values.shift_right(values.convert(sample, Type.I32), 6) for sample in samples)
-    u, v = (values.add(chroma, -512) for chroma in (u, v))
+def _as_ffmpeg(samples: Sequence[Expr], matrix: str, full: bool) -> Channels:
+    """As FFmpeg's scaler does on x86: the gains keep 13 fractional bits, and each product is truncated by itself."""
+
+    def term(sample: Expr, zero: int, gain: int) -> Expr:
+        product = values.multiply(values.add(values.convert(sample, Type.I32), -zero), (gain + 4) >> 3)
+        return values.shift_right(product, 13)
+
+    y, u, v = samples
+    luma = values.convert(y, Type.I32) if full else term(y, 16, _FFMPEG_LUMA)
+    gains = [int(gain * 224 / 255) if full else gain for gain in _FFMPEG[matrix]]
+    red_v, green_v, green_u, blue_u = (term(chroma, 128, gain) for chroma, gain in zip((v, v, u, u), gains))
+    chromas = {"R": red_v, "G": values.add(green_v, green_u), "B": blue_u}
+    # A CPU's resize has a quick way to clamp this form of number.
+    return {
+        name: numbers.fixed_to_byte(values.apply(Op.SHIFT_LEFT, values.add(luma, chroma), 20))
+        for name, chroma in chromas.items()
+    }
+
+
+def _from_deep_yuv(samples: Sequence[Expr], matrix: str, full: bool, bits: int) -> Channels:
+    """From samples whose `bits` are at the top of 16."""
+    y, u, v = (values.shift_right(values.convert(sample, Type.I32), 16 - bits) for sample in samples)
+    step, top = 1 << bits - 8, (1 << bits) - 1
+    u, v = (values.add(chroma, -128 * step) for chroma in (u, v))
     if not full:
-        y = values.apply(Op.MAX, values.add(y, -64), 0)
-    gains = _gains(matrix, 65535 / 1023, 65535 / 1023) if full else _gains(matrix, 65535 / 876, 65535 / 896)
+        y = values.apply(Op.MAX, values.add(y, -16 * step), 0)
+    gains = _gains(matrix, *(65535 / (top if full else span * step) for span in (219, 224)))
     y, u, v = (values.convert(sample, Type.F32) for sample in (y, u, v))
     mixed = _mix(y, u, v, [values.real(gain) for gain in gains], values.literal(0, Type.F32))
     return {name: numbers.encode(sum_, np.dtype("uint16")) for name, sum_ in mixed.items()}
 
 
-def _samples(format: str, pixel: Indices, readers: Sequence[Reader]) -> list[Expr]:
-    """Y, U and V at a pixel. Chroma is repeated, not interpolated."""
+def _samples(format: str, pixel: Indices, readers: Sequence[Reader], field_rows: int | None = None) -> list[Expr]:
+    """Y, U and V at a pixel. Chroma is repeated, not interpolated. `field_rows` is its height, if it is interlaced."""
     if format == "i444":
         return [read(pixel) for read in readers]
     *batch, y, x = pixel
@@ -84,12 +113,24 @@ def _samples(format: str, pixel: Indices, readers: Sequence[Reader]) -> list[Exp
         luma, chroma = (0, 1) if format == "yuyv" else (1, 0)
         places = (odd * 2 + luma, ix.fixed(chroma), ix.fixed(chroma + 2))
         return [readers[0]((*batch, y, pair, place)) for place in places]
-    shared = (*batch, y if format in ("i422", "nv16") else ix.divide(y, 2, baked=True)[0], pair)
+    if format in ("i422", "nv16"):
+        row = y
+    elif field_rows is None:
+        row = ix.divide(y, 2, baked=True)[0]
+    else:
+        # The fields take turns in the chroma's rows too, so rows 0 and 2 share one, and rows 1 and 3 the next.
+        row = ix.clamp(ix.divide(y, 4, baked=True)[0] * 2 + ix.divide(y, 2, baked=True)[1], field_rows)
+    shared = (*batch, row, pair)
     if len(readers) == 2:
         first, second = (readers[1]((*shared, ix.fixed(place))) for place in (0, 1))
     else:
         first, second = readers[1](shared), readers[2](shared)
     return [readers[0](pixel), *((second, first) if format in ("nv21", "yv12") else (first, second))]
+
+
+def _is_direct(x: Node, yuv: Yuv) -> bool:
+    """Whether a frame has the depth that its input takes, and needs no tone mapping."""
+    return yuv.planes[0].type.dtype == x.type.dtype and (yuv.coding.transfer == "sdr" or x.type.dtype != np.uint8)
 
 
 def _gray(channels: Channels, dtype: np.dtype[np.generic], convention: str) -> Expr:
@@ -105,8 +146,8 @@ def _gray(channels: Channels, dtype: np.dtype[np.generic], convention: str) -> E
 class ConvertColor(Stage):
     """Convert YUV or Bayer to RGB, between RGB, BGR, grey and HSV, or any of them to YUV, with OpenCV's arithmetic.
 
-    The result is HWC or NHWC, but for `nv12` and `i420`, which are (H·3/2, W). YUV results need uint8 and even sides.
-    Grey from YUV is the Y plane as it is. `p010` gives uint16 from 0 to 65535. New alpha is opaque.
+    The result is HWC, after any N and T, but for `nv12` and `i420`, which are (H·3/2, W). YUV results need uint8 and
+    even sides. Grey from YUV is the Y plane as it is. `p010` gives uint16 from 0 to 65535. New alpha is opaque.
     Hue runs to 180 in uint8, and to 360 in float32.
     """
 
@@ -120,14 +161,17 @@ class ConvertColor(Stage):
     range: Annotated[Literal["auto", "limited", "full"], Word] = Field(
         "auto", description="Of a YUV result, or else a YUV source; `auto` is the Frame's, or else `limited`."
     )
-    convention: Annotated[Literal["opencv", "pillow"], Word] = Field(
-        "opencv", description="Whose rounding turns colours to grey. Pillow's is for uint8."
+    convention: Annotated[Literal["opencv", "pillow", "ffmpeg"], Word] = Field(
+        "opencv",
+        description="Whose rounding to use: `pillow` is for grey from uint8, and `ffmpeg` for colour from 8-bit YUV.",
     )
 
     @model_validator(mode="after")
     def _check_convention(self) -> Self:
-        if self.convention != "opencv" and self.to != "gray":
-            raise ValueError(f"convention {self.convention} goes with gray, not {self.to}")
+        if self.convention == "pillow" and self.to != "gray":
+            raise ValueError(f"convention pillow goes with gray, not {self.to}")
+        if self.convention == "ffmpeg" and self.to in ("gray", *ENCODED):
+            raise ValueError(f"convention ffmpeg goes with colour from YUV, not with {self.to}")
         return self
 
     def build(self, *tensors: Node) -> Node:
@@ -145,7 +189,7 @@ class ConvertColor(Stage):
         if x.yuv:
             return self._from_bayer(x, x.yuv)
         letters = _LETTERS[x.type.color]
-        x = to_layout(x, "HWC" if x.type.find("N") is None else "NHWC")
+        x = to_layout(x, "".join(letter for letter in "NT" if x.type.find(letter) is not None) + "HWC")
 
         def channels(pixel: Indices, readers: Sequence[Reader]) -> Channels:
             found = {letter: readers[0]((*pixel, ix.fixed(at))) for at, letter in enumerate(letters)}
@@ -165,13 +209,25 @@ class ConvertColor(Stage):
 
     def _from_yuv(self, x: Node, yuv: Yuv) -> Node:
         matrix, range = self._colours(yuv)
-        decode = _from_yuv10 if yuv.format == "p010" else _from_yuv8
+        stored, coding = yuv.planes[0].type.dtype, yuv.coding
+        field_rows = yuv.planes[-1].type.shape[x.type.rank - 3] if coding.interlaced else None
 
         def channels(pixel: Indices, readers: Sequence[Reader]) -> Channels:
-            samples = _samples(yuv.format, pixel, readers)
-            return {"Y": samples[0], **decode(samples, matrix, range == "full")}
+            samples = _samples(yuv.format, pixel, readers, field_rows)
+            if stored == np.uint8:
+                decode = _as_ffmpeg if self.convention == "ffmpeg" else _from_yuv8
+                return {"Y": samples[0], **decode(samples, matrix, range == "full")}
+            bits = coding.bits or 10
+            if yuv.format != "p010":
+                samples = [values.apply(Op.SHIFT_LEFT, sample, 16 - bits) for sample in samples]
+            return {"Y": samples[0], **_from_deep_yuv(samples, matrix, range == "full", bits)}
 
-        return self._node(x, yuv.planes, channels)
+        if _is_direct(x, yuv):
+            return self._node(x, yuv.planes, channels)
+        first = ConvertColor(to="gray" if self.to == "gray" and coding.transfer == "sdr" else "rgb")
+        decoded = first._node(replace(x, type=replace(x.type, dtype=stored)), yuv.planes, channels)
+        picture = with_depth(decoded, x.type.dtype.name, coding._replace(bits=None))
+        return picture if self.to == first.to else self.build(picture)
 
     def _from_bayer(self, x: Node, mosaic: Yuv) -> Node:
         height, width = x.type.size("H"), x.type.size("W")
@@ -190,7 +246,7 @@ class ConvertColor(Stage):
         matrix, range = self._colours(yuv)
         # A frame that does not say what its colours are is taken to have the result's.
         own = {"matrix": yuv.matrix or matrix, "range": yuv.range or range} if yuv else {}
-        if yuv and own == {"matrix": matrix, "range": range}:
+        if yuv and _is_direct(x, yuv) and own == {"matrix": matrix, "range": range}:
 
             def value(index: Indices, *readers: Reader) -> Expr:
                 return values.choose(index[-1], _samples(yuv.format, index[:-1], readers))
@@ -207,7 +263,7 @@ class ConvertColor(Stage):
         letters, dtype = _LETTERS[self.to], x.type.dtype
         if through_hsv := "hsv" in (self.to, x.type.color):
             hsv.check_dtype(dtype)
-        opaque = values.parameter(np.array(1 if dtype.kind == "f" else np.iinfo(dtype).max, dtype))
+        opaque = values.parameter(np.array(white(dtype), dtype))
 
         def value(index: Indices, *readers: Reader) -> Expr:
             found = {"A": opaque, **channels(index[:-1], readers)}

@@ -27,7 +27,7 @@ def test_the_whole_frames_come_and_then_the_error(tmp_path, name, share):
     path, seen = clips.cut(clips.encode(tmp_path / name, FRAMES, **PROVABLE[name]), 12, share), []
     with pytest.raises(InputError, match=f"{name}: the file is cut short"):
         seen.extend(sources.video(path))
-    assert len(seen) == 12
+    assert len(seen) == len(list(sources.video(path, errors="skip"))) == 12
 
 
 @pytest.mark.parametrize("name", STATED)
@@ -37,10 +37,11 @@ def test_a_file_that_ends_before_its_stated_duration_gets_a_warning(tmp_path, ca
     assert caplog.messages == [f"{path}: it may be cut short: it ends after 0.48 of its 1.20 seconds"]
 
 
-def test_a_stream_with_no_stated_length_gets_a_warning_for_half_a_frame(tmp_path, caplog):
-    path = clips.cut(clips.encode(tmp_path / "a.m2v", FRAMES, codec="mpeg2video"), 10, 0.5)
-    assert len(list(sources.video(path))) == 11
-    assert caplog.messages == [f"{path}: it may be cut short: its last frame is incomplete"]
+def test_a_stream_with_no_stated_length_ends_in_an_error_for_half_a_frame(tmp_path):
+    path, seen = clips.cut(clips.encode(tmp_path / "a.m2v", FRAMES, codec="mpeg2video"), 10, 0.5), []
+    with pytest.raises(InputError, match="a frame is damaged or incomplete"):
+        seen.extend(sources.video(path))
+    assert len(seen) == 10
 
 
 @pytest.mark.parametrize(("name", "settings"), [*PROVABLE.items(), *STATED.items(), ("a.flv", {}), ("a.ts", {})])

@@ -123,13 +123,9 @@ async def test_a_file_streams_with_its_times(engine, clip, monkeypatch):
 
 
 @pytest.mark.parametrize(("format", "full"), [("yuv444p", False), ("yuv420p10le", False), ("yuvj422p", True)])
-def test_other_formats_are_converted_only_on_request(engine, tmp_path, format, full):
+def test_converting_on_request(engine, tmp_path, format, full):
     path = clips.encode(tmp_path / "a.mp4", [SIZE], format=format, colorspace=clips.BT709, full=full)
-    if "10" in format:
-        with pytest.raises(InputError, match=f"{format}.*convert="):
-            next(sources.video(path))
-    else:
-        assert next(sources.video(path)).format == f"i{format[-4:-1]}"
+    assert next(sources.video(path)).format == f"i{format.partition('p')[0][-3:]}"
     (planar,), (packed,) = sources.video(path, convert="yuv420p"), sources.video(path, convert="rgb24")
     assert (planar.matrix, planar.range) == ("bt709", "full" if full else "limited")
     with av.open(str(path)) as container:
@@ -157,7 +153,7 @@ def colour_of(engine, video):
     return engine.run_sync(to_rgb("rgb" if frame.format == "rgb" else "nv12"), frame)["output"]
 
 
-@pytest.mark.parametrize("convert", ["rgb24", "yuv420p", "nv12"])
+@pytest.mark.parametrize("convert", [None, "rgb24", "yuv420p", "nv12"])
 @pytest.mark.parametrize(
     ("code", "named", "red", "blue"),
     [
@@ -179,7 +175,7 @@ def test_converting_uses_the_true_matrix_or_the_named_one(engine, tmp_path, conv
     assert abs(found - clips.rgb_by_formula(planes, red, blue)).max() < slack
 
 
-@pytest.mark.parametrize(("code", "convert"), [(7, None), (8, None), (8, "rgb24"), (10, "nv12"), (14, "yuv420p")])
+@pytest.mark.parametrize(("code", "convert"), [(8, None), (8, "rgb24"), (10, "nv12"), (14, "yuv420p")])
 def test_a_matrix_that_cannot_be_honoured_is_refused(tmp_path, code, convert):
     with pytest.raises(InputError, match=rf"matrix \(code {code}\)"):
         next(sources.video(flat(tmp_path / "a.mkv", code)[0], convert=convert))
@@ -212,26 +208,24 @@ def test_the_display_matrix_as_a_mirror_and_a_turn(tmp_path, convert):
     path, grid = clips.encode(tmp_path / "a.mp4", [SIZE]), np.arange(6).reshape(2, 3)
     straight = [(a, 0, 0, d) for a in (1, -1) for d in (1, -1)]
     for a, b, c, d in straight + [(0, a, d, 0) for a, _, _, d in straight]:
-        (frame,) = sources.video(clips.displayed(path, a, b, c, d), convert=convert)
+        (frame,) = sources.video(clips.displayed(path, a, b, c, d), convert=convert, upright=False)
         shown = np.rot90(grid[:, ::-1] if frame.mirrored else grid, -frame.rotation // 90)
         by_row_then_column = sorted(np.ndindex(2, 3), key=lambda at: (b * at[1] + d * at[0], a * at[1] + c * at[0]))
         assert shown.ravel().tolist() == [grid[at] for at in by_row_then_column]
-        (upright,) = sources.video(path, convert=convert, upright=True)
+        (upright,) = sources.video(path, convert=convert)
         assert (frame.orientation, UPRIGHT[upright.orientation](grid).tolist()) == (1, shown.tolist())
 
 
-def test_a_phone_video_is_upright_on_request_and_otherwise_gets_one_warning(engine, tmp_path, caplog):
+def test_a_phone_video_is_upright_unless_it_is_asked_for_as_stored(engine, tmp_path, caplog):
     path = clips.displayed(clips.encode(tmp_path / "a.mp4", [SIZE] * 3), 0, 1, -1, 0)
     stored = cv2.cvtColor(clips.decoded(path)[0], cv2.COLOR_YUV2RGB_I420)
-    assert_same(engine.run_sync(to_rgb(), next(sources.video(path, upright=True)))["output"], np.rot90(stored, -1))
+    assert_same(engine.run_sync(to_rgb(), next(sources.video(path)))["output"], np.rot90(stored, -1))
+    with av.open(str(path)) as container:
+        assert_same(engine.run_sync(to_rgb(), next(container.decode(video=0)))["output"], np.rot90(stored, -1))
+    assert_same(engine.run_sync(to_rgb(), next(sources.video(path, upright=False)))["output"], stored)
     assert not caplog.messages
-    first, *_ = sources.video(path)
-    assert_same(engine.run_sync(to_rgb(), first)["output"], stored)
-    (said,) = caplog.messages
-    assert "turned 90 degrees clockwise" in said
-    assert "upright=True" in said
     with pytest.raises(InputError, match="by 45 degrees"):
-        next(sources.video(clips.displayed(path, 0.707, 0.707, -0.707, 0.707), upright=True))
+        next(sources.video(clips.displayed(path, 0.707, 0.707, -0.707, 0.707)))
 
 
 @pytest.mark.parametrize("preset", ["letterbox", "imagenet"])
@@ -239,8 +233,8 @@ async def test_a_video_goes_into_the_presets_that_take_rgb(engine, tmp_path, pre
     path = clips.encode(tmp_path / "a.mp4", [SIZE] * 2)
     async with engine.stream(preset, sources.video(path)) as results:
         found = [result["tensor"] async for result in results]
-    for tensor, planes in zip(found, clips.decoded(path), strict=True):
-        assert_same(tensor, (await engine.run(preset, cv2.cvtColor(planes, cv2.COLOR_YUV2RGB_I420)))["tensor"])
+    for tensor, rgb in zip(found, clips.decoded(path, "rgb24"), strict=True):
+        assert_same(tensor, (await engine.run(preset, rgb))["tensor"])
 
 
 def test_a_frame_is_freed_without_the_garbage_collector(tmp_path):
@@ -259,7 +253,8 @@ def test_a_jpegs_exif_rotation(tmp_path):
     exif = Image.Exif()
     exif[0x0112], exif[0x010F] = 6, "a make"
     Image.new("RGB", (16, 8)).save(tmp_path / "a.jpg", exif=exif)
-    assert [(frame.rotation, frame.mirrored) for frame in sources.video(tmp_path / "a.jpg")] == [(90, False)]
+    (frame,) = sources.video(tmp_path / "a.jpg", demuxer="mjpeg")
+    assert (frame.rotation, frame.mirrored) == (90, False)
 
 
 def test_files_that_are_no_video(tmp_path, clip):

@@ -54,12 +54,12 @@ def displayed(path, a, b, c, d):
     return path
 
 
-def decoded(path):
-    """Each frame's I420 planes, as (H*3/2, W)."""
+def decoded(path, format=None):
+    """Each frame as PyAV gives it: by default its I420 planes, as (H*3/2, W)."""
     import av
 
     with av.open(str(path)) as container:
-        return [frame.to_ndarray() for frame in container.decode(video=0)]
+        return [frame.to_ndarray(format=format) for frame in container.decode(video=0)]
 
 
 def rgb_by_formula(i420, red, blue, full=False):
