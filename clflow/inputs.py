@@ -18,6 +18,7 @@ from clflow.ir.node import Node, Yuv
 from clflow.ir.origin import Origin
 from clflow.ir.signature import Signature, reach
 from clflow.ir.tensor import COLORS, PACKINGS, Shape, TensorType, ceil_div, dense_strides, split_layout
+from clflow.sampling import FrameSampling
 
 Format = Literal[
     "rgb", "bgr", "rgba", "bgra", "gray", "hsv", "labels",
@@ -54,6 +55,7 @@ class Input(Model):
     background: Colour | None = Field(
         None, description="Red, green and blue, from 0 to 255, to lay transparent pictures and frames over."
     )
+    sampling: FrameSampling | None = Field(None, description="Chooses the frames of a clip that names none itself.")
     opaque_files: bool = Field(
         False, description="Drop the alpha of picture and video files, so that `background` is only for PIL images."
     )
@@ -187,7 +189,10 @@ def arrangement(spec: Input, clip: bool = False) -> tuple[str | None, str]:
     letters, block = split_layout(layout)
     if spec.image or not set("HW") <= set(letters) <= set("NCHW" + "T" * clip):
         form = f"a packed {spec.image} image" if spec.image else layout
-        raise InputError(f"the input takes {form}, which a {'clip' if clip else 'picture'} is not; give it an array")
+        others = ", a list of pictures, or `clflow.sources.clip(video)`" * (takes_clips(spec) and not clip)
+        raise InputError(
+            f"the input takes {form}, which a {'clip' if clip else 'picture'} is not; give it an array{others}"
+        )
     count: int | str | None = 1 if "C" not in letters else spec.channels
     if count is None and not block and spec.shape is not None and rank == len(letters):
         count = spec.shape[letters.index("C")]

@@ -85,7 +85,8 @@ def test_pyav_frames(engine, name, dtype):
     samples = formats.finer_samples(format, 6, 38) if format else [noise((6, 38), "uint16")]
     for plane, rows in zip(frame.planes, formats.finer_planes(format, *samples) if format else samples, strict=True):
         np.frombuffer(plane, dtype).reshape(6, -1)[:, : rows.shape[1]] = rows
-    actual = engine.run_sync(AS_RGB, frame)["output"]
+    converting = pipeline([{"op": "convert_color", "to": "rgb"}], x={})
+    actual = engine.run_sync(converting, frame)["output"]
     if name == "yuvj444p":
         y, u, v = samples
         assert_close(actual, pictures.textbook_rgb(y.repeat(2, 1), u, v, range="full")[:, ::2], 1)
