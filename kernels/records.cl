@@ -5,7 +5,9 @@
 //
 // Each kernel of a plan has a section of its own, which starts at the word `section` of a record.
 
-INLINE __global const long *find_record(__global const long *records, const int section) {
+// A user's source may follow this, so its name has a prefix.
+static inline __attribute__((always_inline))
+__global const long *clflow_find_record(__global const long *records, const int section) {
     const long group = get_group_id(0), stride = records[1];
     __global const long *first = records + 2 + section;
     int low = 0, high = (int)records[0];

@@ -87,7 +87,7 @@ def stored_nodes(order: list[Node], forced: Iterable[Node]) -> set[Node]:
         stored.update(unfused_inputs(node))
         for source in node.sources:
             # A filter's taps would be paid for again by each tap of a second filter, or by each reader.
-            if node.kernel or (seen_by_reader(source).filters and (node.filters or readers[source] > 1)):
+            if seen_by_reader(source).filters and (node.filters or readers[source] > 1):
                 stored.add(source)
             if source not in stored and (readers[source] > 1 or not _reads_once(node, source)):
                 stored |= fused[source].folds

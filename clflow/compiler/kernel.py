@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from clflow.ir.handwritten import NamedSize
 from clflow.ir.memory import Memory
-from clflow.ir.node import NamedSize
 from clflow.ir.tensor import Array, Shape
 
 
@@ -31,3 +31,5 @@ class Kernel:
     dtypes: tuple[np.dtype[Any], ...] = ()
     # What a general kernel reads from an item's record. Its `global_size` is for one item.
     sizes: tuple[int, ...] | None = None
+    # The user's kernel that this one is a rewrite of. That is built too, as its errors name the user's own lines.
+    original: Kernel | None = None

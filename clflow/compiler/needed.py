@@ -102,7 +102,7 @@ def needed_boxes(order: list[Node], stored: set[Node], outputs: Iterable[Node]) 
         if node not in boxes:
             continue
         boxes[node] = tuple((start, start + as_one(stop - start)) for start, stop in boxes[node])
-        if node.kernel or node.box_taps or node.matrices or (node in stored and (node.type.block or node.type.packing)):
+        if node.from_host or (node in stored and (node.type.block or node.type.packing)):
             boxes[node] = whole(node.type.shape)
         for source, box in _boxes_read(node, boxes[node], node.value) if node.value else _boxes_asked_for(node, boxes):
             need(source, box)

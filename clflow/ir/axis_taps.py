@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-import math
 from enum import IntEnum
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from clflow.ir import filters, taps, torch_taps
 from clflow.ir.access import load
+from clflow.ir.columns import clip, floor, truncate
 from clflow.ir.expr import Expr
+from clflow.ir.handwritten import Launch, Program
 from clflow.ir.index import Index
 from clflow.ir.memory import Memory
-from clflow.ir.sizes import as_one, least, size_rule, trace_of
+from clflow.ir.sizes import as_one, column_rule, least, trace_of
 from clflow.ir.symbols import Trace
 from clflow.ir.tables import Table
 from clflow.ir.tensor import Array, ceil_div
 
 _ANY = 1 << 31
+# The host keeps the tables of axes whose two lengths come to less than this.
+_KEPT_SIDES = 8192
 
 
 class Method(IntEnum):
@@ -59,13 +63,13 @@ _STRETCHED = {method for method in Method if Method.PILLOW_AREA <= method < Meth
 _TORCH_WINDOWS = {method for method in Method if method.name.startswith("TORCH")} - _NEAREST
 
 
-@size_rule(1, _ANY)
+@column_rule(1, _ANY, takes_ints=True)
 def _stretched_taps(size: int, count: int, filter: str, fixed: bool, corners: bool, single: bool) -> int:
-    stretch = torch_taps.scale(size, count, corners)
-    width = 2 * filters.SUPPORT[filter] * (stretch if stretch > 1 else 1)
+    width = 2 * filters.SUPPORT[filter] * clip(torch_taps.scale(size, count, corners), 1, _ANY)
     # Rounding can add a tap at the edge of a window of a whole width. In whole numbers, only a box gives it weight.
     slack = (size + width) * 2**-21 if single else 1e-7
-    return min(math.ceil(width) if fixed and filter != "area" else math.floor(width + slack) + 1, size)
+    most: int = clip(-floor(-width) if fixed and filter != "area" else floor(width + slack) + 1, 1, size)
+    return most
 
 
 class AxisTaps(NamedTuple):
@@ -129,7 +133,22 @@ class AxisTaps(NamedTuple):
         return entries
 
 
-class Shelf:
+@lru_cache(256)
+def _kept_entries(axis: AxisTaps) -> Array:
+    return axis.entries()
+
+
+class TapsOnHost(NamedTuple):
+    """The tables of some axes, end to end, for a device that has no doubles to make them with."""
+
+    axes: tuple[AxisTaps, ...]
+
+    def entries(self, given: None) -> Array:
+        tables = (_kept_entries(axis) if axis.size + axis.count < _KEPT_SIDES else axis.entries() for axis in self.axes)
+        return np.concatenate([table.reshape(-1) for table in tables])
+
+
+class TapTables:
     """The one buffer that holds all the tables of a run, so that one launch makes them."""
 
     def __init__(self) -> None:
@@ -137,45 +156,67 @@ class Shelf:
         self.tables: list[tuple[AxisTaps, int]] = []
 
     @classmethod
-    def of(cls, trace: Trace) -> Shelf:
-        shelf: Shelf = trace.attached.setdefault(cls, cls())
-        return shelf
+    def of(cls, trace: Trace) -> TapTables:
+        shared: TapTables = trace.attached.setdefault(cls, cls())
+        return shared
 
     def place(self, axis: AxisTaps) -> int:
         self.tables.append((axis, self.memory.length))
         self.memory.length = as_one(self.memory.length + (1 + axis.taps) * axis.count)
         return self.tables[-1][1]
 
+    def on_host(self) -> TapsOnHost:
+        return TapsOnHost(tuple(axis for axis, _ in self.tables))
 
-@size_rule(0, _ANY)
+    def program(self, largest_group: int) -> Program:
+        """It fills the buffer, which it calls TABLES."""
+        numbers, columns, group = dict[str, int](), 0, min(largest_group, 64)
+        for at, (axis, start) in enumerate(self.tables):
+            facts = {"FIRST": columns, "START": start, "METHOD": int(axis.method), "SIZE": axis.size}
+            facts |= {"COUNT": axis.count, "TAPS": axis.taps, "BITS": axis.bits}
+            facts["FLAGS"] = int(axis.horizontal) + 2 * axis.corners + 4 * axis.summed
+            numbers |= {f"AXIS{at}_{name}": number for name, number in facts.items()}
+            columns += axis.count
+        method, *others = {axis.method for axis, _ in self.tables}
+        each_axis = " ".join(f"step({at})" for at in range(len(self.tables)))
+        return Program(
+            ["taps", "axis_taps"],
+            [Launch("axis_tables", ceil_div(columns, group), group)],
+            defines={"METHOD": -1 if others else method, "EACH_AXIS(step)": each_axis},
+            numbers=numbers | {"COLUMNS": columns},
+            doubles=True,
+        )
+
+
+@column_rule(0, _ANY, takes_ints=True)
 def _reach(
     size: int, count: int, corners: bool, span: int, before: float, after: float, low: int, high: int
 ) -> tuple[int, int]:
     """Bounds on the first of `span` pixels, which lies from `before` to `after` footprints from an output's edge."""
     scale, last = torch_taps.scale(size, count, corners), size - span
-    stretch = scale if scale > 1 else 1
-    first, final = int(low * scale + before * stretch) - 2, int(high * scale + after * stretch) + 2
-    return (0 if first < 0 else last if first > last else first), (0 if final < 0 else last if final > last else final)
+    stretch = clip(scale, 1, _ANY)
+    first, final = truncate(low * scale + before * stretch) - 2, truncate(high * scale + after * stretch) + 2
+    return clip(first, 0, last), clip(final, 0, last)
 
 
-@size_rule(0, _ANY)
+@column_rule(0, _ANY, takes_ints=True)
 def _growth(size: int, count: int, corners: bool, apart: int) -> int:
-    if corners and count > 1:
-        size, count = size - 1, count - 1
+    if corners:
+        size, count = size - (count > 1), count - (count > 1)
     # Positions in float32 can be off by 1/256.
     return ceil_div(100 * apart * size + count, 100 * count)
 
 
 class MadeTable(Table):
-    """A table on the shelf, from its row `row` on. What it knows of its entries holds for that row of pixels."""
+    """One of the `TapTables`, from its row `row` on. What it knows of its entries holds for that row of pixels."""
 
     def __init__(self, axis: AxisTaps, memory: Memory, start: int, row: int = 0) -> None:
         self._axis, self._memory, self._start, self._row = axis, memory, start, row
 
     @classmethod
     def shelved(cls, axis: AxisTaps) -> MadeTable:
-        shelf = Shelf.of(trace_of(*axis))
-        return cls(axis, shelf.memory, shelf.place(axis))
+        shared = TapTables.of(trace_of(*axis))
+        return cls(axis, shared.memory, shared.place(axis))
 
     def row(self, row: int) -> MadeTable:
         return MadeTable(self._axis, self._memory, self._start, row)

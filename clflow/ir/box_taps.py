@@ -5,20 +5,21 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from enum import IntEnum
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 
 from clflow.ir import filters, taps
 from clflow.ir.axis_taps import AxisTaps, Method
+from clflow.ir.columns import clip, floor
 from clflow.ir.real import Real
-from clflow.ir.sizes import least, size_rule
+from clflow.ir.sizes import column_rule, least
 from clflow.ir.tensor import Array
 
 T = TypeVar("T", Real, Array)
 
 # A box's table starts with these. Down and then across, TAPS has the taps in its windows, and FIRST and LAST the
-# outputs that its pixels cover. kernels/taps.cl has the same names.
+# outputs that its pixels cover. kernels/box_taps.cl has the same names.
 UNUSABLE, DOWN_FIRST, TAPS, FIRST, LAST, HEADER = 0, 1, 2, 4, 6, 8
 _ENTRIES_AT_ONCE = 1 << 16
 
@@ -31,13 +32,13 @@ class Order(IntEnum):
     PILLOW12 = 2
 
 
-@size_rule(1, 1 << 31)
+@column_rule(1, 1 << 31, takes_ints=True)
 def _most_taps(height: int, width: int, crop: tuple[int, int], axis: int, fits: bool, support: float | None) -> int:
     """In the window of any box. A filter that stretches has a `support`."""
     scales = height / crop[0], width / crop[1]
     # A fitted side of 1.5 pixels may be rounded down to 1.
-    scale = 1.5 * max(scales) if fits else scales[axis]
-    return math.ceil(scale) + 1 if support is None else math.floor(2 * support * max(scale, 1) + 0.25) + 1
+    scale = 1.5 * clip(scales[0], scales[1], math.inf) if fits else scales[axis]
+    return 1 + cast(int, -floor(-scale) if support is None else floor(2 * support * clip(scale, 1, math.inf) + 0.25))
 
 
 class BoxTaps(NamedTuple):

@@ -8,10 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
+
+import numpy as np
 
 from clflow.ir.expr import Expr
-from clflow.ir.tensor import Array, TensorType
+from clflow.ir.tensor import Array, Shape, TensorType
 
 # By name, the start and the stop on each axis.
 Boxes = Mapping[str, tuple[tuple[int, int], ...]]
@@ -71,13 +73,31 @@ class Program:
     divides: bool = False
 
 
+class NamedSize(NamedTuple):
+    """A scalar for a user's kernel whose value is a symbol."""
+
+    dtype: np.dtype[Any]
+    size: int
+
+
+@dataclass(frozen=True)
+class UserKernel:
+    """In the place of a program: a user's own function, whose arguments are the inputs, the output and `scalars`."""
+
+    source: str
+    function: str
+    scalars: tuple[np.generic | NamedSize, ...]
+    global_size: Shape
+    local_size: Shape | None
+
+
 @dataclass(frozen=True)
 class Handwritten:
     """The names of a node's sources and outputs, and how its program is chosen. `stages.base.handwritten` makes one."""
 
     inputs: tuple[str, ...]
     outputs: Mapping[str, TensorType]
-    program: Callable[[DeviceFacts, Boxes], Program]
+    program: Callable[[DeviceFacts, Boxes], Program] | UserKernel
     fused: Collection[str]
     merged: Collection[str]
     needs: Callable[[Boxes], Boxes] | None

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any, NamedTuple, Protocol
 
 from clflow.ir import index as ix
 from clflow.ir import values
@@ -14,10 +12,11 @@ from clflow.ir.box_taps import BoxTaps
 from clflow.ir.expr import Expr
 from clflow.ir.frame_formats import Coding
 from clflow.ir.handwritten import Handwritten
+from clflow.ir.handwritten import NamedSize as NamedSize
 from clflow.ir.index import Indices
 from clflow.ir.origin import Origin
 from clflow.ir.sizes import least
-from clflow.ir.tensor import Shape, TensorType
+from clflow.ir.tensor import Array, Shape, TensorType
 from clflow.ir.warp_matrices import WarpMatrices
 
 Reader = Callable[[Indices], Expr]
@@ -45,20 +44,22 @@ class Patch:
         return start % block == 0 and (stop % block == 0 or stop == size)
 
 
-class NamedSize(NamedTuple):
-    """A scalar for a user's kernel whose value is a symbol."""
+class HostTable(Protocol):
+    """Numbers that the host works out for each run. It is a named tuple, whose fields may be symbols."""
 
-    dtype: np.dtype[Any]
-    size: int
+    def entries(self, given: Any, /) -> Array:
+        """From the values of an input, if it has one. Rows are independent, so a whole list's may be given at once."""
 
 
-@dataclass(frozen=True)
-class UserKernel:
-    source: str
-    function: str
-    scalars: tuple[np.generic | NamedSize, ...]
-    global_size: Shape
-    local_size: Shape | None
+class FromHost(NamedTuple):
+    """How the host can make a node from `source`, if that is an input. It does so on a device that has no doubles.
+
+    A `cheap` one it makes whenever it has the input's values, which saves a launch.
+    """
+
+    table: HostTable
+    source: Node
+    cheap: bool = False
 
 
 @dataclass(frozen=True)
@@ -118,10 +119,11 @@ class Node:
     box_taps: BoxTaps | None = None
     # For the matrices in its source, made ready for a warp. The host does that if it has them.
     matrices: WarpMatrices | None = None
+    # For a table, such as the taps of boxes or the inverses of matrices.
+    from_host: FromHost | None = None
     fork: Fork | None = None
     yuv: Yuv | None = None
     patch: Patch | None = None
-    kernel: UserKernel | None = None
     # Hand-written kernels are one node, which holds no tensor. It is the only source of each of their outputs.
     handwritten: Handwritten | None = None
     # The name by which those kernels know this output.

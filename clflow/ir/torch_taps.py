@@ -16,7 +16,9 @@ _PEAK_RANGE = 0.85, 1.15
 
 
 def scale(size: int, count: int, corners: bool) -> float:
-    return size / count if not corners else (size - 1) / (count - 1) if count > 1 else 0
+    """It takes columns too."""
+    ratio: float = (size - 1) * (count > 1) / (count - (count > 1)) if corners else size / count
+    return ratio
 
 
 def _kept(value: Array | float, double: bool) -> Array:

@@ -17,14 +17,14 @@ from clflow.compiler.kernel import Kernel
 from clflow.compiler.lower import lower
 from clflow.compiler.needed import needed_boxes, needed_positions, output_boxes
 from clflow.compiler.storage import BufferStorage, ImageStorage, Storage
-from clflow.compiler.taps import axis_tables, box_tables
 from clflow.compiler.target import Target
+from clflow.compiler.user_kernels import user_kernel
 from clflow.errors import DeviceError, MismatchError
 from clflow.ir import taps
-from clflow.ir.axis_taps import Shelf
-from clflow.ir.handwritten import Handwritten, Program
+from clflow.ir.axis_taps import TapTables
+from clflow.ir.handwritten import Handwritten, Program, UserKernel
 from clflow.ir.memory import Memory
-from clflow.ir.node import Node
+from clflow.ir.node import FromHost, HostTable, Node
 from clflow.ir.origin import PerBox, WayBack
 from clflow.ir.signature import reach
 from clflow.ir.sizes import as_one, most, roughly
@@ -35,6 +35,7 @@ from clflow.planner import feeds, schedule
 from clflow.planner.destinations import Written, check_destination, route
 from clflow.planner.parts import RECORDS_HEADER, Feed, ImageShape, Output, Request, Slot, Step
 from clflow.planner.plan import Plan
+from clflow.stages.box_tables import box_tables
 
 # Below this many bytes, an event between queues costs more than overlapping the transfers could gain.
 _TINY_TRANSFERS = 16384
@@ -52,6 +53,10 @@ def image_shape(type: TensorType, target: Target, label: str) -> ImageShape:
     return ImageShape(type.dtype, height, width)
 
 
+def _is_users(node: Node) -> bool:
+    return node.handwritten is not None and isinstance(node.handwritten.program, UserKernel)
+
+
 class _Builder:
     def __init__(self, graph: Graph, request: Request, target: Target, fuse: bool) -> None:
         self.graph, self.request, self.target = graph, request, target
@@ -66,9 +71,10 @@ class _Builder:
         # The first word of the next kernel's section of a record.
         self.section = 0
 
-        self.order = fusion.ordered(graph.outputs.values())
+        self.order = fusion.ordered([*graph.outputs.values(), *graph.checks.values()])
         self._copy_awkward_operands()
-        self.host_tables = self._leave_matrices_to_host() | ({} if target.doubles else self._leave_taps_to_host())
+        self.host_tables = self._leave_tables_to_host()
+        self.order = fusion.ordered(graph.outputs.values())
         self.outputs = dict(graph.outputs)
         self.written: dict[Node, Written] = {}
         for destination in request.destinations:
@@ -91,45 +97,43 @@ class _Builder:
     def _copy_awkward_operands(self) -> None:
         """Hand-written kernels are promised dense buffers, which a strided view is not."""
         for node in self.order:
-            if awkward := [x for x in fusion.unfused_inputs(node) if not self._is_dense(x)]:
-                copies = {x: copy_of(x, node.label) for x in awkward}
-                for copy in copies.values():
-                    copy.type = replace(copy.type, packing=None)
-                node.sources = tuple(copies.get(x, x) for x in node.sources)
-            if node.kernel:
-                node.sources = tuple(
-                    copy_of(x, node.label) if x.input and not feeds.is_plain(self.graph.sources[x.input]) else x
-                    for x in node.sources
-                )
+            awkward = [x for x in fusion.unfused_inputs(node) if not self._suits(node, x)]
+            copies = {x: copy_of(x, node.label) for x in awkward}
+            for copy in copies.values():
+                copy.type = replace(copy.type, packing=None)
+            node.sources = tuple(copies.get(x, x) for x in node.sources)
 
-    def _is_dense(self, node: Node) -> bool:
-        source = self.graph.sources.get(node.input or "")
-        return not node.type.packing and (source is None or (node is source.node and not source.signature.strides))
+    def _suits(self, node: Node, x: Node) -> bool:
+        """A user's kernel may take an image, but cannot be told where in a buffer a tensor starts."""
+        source = self.graph.sources.get(x.input or "")
+        if _is_users(node):
+            return source is None or feeds.is_plain(source)
+        return not x.type.packing and (source is None or (x is source.node and not source.signature.strides))
 
-    def _leave_taps_to_host(self) -> dict[Node, str]:
-        """The tables of boxes, which then count as inputs, and the input that each is made from."""
+    def _leave_tables_to_host(self) -> dict[Node, HostTable]:
+        """The tables that the host is to make. They then count as inputs, under the name of what each is made from."""
         found = {}
-        for node in (node for node in self.order if node.box_taps):
-            (boxes,), node.sources = node.sources, ()
-            if boxes.input is None:
+        for node in self.order:
+            if node.matrices:
+                node.from_host = FromHost(node.matrices, node.sources[0], cheap=True)
+            if node.box_taps:
+                new = box_tables(node.sources[0], node.box_taps)
+                node.sources, node.output, node.from_host, node.box_taps = new.sources, new.output, new.from_host, None
+                node.sources[0].label = node.sources[0].sources[0].label = node.label
+            if node.from_host is None:
+                continue
+            table, source, cheap = node.from_host
+            if source.input is not None and (not self.target.doubles or (cheap and self._on_host(source.input))):
+                try:
+                    taps.check_table(0 if cheap else math.prod(node.type.shape))
+                except MismatchError as error:
+                    raise MismatchError(f"{node.label}: {error}") from None
+                found[node], node.input, node.sources, node.value, node.output = table, source.input, (), None, None
+            elif not (cheap or self.target.doubles):
                 raise DeviceError(
                     f"{node.label}: this device has no float64 arithmetic to work out taps with, so the boxes must be "
                     "an input of the pipeline"
                 )
-            try:
-                taps.check_table(math.prod(node.type.shape))
-            except MismatchError as error:
-                raise MismatchError(f"{node.label}: {error}") from None
-            found[node] = node.input = boxes.input
-        return found
-
-    def _leave_matrices_to_host(self) -> dict[Node, str]:
-        """As for taps, but wherever the host has the matrices: there are few numbers in each, and it saves a launch."""
-        found = {}
-        for node in (node for node in self.order if node.matrices):
-            name = node.sources[0].input
-            if name is not None and (self._on_host(name) or not self.target.doubles):
-                found[node], node.input, node.sources, node.value = name, name, (), None
         return found
 
     def _boxes_to_fetch(self) -> dict[str, Node]:
@@ -169,38 +173,37 @@ class _Builder:
         """Their size is known once the kernels are."""
         self.records = self._add_made(Feed("", -1, 0, 8, "upload", made="records"), Memory(8, made=True))
 
-    def add_tables(self, shelf: Shelf) -> None:
-        nbytes, label = shelf.memory.length * 4, "the taps of resizes"
-        if self.target.doubles:
-            self._add(shelf.memory, Slot("scratch", nbytes), label)
-            self._add_step(axis_tables(shelf, self.target), label, [shelf.memory])
-        else:
-            self._add_made(
-                Feed("", -1, nbytes, 4, "upload", made=tuple(axis for axis, _ in shelf.tables)), shelf.memory
-            )
+    def add_tables(self, tables: TapTables) -> None:
+        memory, label = tables.memory, "the taps of resizes"
+        if not self.target.doubles:
+            self._add_made(Feed("", -1, memory.length * 4, 4, "upload", made=tables.on_host()), memory)
+            return
+        self._add(memory, Slot("scratch", memory.length * 4), label)
+        operands = {"TABLES": Pointer(memory, np.dtype("int32"), written=True)}
+        (kernel,) = handwritten.kernels(tables.program(self.target.group), operands, self.target)
+        self._add_step(kernel, label, [memory])
 
     def add_inputs(self, copied: int) -> None:
-        plain = {source.input for node in self.order if node.kernel for source in node.sources}
+        plain = {source.input for node in self.order if _is_users(node) for source in node.sources}
         for name, source in self.graph.sources.items():
             if any(plane.node in self.boxes for plane in source.planes):
                 options = self.boxes, self.positions, self.target
                 feed, storages = feeds.plan_feed(name, source, *options, copied=copied, plain=name in plain)
                 self._add_feed(feed, next(iter(storages.values())).memory, source.node.type)
                 self.storages |= storages
-        for node, name in self.host_tables.items():
+        for node, table in self.host_tables.items():
             if node in self.boxes:
-                memory, made = (
-                    Memory(node.type.dtype.itemsize, made=bool(node.matrices)),
-                    node.box_taps or node.matrices,
-                )
+                memory = Memory(node.type.dtype.itemsize, made=True)
                 self.storages[node] = BufferStorage.dense(node.type, memory)
-                self._add_made(Feed(name, -1, node.type.nbytes, memory.itemsize, "upload", made=made), memory)
+                self._add_made(
+                    Feed(node.input or "", -1, node.type.nbytes, memory.itemsize, "upload", made=table), memory
+                )
 
     def _allocate(self, node: Node, dense: bool = False) -> Storage:
         """Only its box gets memory, unless it is to be `dense`."""
         type, written = node.type, self.written.get(node)
         image = image_shape(type, self.target, node.label) if type.packing else None
-        memory, box = Memory(type.dtype.itemsize, image=image is not None, made=bool(node.matrices)), None
+        memory, box = Memory(type.dtype.itemsize, image=image is not None, made=bool(node.from_host)), None
         slot = Slot("scratch", type.nbytes, image)
         if written:
             signature = written.destination.signature
@@ -223,24 +226,15 @@ class _Builder:
             return BufferStorage(type, memory, reach(signature.shape, strides)[0], strides)
         return BufferStorage.dense(type, memory, box)
 
-    def _user_kernel(self, node: Node) -> Kernel:
-        assert node.kernel is not None
-        for source in node.sources:
-            if source not in self.storages:
-                raise MismatchError(f"{node.label}: cannot take the empty tensor {source.type} and give a full one")
-        memories = tuple(self.storages[each].memory for each in (*node.sources, node))
-        call = node.kernel
-        return Kernel(
-            call.source,
-            call.function,
-            memories,
-            None,
-            call.scalars,
-            call.global_size,
-            call.local_size,
-            custom=True,
-            dtypes=tuple(each.type.dtype for each in (*node.sources, node)),
-        )
+    def _add_users(self, node: Node, call: UserKernel) -> None:
+        (y,) = (each for each in self.order if node in each.sources)
+        for x in node.sources:
+            if x not in self.storages:
+                raise MismatchError(f"{node.label}: cannot take the empty tensor {x.type} and give a full one")
+        self.storages[y] = self._allocate(y, dense=True)
+        if 0 not in call.global_size:
+            operands = [Pointer(self.storages[each].memory, each.type.dtype) for each in (*node.sources, y)]
+            self._add_step(user_kernel(call, operands, self.target), node.label, [self.storages[y].memory])
 
     def _scratch(self, dtype: np.dtype[Any], length: int, label: str) -> Pointer:
         memory = Memory(dtype.itemsize)
@@ -287,6 +281,9 @@ class _Builder:
     def add_handwritten(self, node: Node) -> None:
         work = node.handwritten
         assert work is not None
+        if isinstance(work.program, UserKernel):
+            self._add_users(node, work.program)
+            return
         program = work.program(self.target, output_boxes(node, self.boxes))
         operands = {name: self._input_of(work, program, name, x) for name, x in zip(work.inputs, node.sources)}
         members, outputs = self.fuser.members(node), {y.output: y for y in self.order if node in y.sources}
@@ -311,17 +308,10 @@ class _Builder:
         storage = self.storages[node] = self._allocate(node)
         written, fuser = self.written.get(node), fusion.Fuser(self.storages, self.boxes)
         in_place = written is not None and written.in_place
-        if (in_place and node.patch and any(a == b for a, b in node.patch.box)) or (
-            node.kernel and 0 in node.kernel.global_size
-        ):
+        if in_place and node.patch and any(a == b for a, b in node.patch.box):
             return
         try:
-            if node.kernel:
-                kernel = self._user_kernel(node)
-            elif node.box_taps:
-                kernel = box_tables(node, fuser, storage.memory, self.target)
-            else:
-                kernel = lower(node, fuser, storage, self.target, in_place=in_place)
+            kernel = lower(node, fuser, storage, self.target, in_place=in_place)
         except DeviceError as error:
             raise DeviceError(f"{node.label}: {error}") from None
         overlaps = written.destination.overlaps if written else ()
@@ -365,8 +355,8 @@ def build_plan(
     builder = _Builder(graph, request, replace(target, general=True) if trace else target, fuse)
     if trace:
         builder.add_records()
-        if Shelf.of(trace).tables:
-            builder.add_tables(Shelf.of(trace))
+        if TapTables.of(trace).tables:
+            builder.add_tables(TapTables.of(trace))
     builder.add_inputs(request.snapshot)
     delivered = [*builder.outputs.items(), *builder.fetched.items()]
     names = {node: (position, name) for position, (name, node) in enumerate(delivered)}

@@ -13,7 +13,7 @@ from clflow.fields import Model, Name
 from clflow.ir import index as ix
 from clflow.ir import values
 from clflow.ir.expr import Expr
-from clflow.ir.handwritten import Boxes, DeviceFacts, Handwritten, Program
+from clflow.ir.handwritten import Boxes, DeviceFacts, Handwritten, Program, UserKernel
 from clflow.ir.index import Index, Indices
 from clflow.ir.node import Node, Reader
 from clflow.ir.ops import Op
@@ -109,7 +109,7 @@ def retyped(x: Node, type: TensorType) -> Node:
 def handwritten(
     inputs: Mapping[str, Node],
     outputs: Mapping[str, TensorType],
-    program: Callable[[DeviceFacts, Boxes], Program],
+    program: Callable[[DeviceFacts, Boxes], Program] | UserKernel,
     *,
     fused: Collection[str] = (),
     merged: Collection[str] = (),

@@ -14,10 +14,11 @@ from clflow.errors import MismatchError
 from clflow.fields import DType, Model, Names, NumberOrName, Positive, Size
 from clflow.inputs import Input, array_type, image_type
 from clflow.ir.frame_formats import YUV_FORMATS
-from clflow.ir.node import NamedSize, Node, UserKernel
+from clflow.ir.handwritten import NamedSize, UserKernel
+from clflow.ir.node import Node
 from clflow.ir.sizes import is_known
 from clflow.ir.tensor import Shape, TensorType
-from clflow.stages.base import Stage, lost
+from clflow.stages.base import Stage, handwritten, lost
 
 M = TypeVar("M", bound=Model)
 
@@ -129,4 +130,6 @@ class Kernel(Stage):
                 raise MismatchError(f"local_size has {len(self.local_size)} entries, but global_size has {len(items)}")
             items = tuple(size + -size % group for size, group in zip(items, self.local_size))
         call = UserKernel(self.source, self.function, tuple(map(_scalar, self.scalars)), items, self.local_size)
-        return Node(type, tensors, origin=lost("a user's kernel made it"), stored=True, kernel=call)
+        (result,) = handwritten({f"INPUT{at}": x for at, x in enumerate(tensors)}, {"OUTPUT": type}, call)
+        result.origin = lost("a user's kernel made it")
+        return result

@@ -6,7 +6,7 @@ import pytest
 
 import clflow
 from clflow import stages as s
-from tests.support.common import assert_same, noise
+from tests.support.common import assert_same, engine_with, noise
 from tests.support.engines import MODES, engine_in, numbered
 
 # One program, so one build, for most of the tests.
@@ -156,3 +156,72 @@ def test_a_pointer_that_would_misread_its_tensor_is_refused_by_name(engine, dtyp
 def test_the_outputs_pointer_is_checked_too(engine):
     with pytest.raises(clflow.PipelineError, match=r"argument 1 of row_sums is float\*, but gets int32 .*'sums'"):
         engine.run_sync(row_sums(output=clflow.Input(shape=["h"])), numbered(0))
+
+
+PLACES = """
+#define COLUMN get_global_id(0)
+// Its own MIN, idx and record must not clash with anything { that clflow adds.
+#define MIN(a, b) ((a) > (b) ? (a) : (b))
+kernel void unused(global int *y) { y[get_global_id(0)] = 1; }
+__kernel void places(__global const int *restrict x, int __global *const y, const int h, int w, short record) {
+    const int idx = get_global_id(1) * w + COLUMN;
+    if (COLUMN >= w || get_global_id(1) >= h) return;
+    x += idx;
+    y[idx] = MIN(*x, record) + 100 * get_global_size(0);
+    y[idx] += 10000 * (get_work_dim() + get_global_size(2) + get_global_id(5));
+}
+kernel void reversed_tiles(global const int *x, global int *y, int h, int w, short record) {
+    local int tile[2][4];
+    const int row = get_group_id(1) * get_local_size(1) + get_local_id(1), column = get_global_id(0);
+    tile[get_local_id(1)][get_local_id(0)] = row < h && column < w ? x[row * w + column] : record;
+    barrier(CLK_LOCAL_MEM_FENCE);
+    if (row < h && column < w)
+        y[row * w + column] = tile[1 - get_local_id(1)][3 - get_local_id(0)] + 100 * get_num_groups(0);
+}
+"""
+SHAPES = [(9, 21), (30, 17), (17, 530), (12, 24)]
+
+
+def on_a_list(engine, items, **fields):
+    """The results, and the launches that they took."""
+    before = engine.stats().kernel_launches
+    result = engine.run_sync(graph(s.Kernel(**fields), x=clflow.Input(shape=["h", "w"])), items, join=False)
+    return result["output"], engine.stats().kernel_launches - before
+
+
+@pytest.mark.parametrize("facts", [{}, {"kind": "gpu", "memory": "device"}])
+def test_a_list_is_one_launch_in_which_each_item_has_its_own_places(facts):
+    items = [noise(shape, "uint8").astype("int32") for shape in SHAPES]
+    fields = {"source": PLACES, "global_size": ["w", "h"], "scalars": ["h", "w", {"dtype": "int16", "value": 7}]}
+    with engine_with(facts) as engine:
+        plain, launches = on_a_list(engine, items, function="places", **fields)
+        tiled, more = on_a_list(engine, items, function="reversed_tiles", local_size=[4, 2], **fields)
+    assert (launches, more) == (1, 1)
+    for x, got, got_tiled in zip(items, plain, tiled, strict=True):
+        h, w = x.shape
+        assert_same(got, np.maximum(x, 7) + 100 * w + 30000)
+        padded = np.pad(x, [(0, -h % 2), (0, -w % 4)], constant_values=7)
+        tiles = padded.reshape(-1, 2, padded.shape[1] // 4, 4)[:, ::-1, :, ::-1].reshape(padded.shape)
+        assert_same(got_tiled, tiles[:h, :w] + 100 * (padded.shape[1] // 4))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "int at() { return get_global_id(0); } kernel void f(global int *x, global int *y) { y[at()] = -x[at()]; }",
+        """#define AT get_global_id(0)
+        int at() { return AT; } kernel void f(global int *x, global int *y) { y[at()] = -x[AT]; }""",
+        """kernel void g(global int *x, global int *y) { y[get_global_id(0)] = -x[get_global_id(0)]; }
+        kernel void f(global int *x, global int *y) { g(x, y); }""",
+        """kernel void f(global int *x, global int *y) {
+            const int at = get_global_id(0), whole = get_global_size(0) / 16 * 16;
+            if (at >= whole) y[at] = -x[at];
+            else if (at % 16 == 0) ((global int16 *)y)[at / 16] = -((global int16 *)x)[at / 16];
+        }""",
+    ],
+    ids=["a helper asks", "a helper's macro asks", "it calls a kernel", "vectors that items would misalign"],
+)
+def test_a_kernel_that_cannot_take_a_list_still_gives_each_item_its_result(engine, source):
+    items = [numbered(1, shape) for shape in SHAPES]
+    for got, x in zip(on_a_list(engine, items, source=source, function="f")[0], items, strict=True):
+        assert_same(got, -x)

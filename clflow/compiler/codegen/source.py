@@ -16,17 +16,18 @@ from clflow.compiler.codegen import spelling
 from clflow.compiler.kernel import Kernel
 from clflow.compiler.target import Target
 from clflow.errors import DeviceError
+from clflow.ir.columns import bit_length
 from clflow.ir.memory import Memory
 from clflow.ir.ops import Op
-from clflow.ir.sizes import is_known, size_rule
+from clflow.ir.sizes import column_rule, is_known
 from clflow.ir.tensor import Array, ceil_div
 from clflow.ir.types import Type
 
 
-@size_rule(0, 1 << 32)
+@column_rule(0, 1 << 32, takes_ints=True)
 def _reciprocal(divisor: int) -> tuple[int, int]:
     """The multiplier and the shift that `QUOTIENT` takes."""
-    shift = (divisor - 1).bit_length()
+    shift = bit_length(divisor - 1)
     return (((1 << shift) - divisor) << 32) // divisor + 1, shift
 
 
@@ -173,7 +174,7 @@ class Source:
         places = {size: at for at, size in enumerate(sizes, 1 + len(self._memories))}
         fields = [("long", name, at) for at, name in enumerate(["group", *self._memories.values()])]
         fields += [(spelling.NAMES[type], f"own_{name}", places[value]) for name, type, value in symbols]
-        found = "__global const long *const words = find_record(records, section)"
+        found = "__global const long *const words = clflow_find_record(records, section)"
         return sizes, [
             f"typedef struct {{ {' '.join(f'{ctype} {name};' for ctype, name, _ in fields)} }} Record;",
             f"#define READ_RECORD {found}; const Record record = {{{', '.join(f'words[{at}]' for *_, at in fields)}}}",

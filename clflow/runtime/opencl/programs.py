@@ -16,7 +16,7 @@ import pyopencl as cl
 
 from clflow.compiler.kernel import Kernel
 from clflow.errors import DeviceError, PipelineError
-from clflow.ir.node import NamedSize
+from clflow.ir.handwritten import NamedSize
 from clflow.planner.general import Call
 from clflow.runtime.opencl import private
 from clflow.runtime.opencl.binaries import Binaries
@@ -102,6 +102,8 @@ class Programs:
         return program
 
     def load(self, kernel: Kernel, label: str) -> Launcher:
+        if kernel.original:
+            self.load(kernel.original, label)
         program = self._program(kernel, label)
         if kernel.custom:
             names = program.get_info(cl.program_info.KERNEL_NAMES)
