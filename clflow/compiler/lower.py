@@ -15,7 +15,7 @@ from clflow.compiler.gpu.sector_nest import sector_nest
 from clflow.compiler.kernel import Kernel
 from clflow.compiler.nest import Nest, alignment, crossing_loop
 from clflow.compiler.permutation import Permutation, as_masked, as_permutation
-from clflow.compiler.storage import Guard, Storage
+from clflow.compiler.storage import BufferStorage, Guard, Storage
 from clflow.compiler.target import Target
 from clflow.ir import index as ix
 from clflow.ir import values
@@ -74,6 +74,10 @@ def lower(node: Node, fuser: Fuser, storage: Storage, target: Target, *, in_plac
         box, guard = _in_place(node, node.patch)
     specialised = target.general or _worth_specialising(fuser.members(node), box, target)
     loops, store = storage.fill(box, value, guard, vague=not specialised)
+    if in_place and node.patch and node.patch.shift:
+        assert isinstance(storage, BufferStorage)
+        shift = node.patch.shift(*(partial(fuser.read, source) for source in node.sources[1:-1]))
+        store = store.with_args((store.offset + ix.dot(shift, storage.strides), *store.args[1:]))
     nest = Nest(tuple(loops) or (ix.variable(1),), (store,), specialised)
     if not target.doubles:
         nest = passes.run(passes.WITHOUT_DOUBLES, nest)

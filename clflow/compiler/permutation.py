@@ -85,7 +85,7 @@ def as_permutation(nest: Nest) -> Permutation | None:
     if others or not (isinstance(source, Read) and source.memory.holds_tensor):
         return None
     loops = [loop for loop in nest.loops if loop.extent > 1]
-    if not loops or not source.offset.args or not set(source.offset.args) <= set(nest.loops):
+    if not loops or not source.offset.args or not {*source.offset.args, *target.offset.args} <= set(nest.loops):
         return None
     return Permutation(
         tuple(Axis(loop.extent, source.offset.stride(loop), target.offset.stride(loop)) for loop in loops),

@@ -13,12 +13,13 @@ from clflow import resources
 from clflow.compiler.codegen.accessors import Pointer
 from clflow.compiler.kernel import Kernel
 from clflow.compiler.target import Target
-from clflow.compiler.user_source import WORK_ITEM_FUNCTIONS, Function, find_function, is_plain_number
+from clflow.compiler.user_source import REWRITTEN, Function, find_function, is_plain_number
 from clflow.ir.handwritten import NamedSize, UserKernel
-from clflow.ir.tensor import ceil_div
+from clflow.ir.sizes import roughly
+from clflow.ir.tensor import Shape, ceil_div
 
-# The work-items of the user's that one of a CPU's stands for.
-_CPU_SHARE = 8192
+# The work-items in a group, where the user leaves that open. A CPU finds its item's record once for each group.
+_CPU_GROUP = 2048
 
 
 def _takes_lists(kernel: Kernel, function: Function, target: Target) -> bool:
@@ -28,7 +29,7 @@ def _takes_lists(kernel: Kernel, function: Function, target: Target) -> bool:
     scalars = zip(kernel.scalars, function.parameters[count:])
     if not all(is_plain_number(parameter) for scalar, parameter in scalars if isinstance(scalar, NamedSize)):
         return False
-    if function.uses_groups if local is None else function.fixes_group_shape and len(local) > 1:
+    if function.uses_groups and local is None:
         return False
     # Items lie end to end, so each must end where a pointer to the next may start.
     pairs = zip(kernel.memories, function.alignments)
@@ -36,72 +37,65 @@ def _takes_lists(kernel: Kernel, function: Function, target: Target) -> bool:
     return aligned and math.prod(local or ()) <= target.max_group and math.prod(kernel.global_size) < 1 << 31
 
 
-def _place(sizes: Sequence[str], local: Sequence[int]) -> str:
-    """The start of a `clflow_Place`. Past the launch's dimensions, every place is 0 and every size is 1."""
+def _group_shape(sizes: Shape, target: Target) -> Shape:
+    """For a kernel that has none of its own. Its rows are short enough that few work-items lie past an item's edge."""
+    left, shape = min(_CPU_GROUP, target.max_group) if target.kind == "cpu" else target.group, []
+    for at, size in enumerate(sizes):
+        side = min(left if at == len(sizes) - 1 and at < 2 else min(left, 64), 1 << (roughly(size) - 1).bit_length())
+        shape.append(side)
+        left //= side
+    return tuple(shape)
 
-    def listed(entries: Sequence[object]) -> str:
-        return f"{{{', '.join([*map(str, entries), *['1'] * (4 - len(entries))])}}}"
 
-    groups = [f"{size} / {own}" for size, own in zip(sizes, local)]
-    return f"clflow_Place clflow_place = {{{{0}}, {listed(sizes)}, {{0}}, {listed(local)}, {{0}}, {listed(groups)}}};"
+def _listed(entries: Sequence[str]) -> str:
+    return f"{{{', '.join([*entries, *['1'] * (4 - len(entries))])}}}"
 
 
 def _for_lists(kernel: Kernel, function: Function, target: Target) -> Kernel:
-    count, dimensions, local = len(kernel.memories), len(kernel.global_size), kernel.local_size
-    sizes, scalars = list(kernel.global_size), []
+    count, rank = len(kernel.memories), len(kernel.global_size)
+    local = kernel.local_size or _group_shape(kernel.global_size, target)
+    groups = [ceil_div(size, side) for size, side in zip(kernel.global_size, local)]
+    sizes: list[int] = []
+
+    def from_record(size: int) -> str:
+        sizes.append(size)
+        return f"clflow_words[{count + len(sizes)}]"
+
     parameters = [f"__global char *restrict clflow_m{at}" for at in range(count)]
     parameters.append("__global const long *restrict clflow_records")
-    moved = [
-        f"{parameter} = (__global void *)(clflow_m{at} + clflow_words[{1 + at}] * {memory.itemsize});"
-        for at, (memory, parameter) in enumerate(zip(kernel.memories, function.parameters))
+    counts = (_listed([*map(from_record, each)]) for each in (kernel.global_size, groups))
+    lines = [
+        "__global const long *const clflow_words = clflow_find_record(clflow_records, clflow_section);",
+        f"clflow_Place clflow_place = {{{', '.join(counts)}}};",
+        f"clflow_locate(&clflow_place, get_group_id(0) - clflow_words[0], {rank});",
     ]
+    for at, (memory, parameter) in enumerate(zip(kernel.memories, function.parameters)):
+        lines.append(f"{parameter} = (__global void *)(clflow_m{at} + clflow_words[{1 + at}] * {memory.itemsize});")
+    scalars = []
     for scalar, parameter in zip(kernel.scalars, function.parameters[count:]):
         # A short axis's size is a number, not a symbol. Treating both alike keeps the source the same.
         if isinstance(scalar, NamedSize) or (scalar.dtype.kind == "i" and is_plain_number(parameter)):
-            moved.append(f"{parameter} = clflow_size{len(sizes)};")
-            sizes.append(scalar.size if isinstance(scalar, NamedSize) else scalar.item())
+            lines.append(f"{parameter} = {from_record(scalar.size if isinstance(scalar, NamedSize) else int(scalar))};")
         else:
             parameters.append(parameter)
             scalars.append(scalar)
-    names = [f"clflow_size{at}" for at in range(len(sizes))]
-    opening = [
-        "__global const long *const clflow_words = clflow_find_record(clflow_records, clflow_section);",
-        "const size_t clflow_group = get_group_id(0) - clflow_words[0], clflow_lane = get_local_id(0);",
-        *(f"const long {name} = clflow_words[{at}];" for at, name in enumerate(names, 1 + count)),
-        _place(names[:dimensions], local or ()),
-    ]
-    macros = {f"get_{name}": f"(dimension) CLFLOW_ASK({name}, dimension)" for name in WORK_ITEM_FUNCTIONS}
-    macros["get_work_dim"] = f"() {dimensions}u"
-    if local:
-        group, share, closing = math.prod(local), 1, ""
-        opening.append(f"CLFLOW_IN_GROUPS({dimensions})")
-    else:
-        (group, share), closing = (1, _CPU_SHARE) if target.kind == "cpu" else (target.group, 1), "CLFLOW_END_OF_ROWS"
-        opening.append(f"CLFLOW_IN_ROWS({dimensions}, {group}, {share}, {' * '.join(names[:dimensions])})")
-        macros["return"] = " goto clflow_next"
-    saved = [f'#pragma push_macro("{name}")\n#undef {name}\n#define {name}{text}' for name, text in macros.items()]
+    if kernel.local_size is None:
+        past = (f"CLFLOW_ASK(global_id, {at}) >= CLFLOW_ASK(global_size, {at})" for at in range(rank))
+        lines.append(f"if ({' || '.join(past)}) return;")
+    for name in REWRITTEN:
+        lines += [f'#pragma push_macro("get_{name}")', f"#undef get_{name}"]
+        lines.append(f"#define get_{name}(dimension) CLFLOW_ASK({name}, dimension)")
     text = [
         *map(resources.kernel_source, ("records", "user_kernel")),
         f"{kernel.source[: function.start]}{', '.join(parameters)}, const int clflow_section) {{",
-        *opening,
-        *moved,
-        *saved,
+        *lines,
         kernel.source[function.body : function.end],
-        *(f'#pragma pop_macro("{name}")' for name in macros),
-        closing + kernel.source[function.end :],
+        *(f'#pragma pop_macro("get_{name}")' for name in REWRITTEN),
+        kernel.source[function.end :],
     ]
-    return Kernel(
-        "\n".join(text),
-        kernel.function,
-        kernel.memories,
-        None,
-        tuple(scalars),
-        (ceil_div(math.prod(kernel.global_size), group * share) * group,),
-        (group,),
-        "-w",
-        sizes=tuple(sizes),
-        original=kernel,
-    )
+    launch = (math.prod(groups) * math.prod(local),), local
+    source, memories = "\n".join(text), kernel.memories
+    return Kernel(source, kernel.function, memories, None, (*scalars,), *launch, "-w", sizes=(*sizes,), original=kernel)
 
 
 def user_kernel(call: UserKernel, operands: Sequence[Pointer], target: Target) -> Kernel:

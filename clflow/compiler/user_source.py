@@ -11,16 +11,15 @@ from typing import NamedTuple
 
 SCALAR_BYTES = {"char": 1, "short": 2, "half": 2, "int": 4, "float": 4, "long": 8, "double": 8}
 # The functions whose answers the rewrite changes.
-WORK_ITEM_FUNCTIONS = ("global_id", "global_size", "local_id", "local_size", "group_id", "num_groups", "work_dim")
+REWRITTEN = ("global_id", "global_size", "group_id", "num_groups")
 
 _NOT_CODE = re.compile(r"""//(?:\\\n|[^\n])*|/\*.*?\*/|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'""", re.DOTALL)
 _DIRECTIVE = re.compile(r"^[ \t]*#(?:\\\n|[^\n])*", re.MULTILINE)
 _ATTRIBUTE = r"(?:__attribute__\s*\(\((?:[^()]|\([^()]*\))*\)\)\s*)*"
 _KERNEL = re.compile(rf"\b(?:__)?kernel\s+{_ATTRIBUTE}void\s+{_ATTRIBUTE}(\w+)\s*\(([\w\s,*]*)\)\s*\{{")
-_ASKS = re.compile(rf"\bget_(?:{'|'.join(WORK_ITEM_FUNCTIONS)})\b")
-_UNSUPPORTED = re.compile(r"#\s*include|##|\bclflow_|sub_group|\bget_(?:global_linear|local_linear|enqueued)")
-# What depends on the size of a work-group, or must stand in a kernel's outermost block.
-_OF_GROUPS = re.compile(r"barrier|work_group|\b(?:__)?(?:local|constant)\b|\bget_(?:local|group|num)_")
+_ASKS = re.compile(rf"\bget_(?:{'|'.join(REWRITTEN)})\b")
+_UNSUPPORTED = re.compile(r"#\s*include|##|\bclflow_|get_global_linear_id")
+_OF_GROUPS = re.compile(r"barrier|(?:work|sub)_group|\bget_(?:local|group|num|enqueued)_")
 _GLOBAL_POINTER = re.compile(r"(?:\w+\s+)*?\b(?:__)?global\b[\w\s]*\*?")
 _NUMBER_TYPE = re.compile(rf"\bu?({'|'.join(SCALAR_BYTES)})(2|3|4|8|16)?\b")
 _LARGEST_TYPE = 128
@@ -35,8 +34,8 @@ class Function(NamedTuple):
     parameters: tuple[str, ...]
     # For each parameter, the bytes that its address may be taken to be a multiple of; 0 if it is no `global` pointer.
     alignments: tuple[int, ...]
+    # Whether the size of a work-group matters to it.
     uses_groups: bool
-    fixes_group_shape: bool
 
 
 def _blank(found: re.Match[str]) -> str:
@@ -90,5 +89,5 @@ def find_function(source: str, name: str) -> Function | None:
     parameters = tuple(" ".join(parameter.split()) for parameter in found[2].split(","))
     pointers = ("*" in parameter and re.search(r"\b(?:__)?global\b", parameter) for parameter in parameters)
     alignments = tuple(max(_alignment(own), cast) if is_pointer else 0 for own, is_pointer in zip(parameters, pointers))
-    uses_groups = bool(_OF_GROUPS.search(reached))
-    return Function(found.start(2), found.end(), end, parameters, alignments, uses_groups, "reqd_work_group" in code)
+    uses_groups = bool(_OF_GROUPS.search(reached + found[0]))
+    return Function(found.start(2), found.end(), end, parameters, alignments, uses_groups)

@@ -37,6 +37,8 @@ class Patch:
     value: Callable[[Indices, Reader], Expr]
     # Whether the region is all of `box`, with no gaps between steps.
     solid: bool
+    # For an offset that is data: from readers of the sources between the first and the last, how far to move all that.
+    shift: Callable[..., Indices] | None = None
 
     def fills_blocks(self, axis: int, size: int, block: int) -> bool:
         """Whether, on an axis of `size` that is stored in blocks, it takes all of each block that it touches."""

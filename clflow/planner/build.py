@@ -387,7 +387,10 @@ def build_plan(
         [feed._replace(slot=slot_of[feed.slot]) for feed in builder.feeds],
         [
             *(Output(name, node.type, slot(node), builder.way_back[name]) for name, node in builder.outputs.items()),
-            *(Output(name, node.type, slot(node), WayBack((), None), True) for name, node in builder.fetched.items()),
+            *(
+                Output(name, node.type, slot(node), WayBack((), None, None), True)
+                for name, node in builder.fetched.items()
+            ),
         ],
         {name: source.node.type for name, source in graph.sources.items()},
     )

@@ -50,6 +50,8 @@ def route(destination: Destination, graph: Graph, order: list[Node]) -> tuple[No
     if alone and (not node.type.packing or _fills_pixels(node, patch)):
         return node, Written(destination, in_place=True)
     copy = copy_of(node, node.label)
+    if patch.shift:
+        return copy, Written(destination, in_place=False)
     covers = (lambda index: values.TRUE) if node.type.packing else patch.covers
     copy.patch = Patch(patch.box, covers, lambda index, read: read(index), patch.solid)
     return copy, Written(destination, in_place=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import re
 import threading
 import time
@@ -131,6 +132,8 @@ class Launcher:
 
     def __init__(self, made: cl.Kernel, kernel: Kernel) -> None:
         self._kernel, self._set_number, self._group = made, private.number_setter(made), kernel.local_size
+        # Record kernels count work-items in one dimension. Where groups have more, they all lie in one row.
+        self._sides = kernel.local_size[1:] if kernel.local_size and kernel.sizes is not None else ()
         count, buffers = len(kernel.memories), (kernel.table is not None) + (kernel.sizes is not None)
         self._movable = list(enumerate((at for at, memory in enumerate(kernel.memories) if memory.movable), count))
         after_starts = count + len(self._movable)
@@ -159,4 +162,7 @@ class Launcher:
                 self._set_number(place, starts.get(slots[at], 0).to_bytes(8, "little"))
             for at, (dtype, size) in call.scalars:
                 self._set_number(self._first_scalar + at, dtype.type(size))
-            return cl.enqueue_nd_range_kernel(queue, self._kernel, call.global_size, self._group, None, waits)
+            extents = call.global_size
+            if self._sides:
+                extents = (extents[0] // math.prod(self._sides), *self._sides)
+            return cl.enqueue_nd_range_kernel(queue, self._kernel, extents, self._group, None, waits)
