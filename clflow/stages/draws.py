@@ -70,6 +70,25 @@ class Generator:
             waits = -np.log1p(-self.uniform(rows=len(weights))) / np.array(weights)[:, None]
         return np.argsort(waits, axis=0)[:rows]
 
+    def dirichlet(self, alpha: float, rows: int) -> Array:
+        """Shares that sum to 1, from gamma variates by Marsaglia and Tsang's method. A try succeeds 19 times in 20."""
+        d, tries = alpha + 2 / 3, 8
+        x = self.normal(tries * rows).reshape(tries, rows, -1)
+        v = np.maximum(1 + x / math.sqrt(9 * d), 1e-9) ** 3
+        good = np.log1p(-self.uniform(rows=tries * rows)).reshape(x.shape) < x * x / 2 + d * (1 - v + np.log(v))
+        first = np.take_along_axis(v, good.argmax(axis=0)[None], axis=0)[0]
+        # Those have the shape alpha + 1, and this factor takes 1 away. With a small alpha, only its logarithm fits.
+        logs = np.log(first) + np.log1p(-self.uniform(rows=rows)) / alpha
+        gammas = np.exp(logs - logs.max(axis=0))
+        shares: Array = gammas / sum(gammas)
+        return shares
+
+
+@column_rule(0, (1 << 62) - 1)
+def subkey(keys: Array) -> Array:
+    """For a second rule of a stage, which must not get the first one's numbers. No counter comes near this one."""
+    return mixed(keys, 1 << 40)
+
 
 class Drawn(NamedTuple):
     """One item's numbers by name, which may be symbols, and the parameters among them. A float is given as its bits."""
