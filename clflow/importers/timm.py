@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from clflow.errors import PipelineError
-from clflow.importers.torchvision import FILTERS, Steps
+from clflow.importers.torchvision.steps import FILTERS, Steps
 
 Config = Mapping[str, Any]
 
@@ -72,4 +72,5 @@ def describe_timm_config(config: Config, pillow: str) -> dict[str, Any]:
     steps.to_tensor()
     steps.to_float()
     steps.normalize(options["mean"], options["std"])
-    return steps.described("What timm's evaluation transform does", "pixel_values", "rgb" if channels == 3 else "gray")
+    steps.finish("pixel_values")
+    return steps.described("What timm's evaluation transform does", "rgb" if channels == 3 else "gray")

@@ -8,28 +8,12 @@ import clflow
 from clflow import Pipeline, PipelineError
 from tests.support import pictures
 from tests.support.common import noise
-from tests.support.pictures import IMAGENET, assert_close
+from tests.support.pictures import assert_close
+from tests.support.transforms import make, names
 
 pytestmark = pytest.mark.heavy
 
 PHOTOS = [pictures.photo(), pictures.photo(640, 425), noise((5, 7, 3), "uint8"), noise((90, 23, 3), "uint8")]
-
-
-@pytest.fixture(scope="module")
-def names():
-    """What the transforms below are written in, as text, so that collecting these tests imports nothing large."""
-    torchvision, timm = pytest.importorskip("torchvision"), pytest.importorskip("timm")
-    import torch
-    from torchvision.transforms import v2
-
-    v1, mode = torchvision.transforms, torchvision.transforms.InterpolationMode
-    found = {"torch": torch, "v1": v1, "v2": v2, "models": torchvision.models, "timm": timm.data.transforms}
-    return found | {"create_transform": timm.data.create_transform, "IMAGENET": IMAGENET, **mode.__members__}
-
-
-def make(names, text):
-    made = eval(f"[{text}]", names)
-    return made[0] if len(made) == 1 else names["v1"].Compose(made)
 
 
 def expected(transform, photo, backend):
@@ -59,8 +43,8 @@ def assert_matches_but_for_ties(engine, transform, is_preset):
         assert (abs(levels[actual != wanted] % 1 - 0.5) < 1e-3).all(), (transform, photo.shape)
 
 
-def test_every_preset_for_pictures(engine, names):
-    models, presets = names["models"], {}
+def test_every_preset_for_pictures(engine):
+    models, presets = names()["models"], {}
     for module in (models, models.quantization, models.segmentation, models.detection):
         for model in models.list_models(module):
             for weights in models.get_model_weights(model):
@@ -72,12 +56,12 @@ def test_every_preset_for_pictures(engine, names):
 
 
 @pytest.mark.parametrize("text", ["v1.Resize(200, BICUBIC, antialias=False)", "timm.ResizeKeepRatio(211)"])
-def test_v1_resizes_a_tensor_of_bytes_as_floats(engine, names, text):
-    assert_matches_but_for_ties(engine, make(names, text), is_preset=False)
+def test_v1_resizes_a_tensor_of_bytes_as_floats(engine, text):
+    assert_matches_but_for_ties(engine, make(text), is_preset=False)
 
 
 @pytest.mark.parametrize("step", [10, pytest.param(1, marks=pytest.mark.exhaustive)])
-def test_the_evaluation_configs_of_timm(engine, names, step):
+def test_the_evaluation_configs_of_timm(engine, step):
     import timm
 
     configs = {}
@@ -104,6 +88,7 @@ def test_the_evaluation_configs_of_timm(engine, names, step):
         ("pil", "v1.Grayscale(), v1.Resize([20], NEAREST_EXACT), v2.RGB(), v1.Pad((1, 2), (1, 2, 3)), v2.ToTensor()"),
         ("pil", "v2.Grayscale(3), v2.Pad((1, 2, 3, 4), padding_mode='reflect'), v1.RandomHorizontalFlip(1)"),
         ("pil", "v2.ToImage(), v2.Resize(30, BICUBIC), v2.ToDtype(torch.float32), v2.ToDtype(torch.float16)"),
+        ("pil", "v1.Pad(3, padding_mode='symmetric'), timm.CenterCropOrPad((21, 44), padding_mode='edge')"),
         ("pil", "timm.TrimBorder(2), v1.Resize(30), timm.CenterCropOrPad((37, 44), (9, 0, 255))"),
         ("pil", "create_transform((3, 48, 64), crop_mode='squash', crop_pct=0.9, normalize=False)"),
         ("torchvision", "v2.Resize(40), v2.CenterCrop(45), v2.ConvertImageDtype(), v2.ToPureTensor()"),
@@ -112,13 +97,13 @@ def test_the_evaluation_configs_of_timm(engine, names, step):
         ("torchvision", "v1.ToPILImage(), v2.Compose([v1.Resize(25, BOX), v1.PILToTensor()])"),
     ],
 )
-def test_transforms_match_to_the_bit(engine, names, backend, text):
-    imported = assert_matches(engine, make(names, text), backend)
+def test_transforms_match_to_the_bit(engine, backend, text):
+    imported = assert_matches(engine, make(text), backend)
     assert Pipeline.model_validate_json(imported.to_json()) == imported
 
 
-def test_new_sizes_need_no_new_plans(names):
-    transform = make(names, "v1.Resize(20), timm.CenterCropOrPad((17, 33), 9), v1.ToTensor()")
+def test_new_sizes_need_no_new_plans():
+    transform = make("v1.Resize(20), timm.CenterCropOrPad((17, 33), 9), v1.ToTensor()")
     photos = [noise((20 + 7 * step, 90 - 5 * step, 3), "uint8") for step in range(10)]
     with clflow.Engine() as engine:
         for given in [photos, *([photo] for photo in photos)]:
@@ -127,9 +112,9 @@ def test_new_sizes_need_no_new_plans(names):
 
 
 @pytest.mark.parametrize("mode", ["center", "border"])
-def test_timms_sizes_need_no_new_plans(names, mode):
+def test_timms_sizes_need_no_new_plans(mode):
     """Sides of 640 put many of the others on a half, where the order of timm's divisions decides."""
-    transform = names["create_transform"]((3, 56, 112), crop_mode=mode, crop_pct=1.0)
+    transform = names()["create_transform"]((3, 56, 112), crop_mode=mode, crop_pct=1.0)
     photos = [noise(shape, "uint8") for side in range(20, 400, 20) for shape in [(side, 640, 3), (640, side, 3)]]
     with clflow.Engine() as engine:
         assert_matches(engine, transform, photos=photos)
@@ -138,18 +123,35 @@ def test_timms_sizes_need_no_new_plans(names, mode):
         assert engine.stats().plans <= 2
 
 
-def test_a_resize_of_floats(engine, names):
-    assert_matches(engine, make(names, "v1.ToTensor(), v1.Resize(50), v1.Normalize(*IMAGENET)"), within=1e-5)
+def test_the_tensors_that_a_transform_takes_are_taken(engine):
+    transform, torch = make("v2.Resize((20, 30)), v2.ToDtype(torch.float32, True)"), names()["torch"]
+    imported = Pipeline.from_torchvision(transform, "torchvision")
+    tensors = [torch.from_numpy(photo.transpose(2, 0, 1).copy()) for photo in PHOTOS]
+    wanted = torch.stack([transform(each) for each in tensors]).numpy()
+    assert_close(engine.run_sync(imported, tensors[0])["tensor"], wanted[:1])
+    assert_close(engine.run_sync(imported, [*tensors[:2], *PHOTOS[2:]])["tensor"], wanted)
+    assert_close(engine.run_sync(imported, torch.stack([tensors[2]] * 3))["tensor"], wanted[[2, 2, 2]])
+
+
+def test_a_resize_of_floats(engine):
+    assert_matches(engine, make("v1.ToTensor(), v1.Resize(50), v1.Normalize(*IMAGENET)"), within=1e-5)
 
 
 @pytest.mark.parametrize(
     ("backend", "text", "cause"),
     [
-        ("pil", "v1.Resize(9), v1.RandomCrop(4)", r"transform 1 \(RandomCrop\): it is random"),
-        ("pil", "v2.RandomHorizontalFlip()", "random, with p=0.5"),
-        ("pil", "create_transform(224, is_training=True)", "RandomResizedCropAndInterpolation.*random"),
-        ("pil", "timm.ResizeKeepRatio(9, interpolation='random')", "it is random"),
-        ("pil", "timm.ResizeKeepRatio(9, longest=0.5)", "longest=0.5"),
+        ("pil", "v1.Resize(9), v1.RandomPerspective()", r"transform 1 \(RandomPerspective\): it is not supported"),
+        ("pil", "v2.RandomApply([v2.Resize(9), v2.AugMix()])", r"\(RandomApply\): transform 1 \(AugMix\): it is not"),
+        ("pil", "{'a': v2.Resize(9), 'b': v2.AutoAugment()}", r"view 'b': transform 0 \(AutoAugment\)"),
+        ("pil", "v2.CutMix(num_classes=3)", "CutMix.*apply it to what the loader gives"),
+        ("pil", "v2.RandomApply([v1.ToTensor()])", "one type, whichever"),
+        ("pil", "v2.ToImage(), v2.ColorJitter(0.4)", "ColorJitter.*put it before ToImage"),
+        ("pil", "v1.ToTensor(), v2.RandomInvert()", "would get a float32 tensor"),
+        ("pil", "v2.RandomErasing(value='random')", "random_erasing.*noise needs floats"),
+        ("pil", "v2.RandomRotation(9, fill={'others': 1})", "dict of fills"),
+        ("pil", "v2.RandomCrop(9, -1)", "negative"),
+        ("pil", "timm_recipe(auto_augment='augmix-b1')", "AugMixAugment.*blended"),
+        ("pil", "timm_recipe(naflex=True)", "RandomResizedCropToSequence.*not supported"),
         ("pil", "v1.Lambda(abs)", "Lambda.*cannot see"),
         ("pil", "v1.Resize(9), abs", r"\(abs\).*cannot see"),
         ("pil", "type('Resize', (v1.Resize,), {'__module__': 'mine'})(9)", "cannot see"),
@@ -161,7 +163,6 @@ def test_a_resize_of_floats(engine, names):
         ("pil", "v1.Resize((3, 4), max_size=9)", "max_size"),
         ("pil", "v2.Resize(None, max_size=9)", "size=None"),
         ("pil", "v1.Pad(-1)", "negative"),
-        ("pil", "v1.Pad(1, padding_mode='symmetric')", "symmetric"),
         ("pil", "v1.ToTensor(), v1.ToPILImage()", "would get a float32 tensor"),
         ("pil", "v1.ToTensor(), v2.ToDtype(torch.uint8, True)", "scaling float32 to uint8"),
         ("pil", "v2.ToImage(), v2.ToDtype({'others': None})", "dict of dtypes"),
@@ -172,6 +173,6 @@ def test_a_resize_of_floats(engine, names):
         ("opencv", "v2.Resize(9)", "backend must be"),
     ],
 )
-def test_what_cannot_be_matched_is_refused_by_name(names, backend, text, cause):
+def test_what_cannot_be_matched_is_refused_by_name(backend, text, cause):
     with pytest.raises(PipelineError, match=cause):
-        Pipeline.from_torchvision(make(names, text), backend)
+        Pipeline.from_torchvision(make(text), backend)
