@@ -10,7 +10,7 @@ import numpy as np
 
 from clflow.compiler import passes
 from clflow.compiler.codegen.accessors import Accessor, Pointer, define_accessor, define_pointer
-from clflow.compiler.codegen.source import Source
+from clflow.compiler.codegen.source import SourceWriter
 from clflow.compiler.fusion import Fuser
 from clflow.compiler.kernel import Kernel
 from clflow.compiler.nest import Nest
@@ -87,7 +87,7 @@ def writer(node: Node, last: Node, axes: Sequence[int], storage: BufferStorage, 
     return Accessor(nest, node.type.dtype, _if_plain(store, loops) if bits is value else None, value)
 
 
-def _number(source: Source, name: str, number: int | Expr) -> str:
+def _number(source: SourceWriter, name: str, number: int | Expr) -> str:
     if not isinstance(number, Expr):
         return source.scalar(name, number)
     bits = number.args[0] if number.op is Op.REINTERPRET else number
@@ -112,7 +112,7 @@ def kernels(program: Program, operands: Mapping[str, Pointer | Accessor], target
             magnitudes.append(operand.nest.magnitude())
         elif operand.memory:
             magnitudes.append(operand.memory.length)
-    source = Source(target, None, ceiling(*magnitudes))
+    source = SourceWriter(target, None, ceiling(*magnitudes))
     source.include("handwritten")
     if program.doubles:
         source.ctype(Type.F64)

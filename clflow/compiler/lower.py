@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from clflow.compiler import passes
-from clflow.compiler.cpu import blocks, rows, turns
+from clflow.compiler.cpu import blocks, rows, transposing
 from clflow.compiler.fusion import Fuser
 from clflow.compiler.gpu import boxes, direct, margins, spans, tile
 from clflow.compiler.gpu.sector_copy import sector_copy
@@ -15,7 +15,7 @@ from clflow.compiler.gpu.sector_nest import sector_nest
 from clflow.compiler.kernel import Kernel
 from clflow.compiler.nest import Nest, alignment, crossing_loop
 from clflow.compiler.permutation import Permutation, as_masked, as_permutation
-from clflow.compiler.storage import BufferStorage, Guard, Storage
+from clflow.compiler.storage import BufferStorage, Storage, StoreGuard
 from clflow.compiler.target import Target
 from clflow.ir import index as ix
 from clflow.ir import values
@@ -41,7 +41,7 @@ def _everywhere(index: Indices) -> Expr:
     return values.TRUE
 
 
-def _in_place(node: Node, patch: Patch) -> tuple[Box, Guard]:
+def _in_place(node: Node, patch: Patch) -> tuple[Box, StoreGuard]:
     """What to loop over in order to write a patch, and where in that to write."""
     type = node.type
     if not type.packing:
@@ -66,14 +66,14 @@ def lower(node: Node, fuser: Fuser, storage: Storage, target: Target, *, in_plac
     """With `in_place`, only the node's patch is written, as `storage` already holds the rest."""
     box: Box = fuser.boxes[node]
     value: Reader = partial(fuser.compute, node)
-    guard: Guard = _everywhere
+    guard: StoreGuard = _everywhere
     if in_place:
         assert node.patch is not None
         copied, read = node.patch.value, partial(fuser.read, node.sources[-1])
         value = lambda index: copied(index, read)  # noqa: E731
         box, guard = _in_place(node, node.patch)
     specialised = target.general or _worth_specialising(fuser.members(node), box, target)
-    loops, store = storage.fill(box, value, guard, vague=not specialised)
+    loops, store = storage.fill(box, value, guard, opaque=not specialised)
     if in_place and node.patch and node.patch.shift:
         assert isinstance(storage, BufferStorage)
         shift = node.patch.shift(*(partial(fuser.read, source) for source in node.sources[1:-1]))
@@ -89,9 +89,11 @@ def lower(node: Node, fuser: Fuser, storage: Storage, target: Target, *, in_plac
     simple = passes.run(passes.SIMPLIFY, nest)
     copy, final = as_permutation(simple), passes.run(passes.UNROLL, simple)
     if target.kind == "cpu":
-        return (copy and not _flows(final, 64) and blocks.blocks(copy, target)) or _in_vectors(final, target)
+        return (copy and not _reads_in_runs(final, 64) and blocks.blocks(copy, target)) or _in_vectors(final, target)
     wide = direct.widen(final, target)
-    if copy and (not (_flows(wide, 256) and _moves_words(wide)) or (_has_gaps(copy) and direct.is_ragged(wide))):
+    if copy and (
+        not (_reads_in_runs(wide, 256) and _moves_words(wide)) or (_has_gaps(copy) and direct.is_ragged(wide))
+    ):
         return spans.patch(copy, target) or _in_boxes(copy, target) or direct.direct(wide, target)
     along, kernel = _worth_staging(final), None
     if masked := as_masked(simple):
@@ -99,7 +101,7 @@ def lower(node: Node, fuser: Fuser, storage: Storage, target: Target, *, in_plac
             kernel = spans.spans(simple, masked, target)
         # Blocks of channels are better moved whole, by `sector_nest`.
         in_blocks = alignment(final.target.memory, final.target.offset) >= 4
-        if not (kernel or in_blocks) and margins.are_thin(masked) and (along or _moves_crumbs(wide)):
+        if not (kernel or in_blocks) and margins.are_thin(masked) and (along or _has_narrow_accesses(wide)):
             kernel = sector_copy(masked.copy, target, 2 * _TILE_LOSS, masked)
     if along and not kernel:
         kernel = sector_nest(nest, final, along, target)
@@ -107,10 +109,10 @@ def lower(node: Node, fuser: Fuser, storage: Storage, target: Target, *, in_plac
 
 
 def _in_vectors(nest: Nest, target: Target) -> Kernel:
-    return turns.turns(nest, target) or rows.rows(nest, target)
+    return transposing.transposing(nest, target) or rows.rows(nest, target)
 
 
-def _moves_crumbs(nest: Nest) -> bool:
+def _has_narrow_accesses(nest: Nest) -> bool:
     """Whether items would store small elements singly, or read runs too short to use up their memory sectors."""
     loop, size = nest.loops[0], nest.target.memory.itemsize
     short = loop.extent * size < 2 * boxes.SECTOR and all(read.step(loop) == size for read in nest.reads)
@@ -147,7 +149,7 @@ def _in_boxes(copy: Permutation, target: Target) -> Kernel | None:
     return (not lean and sector_copy(copy, target, _TILE_LOSS * (1 if whole else 2))) or tile.tile(copy, target)
 
 
-def _flows(nest: Nest, least_bytes: int) -> bool:
+def _reads_in_runs(nest: Nest, least_bytes: int) -> bool:
     """Whether the fastest loop makes long runs through the source as well."""
     loop = nest.loops[0]
     return not crossing_loop(nest) and all(

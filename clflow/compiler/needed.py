@@ -15,7 +15,7 @@ from clflow.ir.index import Clamp, Division, Index, Indices, Variable
 from clflow.ir.node import Box, Node, whole
 from clflow.ir.ops import Op
 from clflow.ir.sizes import as_one, either, least, most, same
-from clflow.ir.tables import Constants, Lookup
+from clflow.ir.tables import Constants, TableEntry
 from clflow.ir.tensor import Array, distinct
 from clflow.ir.types import BITS
 from clflow.util.gil import breathe
@@ -116,7 +116,7 @@ def _between(low: int, high: int) -> Positions:
 def _of_atom(atom: Expr, known: Mapping[Expr, Positions]) -> Positions:
     if atom in known:
         return known[atom]
-    if isinstance(atom, Lookup) and isinstance(atom.table, Constants) and (at := _of(atom.at, known)) is not None:
+    if isinstance(atom, TableEntry) and isinstance(atom.table, Constants) and (at := _of(atom.at, known)) is not None:
         entries = atom.table.entries
         return entries[at[(at >= 0) & (at < len(entries))]].astype(np.int64)
     if isinstance(atom, Division | Clamp) and (inner := _of(atom.index, known)) is not None:

@@ -50,7 +50,7 @@ class Nest:
         return self.stores[0]
 
     @property
-    def turns(self) -> int:
+    def iterations(self) -> int:
         return math.prod(loop.extent for loop in self.loops)
 
     @property
@@ -72,7 +72,7 @@ class Nest:
         return self.specialised and not (self.uses_images or ragged)
 
     def magnitude(self) -> int:
-        return magnitude(self.expressions, self.turns)
+        return magnitude(self.expressions, self.iterations)
 
     def fastest(self, index: Index) -> list[Variable]:
         """The loops that move `index`, by the size of their stride."""
@@ -99,9 +99,9 @@ class Nest:
         return replace(self, loops=tuple(loops), stores=tuple(stores))
 
 
-def magnitude(expressions: Iterable[Expr], turns: int) -> int:
+def magnitude(expressions: Iterable[Expr], iterations: int) -> int:
     """A bound on every number that index arithmetic can produce, if any of them may need more than 30 bits."""
-    bounds = [turns]
+    bounds = [iterations]
     for expr in expressions:
         if isinstance(expr, Index):
             terms = (ceiling(factor) * ceiling(atom.high, atom.low, 1) for atom, factor in expr.terms)
@@ -111,7 +111,7 @@ def magnitude(expressions: Iterable[Expr], turns: int) -> int:
         elif isinstance(expr, Division):
             bounds.append(expr.divisor)
     # A symbol that is sure to be small would only add to the cost of binding.
-    return ceiling(turns, *(bound for bound in bounds if is_known(bound) or static_bounds(bound)[1] >= 1 << 30))
+    return ceiling(iterations, *(bound for bound in bounds if is_known(bound) or static_bounds(bound)[1] >= 1 << 30))
 
 
 def spread(nest: Nest, loop: Variable, count: int, length: int) -> tuple[Nest, Variable]:

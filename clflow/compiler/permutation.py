@@ -18,7 +18,7 @@ from clflow.ir.tensor import Shape
 from clflow.ir.values import Constant, Within
 
 
-class Axis(NamedTuple):
+class CopyAxis(NamedTuple):
     """Strides are in elements."""
 
     size: int
@@ -34,7 +34,7 @@ def by_stride(strides: Sequence[int]) -> list[int]:
 @dataclass(frozen=True)
 class Permutation:
     # Fastest in the target first.
-    axes: tuple[Axis, ...]
+    axes: tuple[CopyAxis, ...]
     source: Memory
     target: Memory
     source_offset: int
@@ -62,12 +62,12 @@ class Permutation:
             return self
         factor = math.gcd(self.common_factor(0, 0), max(most_bytes // self.source_size, 1))
         axes = [
-            Axis(first.size // factor, 1, 1),
-            *(Axis(n, s // factor, t // factor) for n, s, t in self.axes[1:]),
+            CopyAxis(first.size // factor, 1, 1),
+            *(CopyAxis(n, s // factor, t // factor) for n, s, t in self.axes[1:]),
         ]
         return replace(
             self,
-            axes=tuple(axis for axis in axes if axis.size > 1) or (Axis(1, 1, 1),),
+            axes=tuple(axis for axis in axes if axis.size > 1) or (CopyAxis(1, 1, 1),),
             source_offset=self.source_offset // factor,
             target_offset=self.target_offset // factor,
             source_size=self.source_size * factor,
@@ -88,7 +88,7 @@ def as_permutation(nest: Nest) -> Permutation | None:
     if not loops or not source.offset.args or not {*source.offset.args, *target.offset.args} <= set(nest.loops):
         return None
     return Permutation(
-        tuple(Axis(loop.extent, source.offset.stride(loop), target.offset.stride(loop)) for loop in loops),
+        tuple(CopyAxis(loop.extent, source.offset.stride(loop), target.offset.stride(loop)) for loop in loops),
         source.memory,
         target.memory,
         source.offset.constant,
@@ -100,7 +100,7 @@ def as_permutation(nest: Nest) -> Permutation | None:
     )
 
 
-class Bound(NamedTuple):
+class MaskBound(NamedTuple):
     """It holds where `start`, plus each axis's position times its step, is from 0 up to `size`."""
 
     steps: Shape
@@ -117,7 +117,7 @@ class Masked(NamedTuple):
     """Where a bound fails, `rest` is stored instead, and the `copy` may point outside its source."""
 
     copy: Permutation
-    bounds: tuple[Bound, ...]
+    bounds: tuple[MaskBound, ...]
     rest: Expr
 
 
@@ -134,5 +134,5 @@ def as_masked(nest: Nest) -> Masked | None:
     for test in condition.args if condition.op is Op.EVERY else [condition]:
         if not (isinstance(test, Within) and set(test.index.args) <= set(nest.loops)):
             return None
-        bounds.append(Bound(tuple(map(test.index.stride, loops)), test.index.constant, test.size))
+        bounds.append(MaskBound(tuple(map(test.index.stride, loops)), test.index.constant, test.size))
     return Masked(replace(copy, magnitude=nest.magnitude()), tuple(bounds), rest) if copy else None

@@ -19,15 +19,15 @@ from clflow.ir.sizes import roughly
 from clflow.ir.tensor import PACKINGS, Shape, TensorType, ceil_div, dense_strides
 from clflow.ir.types import Type
 
-Guard = Callable[[Indices], Expr]
+StoreGuard = Callable[[Indices], Expr]
 
 
 def _or_zero(channel: Index, channels: int, value: Expr) -> Expr:
     return values.select(values.within(channel, channels), value, values.literal(0, value.type))
 
 
-def _loops(box: Box, vague: bool) -> tuple[list[Variable], Indices]:
-    loops = [ix.variable(stop - start, vague) for start, stop in box]
+def _loops(box: Box, opaque: bool) -> tuple[list[Variable], Indices]:
+    loops = [ix.variable(stop - start, opaque) for start, stop in box]
     return loops, tuple(ix.of(loop) + start for loop, (start, _) in zip(loops, box))
 
 
@@ -57,10 +57,10 @@ class BufferStorage:
             index = (index[0], outer, index[2], index[3], lane)
         return access.load(self.memory, ix.dot(index, self.strides, self.offset))
 
-    def fill(self, box: Box, value: Reader, guard: Guard, vague: bool) -> tuple[list[Variable], Write]:
+    def fill(self, box: Box, value: Reader, guard: StoreGuard, opaque: bool) -> tuple[list[Variable], Write]:
         """The loops over `box`, fastest first, and the store that they repeat."""
         block = self.type.block
-        loops, stored = _loops((*_in_blocks(box, 1, block), (0, block)) if block else box, vague)
+        loops, stored = _loops((*_in_blocks(box, 1, block), (0, block)) if block else box, opaque)
         index = (stored[0], stored[1] * block + stored[4], stored[2], stored[3]) if block else stored
         element = _or_zero(index[1], self.type.shape[1], value(index)) if block else value(index)
         order = sorted(reversed(range(len(loops))), key=lambda axis: abs(roughly(self.strides[axis])))
@@ -98,11 +98,11 @@ class ImageStorage:
         number = numbers.to_float(bits, self.type.dtype)
         return values.multiply(number, 1 / 255) if self.type.dtype == np.uint8 else number
 
-    def fill(self, box: Box, value: Reader, guard: Guard, vague: bool) -> tuple[list[Variable], Write]:
+    def fill(self, box: Box, value: Reader, guard: StoreGuard, opaque: bool) -> tuple[list[Variable], Write]:
         """The loops over the pixels that `box` touches, fastest first, and the write that they repeat."""
         packing, letters = PACKINGS[self.type.packing or ""], self.type.image_letters()
         axis = letters.find(packing.lane)
-        loops, pixel = _loops(_in_blocks(box, axis, 4), vague)
+        loops, pixel = _loops(_in_blocks(box, axis, 4), opaque)
         if axis < 0:
             lanes = [value(pixel)]
         else:

@@ -19,7 +19,7 @@ class Tuning:
     flight_bytes: int = 16
     # GPU: the bytes that one item stores at once in a resize.
     resample_bytes: int = 4
-    # CPU: the bytes in a block of a large permutation, and the least that it writes in one run. The tile of a turn
+    # CPU: the bytes in a block of a large permutation, and the least that it writes in one run. The tile of a transpose
     # follows from the first.
     block_bytes: int = 65536
     line_bytes: int = 256

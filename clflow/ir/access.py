@@ -30,7 +30,7 @@ class Access(Expr):
         return cast(Index, self.args[1]) if self.memory.image else None
 
     def step(self, loop: Expr) -> int:
-        """Roughly, the bytes between the accesses of two turns of `loop`; an image's rows count as 0."""
+        """Roughly, the bytes between the accesses of two iterations of `loop`; an image's rows count as 0."""
         return abs(roughly(self.offset.stride(loop))) * self.memory.itemsize * (4 if self.memory.image else 1)
 
 
@@ -60,7 +60,7 @@ class Write(Access):
 
 
 @dataclass(eq=False, repr=False, slots=True)
-class Lane(Expr):
+class PixelLane(Expr):
     """One of a pixel's four floats."""
 
     number: int
@@ -72,7 +72,7 @@ def load(memory: Memory, offset: Index) -> Read:
 
 def texel(image: Memory, x: Index, y: Index, lane: Index) -> Expr:
     pixel = make(Read, Op.TEXEL, Type.PIXEL, (x, y), image)
-    return values.choose(lane, [make(Lane, Op.LANE, Type.F32, (pixel,), number) for number in range(4)])
+    return values.choose(lane, [make(PixelLane, Op.LANE, Type.F32, (pixel,), number) for number in range(4)])
 
 
 def store(memory: Memory, offset: Index, value: Expr, guard: Expr = values.TRUE) -> Write:

@@ -28,7 +28,7 @@ _NONE: frozenset[Expr] = frozenset()
 class Expr:
     """`op` applied to `args`.
 
-    Indices carry inclusive bounds. One is `vague` when the source must not depend on sizes, which turns off
+    Indices carry inclusive bounds. One is `opaque` when the source must not depend on sizes, which iterations off
     every simplification that would look at those bounds.
     """
 
@@ -37,7 +37,7 @@ class Expr:
     args: tuple[Expr, ...]
     low: int = field(init=False, default=0)
     high: int = field(init=False, default=0)
-    vague: bool = field(init=False, default=False)
+    opaque: bool = field(init=False, default=False)
     # The loop variables that it depends on.
     variables: frozenset[Expr] = field(init=False, default=_NONE)
     serial: int = field(init=False, default=0)
@@ -45,7 +45,7 @@ class Expr:
     def __post_init__(self) -> None:
         self.serial = next(_serials)
         for arg in self.args:
-            self.vague |= arg.vague
+            self.opaque |= arg.opaque
             if not arg.variables <= self.variables:
                 self.variables = self.variables | arg.variables
         if self.type is Type.INDEX:

@@ -16,7 +16,7 @@ from clflow.ir.sizes import constant_part, is_known, least, most, never_above, s
 from clflow.ir.symbols import exact_quotient
 from clflow.ir.types import Type
 
-Terms = tuple[tuple[Expr, int], ...]
+IndexTerms = tuple[tuple[Expr, int], ...]
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -34,7 +34,7 @@ class Index(Expr):
         return low, high
 
     @property
-    def terms(self) -> Terms:
+    def terms(self) -> IndexTerms:
         return tuple(zip(self.args, self.factors))
 
     def stride(self, variable: Expr) -> int:
@@ -138,9 +138,9 @@ def of(atom: Expr) -> Index:
     return linear([(atom, 1)])
 
 
-def variable(extent: int, vague: bool = False) -> Variable:
+def variable(extent: int, opaque: bool = False) -> Variable:
     made = Variable(Op.VARIABLE, Type.INDEX, (), extent)
-    made.vague, made.variables = vague, frozenset([made])
+    made.opaque, made.variables = opaque, frozenset([made])
     return made
 
 
@@ -153,14 +153,14 @@ def divide(index: Index, divisor: int, baked: bool = False) -> tuple[Index, Inde
     divisor = most(divisor, 1)
     if not index.args:
         return fixed(index.constant // divisor), fixed(index.constant % divisor)
-    parts = [(atom, exact_quotient(factor, divisor)) for atom, factor in index.terms if baked or not index.vague]
+    parts = [(atom, exact_quotient(factor, divisor)) for atom, factor in index.terms if baked or not index.opaque]
     whole = [(atom, factor) for atom, factor in parts if factor is not None]
     rest = index - linear(whole) * divisor
     # C truncates where Python floors, so what is left to divide must not be negative.
     carry = 0 if not is_known(rest.low, divisor) and never_above(0, rest.low) else rest.low // divisor
     rest -= carry * divisor
     quotient = linear(whole, carry)
-    if never_above(rest.high + 1, divisor) and not (index.vague and rest.args):
+    if never_above(rest.high + 1, divisor) and not (index.opaque and rest.args):
         return quotient, rest
     return quotient + of(_division(Op.QUOTIENT, rest, divisor, baked)), of(
         _division(Op.REMAINDER, rest, divisor, baked)
@@ -175,7 +175,7 @@ def clamp(index: Index, size: int) -> Index:
     """The nearest index in an axis of `size`."""
     if not index.args:
         return fixed(_nearest(index.constant, size))
-    if lies_in(index, size) and not index.vague:
+    if lies_in(index, size) and not index.opaque:
         return index
     return of(make(Clamp, Op.CLAMP, Type.INDEX, (index,), size))
 
@@ -190,7 +190,7 @@ def dot(indices: Sequence[Index], strides: Sequence[int], offset: int = 0) -> In
         [(atom, factor * stride) for index, stride in zip(indices, strides) for atom, factor in index.terms],
         offset + sum(index.constant * stride for index, stride in zip(indices, strides)),
     )
-    while not total.vague and (joined := _rejoin(total)) is not None:
+    while not total.opaque and (joined := _rejoin(total)) is not None:
         total = joined
     return total
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from clflow.ir.access import Access, Lane
+from clflow.ir.access import Access, PixelLane
 from clflow.ir.expr import Expr, walk
 from clflow.ir.ops import Op
 from clflow.ir.small_floats import SMALL_FLOATS, narrowed, widened
@@ -57,7 +57,7 @@ def _may_hold_nan(number: Expr) -> bool:
         from_integer = expr.op is Op.CONVERT and expr.args[0].type not in FLOATS
         return [] if from_integer else [arg for arg in expr.args if arg.type in NUMBERS]
 
-    return number.type in FLOATS and any(isinstance(expr, Access | Lane) for expr in walk([number], from_floats))
+    return number.type in FLOATS and any(isinstance(expr, Access | PixelLane) for expr in walk([number], from_floats))
 
 
 def encode(number: Expr, dtype: np.dtype[Any]) -> Expr:

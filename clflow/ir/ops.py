@@ -92,7 +92,7 @@ class Op(Enum):
     __hash__ = object.__hash__
 
 
-class Rule(NamedTuple):
+class OperandTypes(NamedTuple):
     """All `arity` operands have one type, which is among `takes`. With no `gives`, the result has it too."""
 
     arity: int
@@ -101,20 +101,20 @@ class Rule(NamedTuple):
 
 
 ARITHMETIC = {
-    **dict.fromkeys((Op.ADD, Op.SUBTRACT, Op.MULTIPLY, Op.MIN, Op.MAX), Rule(2, NUMBERS)),
-    **dict.fromkeys((Op.DIVIDE, Op.FMOD, Op.POWER), Rule(2, FLOATS)),
-    **dict.fromkeys((Op.SHIFT_LEFT, Op.SHIFT_RIGHT, Op.BIT_AND, Op.BIT_OR, Op.BIT_XOR), Rule(2, INTEGERS)),
-    Op.WHOLE_DIVIDE: Rule(2, {Type.U32, Type.U64}),
-    **dict.fromkeys((Op.FLOOR, Op.RINT, Op.SQRT, Op.EXP, Op.LOG, Op.TANH), Rule(1, FLOATS)),
-    Op.FMA: Rule(3, FLOATS),
-    **dict.fromkeys((Op.BLEND, Op.BLEND_FIXED), Rule(4, {Type.I32})),
-    Op.HIGH_PRODUCT: Rule(2, {Type.I32}),
-    **dict.fromkeys((Op.IF_EQUAL, Op.IF_LESS), Rule(4, NUMBERS)),
-    **dict.fromkeys((Op.CONVERT, Op.REINTERPRET), Rule(1, NUMBERS, NUMBERS)),
-    Op.JOIN_WORDS: Rule(2, {Type.U32}, {Type.U64}),
-    **dict.fromkeys((Op.FROM_HALF, Op.HALF_TO_PIXEL), Rule(1, {Type.U16}, {Type.F32})),
-    **dict.fromkeys((Op.TO_HALF, Op.ROUND_TO_HALF, Op.PIXEL_TO_HALF), Rule(1, {Type.F32}, {Type.U16})),
-    Op.TO_ODD_FLOAT: Rule(1, {Type.F64}, {Type.F32}),
+    **dict.fromkeys((Op.ADD, Op.SUBTRACT, Op.MULTIPLY, Op.MIN, Op.MAX), OperandTypes(2, NUMBERS)),
+    **dict.fromkeys((Op.DIVIDE, Op.FMOD, Op.POWER), OperandTypes(2, FLOATS)),
+    **dict.fromkeys((Op.SHIFT_LEFT, Op.SHIFT_RIGHT, Op.BIT_AND, Op.BIT_OR, Op.BIT_XOR), OperandTypes(2, INTEGERS)),
+    Op.WHOLE_DIVIDE: OperandTypes(2, {Type.U32, Type.U64}),
+    **dict.fromkeys((Op.FLOOR, Op.RINT, Op.SQRT, Op.EXP, Op.LOG, Op.TANH), OperandTypes(1, FLOATS)),
+    Op.FMA: OperandTypes(3, FLOATS),
+    **dict.fromkeys((Op.BLEND, Op.BLEND_FIXED), OperandTypes(4, {Type.I32})),
+    Op.HIGH_PRODUCT: OperandTypes(2, {Type.I32}),
+    **dict.fromkeys((Op.IF_EQUAL, Op.IF_LESS), OperandTypes(4, NUMBERS)),
+    **dict.fromkeys((Op.CONVERT, Op.REINTERPRET), OperandTypes(1, NUMBERS, NUMBERS)),
+    Op.JOIN_WORDS: OperandTypes(2, {Type.U32}, {Type.U64}),
+    **dict.fromkeys((Op.FROM_HALF, Op.HALF_TO_PIXEL), OperandTypes(1, {Type.U16}, {Type.F32})),
+    **dict.fromkeys((Op.TO_HALF, Op.ROUND_TO_HALF, Op.PIXEL_TO_HALF), OperandTypes(1, {Type.F32}, {Type.U16})),
+    Op.TO_ODD_FLOAT: OperandTypes(1, {Type.F64}, {Type.F32}),
 }
 
 

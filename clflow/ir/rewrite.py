@@ -16,10 +16,12 @@ from clflow.util.gil import breathe
 
 E = TypeVar("E", bound=Expr)
 # From an expression and its operands as they have become, what takes its place, or None for the same op on those.
-Rule = Callable[[Expr, Sequence[Expr]], Expr | None]
+RewriteRule = Callable[[Expr, Sequence[Expr]], Expr | None]
 
 
-def rewrite(roots: Sequence[E], rule: Rule, children: Callable[[Expr], Iterable[Expr]] = attrgetter("args")) -> list[E]:
+def rewrite(
+    roots: Sequence[E], rule: RewriteRule, children: Callable[[Expr], Iterable[Expr]] = attrgetter("args")
+) -> list[E]:
     """Offer `rule` each expression that `children` leads to, operands first. A root must keep its kind."""
     breathe()
     done: dict[Expr, Expr] = {}

@@ -11,7 +11,7 @@ from clflow.ir.types import BITS, Type
 from clflow.ir.values import add, apply, convert, literal, multiply, reinterpret, shift_right
 
 
-class Format(NamedTuple):
+class FloatFormat(NamedTuple):
     """The widths of the fields, and the bits of a NaN and of what a number that is too large becomes."""
 
     exponent: int
@@ -29,13 +29,13 @@ class Format(NamedTuple):
 
 
 SMALL_FLOATS = {
-    "bfloat16": Format(8, 7, 0x7F80, 0x7FC0),
-    "float8_e4m3fn": Format(4, 3, 0x7F, 0x7F),
-    "float8_e5m2": Format(5, 2, 0x7C, 0x7E),
+    "bfloat16": FloatFormat(8, 7, 0x7F80, 0x7FC0),
+    "float8_e4m3fn": FloatFormat(4, 3, 0x7F, 0x7F),
+    "float8_e5m2": FloatFormat(5, 2, 0x7C, 0x7E),
 }
-HALF = Format(5, 10, 0x7C00, 0x7E00)
-SINGLE = Format(8, 23, 0x7F800000, 0x7FC00000)
-_DOUBLE = Format(11, 52, 0x7FF << 52, 0xFFF << 51)
+HALF = FloatFormat(5, 10, 0x7C00, 0x7E00)
+SINGLE = FloatFormat(8, 23, 0x7F800000, 0x7FC00000)
+_DOUBLE = FloatFormat(11, 52, 0x7FF << 52, 0xFFF << 51)
 
 
 def register(name: object) -> None:
@@ -47,7 +47,7 @@ def register(name: object) -> None:
             raise ValueError(f"{name} needs ml_dtypes: install clflow with the extra `floats`") from None
 
 
-def narrowed(bits: Expr, to: Format) -> Expr:
+def narrowed(bits: Expr, to: FloatFormat) -> Expr:
     """The bits of the nearest number in a smaller format, from those of a float32 or a float64. Ties go to even."""
     wide = SINGLE if bits.type is Type.U32 else _DOUBLE
     magnitude = kept = apply(Op.BIT_AND, bits, wide.sign - 1)
@@ -67,7 +67,7 @@ def narrowed(bits: Expr, to: Format) -> Expr:
     return convert(apply(Op.BIT_OR, rounded, sign), BITS[to.sign.bit_length() // 8])
 
 
-def widened(bits: Expr, own: Format) -> Expr:
+def widened(bits: Expr, own: FloatFormat) -> Expr:
     """The float32 that these bits hold."""
     word = convert(bits, Type.U32)
     if own.bias == SINGLE.bias:

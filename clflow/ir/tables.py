@@ -36,7 +36,7 @@ class Table:
 
     def index(self, at: Index, bounds: tuple[int, int] | None = None) -> Index:
         """The entry as an index. `bounds` may be wider than those of the entries in reach."""
-        return ix.of(make(Lookup, Op.LOOKUP, Type.INDEX, (self.bits(at),), *(bounds or self.reach(at)), self))
+        return ix.of(make(TableEntry, Op.LOOKUP, Type.INDEX, (self.bits(at),), *(bounds or self.reach(at)), self))
 
 
 class Constants(Table):
@@ -75,7 +75,7 @@ class Position(Expr):
 
 
 @dataclass(eq=False, repr=False, slots=True)
-class Lookup(Position):
+class TableEntry(Position):
     """A position that is an entry of `table`, just as it stands there, so passes may reason from the table."""
 
     table: Table

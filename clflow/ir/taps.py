@@ -44,7 +44,7 @@ class Spans(NamedTuple):
         return scale
 
 
-class Window(NamedTuple):
+class TapWindow(NamedTuple):
     """Output i of picture k is the sum over t of weights[k, t, i] * source[first[k, i] + t]."""
 
     first: Array
@@ -99,17 +99,17 @@ def opencv_linear(spans: Spans, count: int, *, horizontal: bool, fixed: bool, ar
     return np.concatenate([np.stack(pixels, axis=1).astype(np.int32), bits], axis=1)
 
 
-def gathered(pixels: Array, weights: Array, size: int, taps: int) -> Window:
+def gathered(pixels: Array, weights: Array, size: int, taps: int) -> TapWindow:
     """Gather (K, T, count) pixels and weights into runs of `taps` pixels that lie inside the axis."""
     taps = min(taps, size)
     first = np.minimum(pixels.min(axis=1), size - taps)
     dense = np.zeros((len(pixels), taps, pixels.shape[2]), weights.dtype)
     items, outputs = np.arange(len(pixels))[:, None, None], np.arange(pixels.shape[2])
     np.add.at(dense, (items, np.minimum(pixels - first[:, None], taps - 1), outputs), weights)
-    return Window(first, dense)
+    return TapWindow(first, dense)
 
 
-def opencv_cubic(spans: Spans, count: int) -> Window:
+def opencv_cubic(spans: Spans, count: int) -> TapWindow:
     pixel, fraction = _opencv_positions(spans, count, area=False)
     taps = np.arange(-1, 3)[:, None]
     pixels = np.clip(pixel[:, None] + taps, spans.first[:, None], spans.last[:, None])
@@ -121,7 +121,7 @@ def area_taps(size: int, count: int, whole: int = 0) -> int:
     return least(ceil_div(size, count) + (1 - whole), size)
 
 
-def opencv_area(spans: Spans, count: int, shrinks: Array, summed: bool = False, taps: int | None = None) -> Window:
+def opencv_area(spans: Spans, count: int, shrinks: Array, summed: bool = False, taps: int | None = None) -> TapWindow:
     """The mean over each output's footprint, or its sum. Unless both axes shrink, OpenCV mixes two pixels instead."""
     taps = taps or area_taps(spans.size, count, summed)
     low = (spans.start + np.arange(count) * spans.scale(count))[:, None]
@@ -164,7 +164,7 @@ def whole_weights(weights: Array, bits: int) -> Array:
     return rounded << (WEIGHT_BITS - bits)
 
 
-def pillow_window(size: int, count: int, filter: str, fixed: bool, taps: int | None = None) -> Window:
+def pillow_window(size: int, count: int, filter: str, fixed: bool, taps: int | None = None) -> TapWindow:
     """By default, the window has as few `taps` as it can."""
     scale = size / count
     stretch = max(scale, 1.0)

@@ -36,7 +36,7 @@ class Misfit(MismatchError):
 DTYPE, SIZES = "#", "*"
 
 
-class Packing(NamedTuple):
+class ImagePacking(NamedTuple):
     """How a tensor lies in an RGBA image: `lane` is cut in fours, and the axes run slowest first."""
 
     layout: str
@@ -46,10 +46,10 @@ class Packing(NamedTuple):
 
 
 PACKINGS = {
-    "activation": Packing("NCHW", lane="C", across="CW", down="NH"),
-    "conv_filter": Packing("OIHW", lane="O", across="I", down="OHW"),
-    "depthwise_filter": Packing("MIHW", lane="I", across="HWM", down="I"),
-    "argument": Packing("L", lane="L", across="L", down=""),
+    "activation": ImagePacking("NCHW", lane="C", across="CW", down="NH"),
+    "conv_filter": ImagePacking("OIHW", lane="O", across="I", down="OHW"),
+    "depthwise_filter": ImagePacking("MIHW", lane="I", across="HWM", down="I"),
+    "argument": ImagePacking("L", lane="L", across="L", down=""),
 }
 
 

@@ -55,7 +55,7 @@ def window(size: int, count: int, filter: str, antialias: bool, corners: bool, b
     """A table whose weights are rounded to `bits` fractional bits, or are floats if that is 0."""
     pixels, weights = (_antialiased if antialias else _plain)(size, count, filter, corners, bits > 0)
     first, dense = taps.gathered(pixels[None], weights[None], size, width or len(pixels))
-    return taps.Window(first, taps.whole_weights(dense, bits) if bits else dense).rows()
+    return taps.TapWindow(first, taps.whole_weights(dense, bits) if bits else dense).rows()
 
 
 def _bits_for(peak: float) -> int:

@@ -37,7 +37,7 @@ class Within(OfIndex):
 
 @dataclass(eq=False, repr=False, slots=True)
 class Fold(OfIndex):
-    """Takes in `term` as `tap` runs from 0 up to `index`, in that order. Only a sum may have no turns."""
+    """Takes in `term` as `tap` runs from 0 up to `index`, in that order. Only a sum may have no iterations."""
 
     @property
     def tap(self) -> Variable:
@@ -109,7 +109,7 @@ def shift_right(value: Expr, bits: int) -> Expr:
 
 def within(index: Index, size: int, always: bool = False) -> Expr:
     """Whether 0 <= index < size. With `always`, the test stays even where sizes decide it: one build."""
-    if not index.args or not (always or index.vague):
+    if not index.args or not (always or index.opaque):
         if lies_in(index, size):
             return TRUE
         if never_above(index.high, -1) or never_above(size, index.low):

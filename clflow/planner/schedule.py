@@ -13,7 +13,7 @@ from dataclasses import replace
 from clflow.ir.sizes import most, never_above, roughly, same
 from clflow.planner.parts import DOWNLOAD, UPLOAD, Slot, Step
 
-Clock = dict[int, int]
+VectorClock = dict[int, int]
 
 
 def _hazards(steps: list[Step]) -> Iterator[tuple[Step, set[int]]]:
@@ -44,9 +44,9 @@ def assign_queues(steps: list[Step], compute_queues: int, separate_transfers: bo
             step.queue = 0 if together else UPLOAD if step.kind == "upload" else DOWNLOAD
 
 
-def derive_waits(steps: list[Step]) -> list[Clock]:
+def derive_waits(steps: list[Step]) -> list[VectorClock]:
     """Give each step the fewest waits that order it after its hazards. Returns the clock as each starts."""
-    clocks: list[Clock] = []
+    clocks: list[VectorClock] = []
     tails: dict[int, int] = {}
     for at, (step, earlier) in enumerate(_hazards(steps)):
         clock, waits = {}, []
@@ -70,15 +70,15 @@ def share_slots(tensors: list[Slot], steps: list[Step], results: set[int]) -> tu
     sharing never makes one branch queue behind another.
     """
     clocks = derive_waits(steps)
-    uses: dict[int, Clock] = defaultdict(dict)
+    uses: dict[int, VectorClock] = defaultdict(dict)
     for at, step in enumerate(steps):
         for tensor in (*step.reads, *step.writes):
             uses[tensor][step.queue] = at
     slots: list[Slot] = []
     placed: dict[int, int] = {}
-    free: dict[int, Clock] = {}
+    free: dict[int, VectorClock] = {}
 
-    def place(tensor: int, clock: Clock) -> None:
+    def place(tensor: int, clock: VectorClock) -> None:
         wanted = tensors[tensor]
         ready = [
             slot

@@ -19,7 +19,7 @@ from clflow.ir.types import Type
 from clflow.pipeline.model import graph_for
 from tests.ir.test_index import random_index
 from tests.support.common import noise, pipeline
-from tests.support.interpreter import evaluate, stored, turns
+from tests.support.interpreter import evaluate, iterations, stored
 
 SOURCE, TARGET = Memory(1), Memory(1)
 DATA = {SOURCE: noise((60,), "uint8")}
@@ -144,7 +144,7 @@ def test_growth_is_read_from_a_table_but_not_guessed_for_a_computed_position():
     assert growth(table.index(at) * 3 + at, loop, 2) == 3 * 7 + 2
     assert growth(table.index(5 - at), loop, 2) is None
     assert growth(position(values.multiply(table.bits(at), 5), 0, 55), loop, 2) is None
-    assert [evaluate(table.index(at), turn) for turn in turns([loop])] == [0, 2, 3, 9, 10, 11]
+    assert [evaluate(table.index(at), iteration) for iteration in iterations([loop])] == [0, 2, 3, 9, 10, 11]
 
 
 def graph_of(stages, shape):

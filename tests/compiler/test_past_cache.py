@@ -1,9 +1,9 @@
-"""A CPU's large outputs bypass the cache, in whole lines wherever several rows are written in turns."""
+"""A CPU's large outputs bypass the cache, in whole lines wherever several rows are written alternately."""
 
 import numpy as np
 import pytest
 
-from clflow.compiler.codegen.source import Source
+from clflow.compiler.codegen.source import SourceWriter
 from clflow.engine import executors_of
 from tests.support import pictures, reference, skeleton_cases
 from tests.support.common import assert_same, noise, pipeline
@@ -26,15 +26,15 @@ def cpu():
 
 @pytest.fixture
 def streamed(monkeypatch):
-    """For each kernel with vectors, how many stores of one turn go past the cache."""
-    counts, function = [], Source.function
+    """For each kernel with vectors, how many stores of one iteration go past the cache."""
+    counts, function = [], SourceWriter.function
 
     def noting(self, type, name, parameters, lines):
         if name == "put_many" or (name == "many" and "tile" not in parameters):
             counts.append(sum("STREAM(" in line for line in lines))
         return function(self, type, name, parameters, lines)
 
-    monkeypatch.setattr(Source, "function", noting)
+    monkeypatch.setattr(SourceWriter, "function", noting)
     return counts
 
 
@@ -60,7 +60,7 @@ def streamed(monkeypatch):
         ((128, 37, 3), "uint8", [TURN, FLOATS, HALVES, PLANES], 0),
     ],
 )
-def test_only_whole_lines_are_sent_in_turns(cpu, streamed, shape, dtype, stages, stores):
+def test_only_whole_lines_are_sent_several_each(cpu, streamed, shape, dtype, stages, stores):
     x = noise(shape, dtype)
     actual = cpu.run_sync(pipeline(stages, x={"layout": "HWC"}), x)["output"]
     assert_same(actual, reference.chain(stages, x, "HWC"))

@@ -134,5 +134,5 @@ def test_a_box_shrinks_until_no_item_takes_a_second_turn(shape, monkeypatch):
     with forced("gpu") as engine:
         actual = engine.run_sync(pipeline(stages, x={"layout": "NCHW"}), x)["output"]
     assert_same(actual, x.transpose(0, 2, 3, 1))
-    first, second = (filling.nest.turns for filling in fillings)
+    first, second = (filling.nest.iterations for filling in fillings)
     assert second <= 256 < first

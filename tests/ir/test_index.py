@@ -10,14 +10,14 @@ from clflow.ir.ops import Op
 from clflow.ir.rewrite import substitute
 from clflow.ir.tables import Constants
 from clflow.ir.types import Type
-from tests.support.interpreter import evaluate, turns
+from tests.support.interpreter import evaluate, iterations
 
 
 def random_index(rng, loops, depth):
     """An index, and a function in plain Python that gives its value."""
     if depth == 0:
         loop = loops[rng.integers(len(loops))]
-        return ix.of(loop), lambda turn: turn[loop]
+        return ix.of(loop), lambda iteration: iteration[loop]
     (a, f), (b, g) = random_index(rng, loops, depth - 1), random_index(rng, loops, rng.integers(depth))
     k, n, baked = int(rng.integers(-6, 7)), int(rng.integers(1, 9)), bool(rng.integers(2))
     entries = rng.integers(-5, 20, n, np.int32)
@@ -36,17 +36,17 @@ def random_index(rng, loops, depth):
     return options[rng.integers(len(options))]
 
 
-@pytest.mark.parametrize("vague", [False, True])
+@pytest.mark.parametrize("opaque", [False, True])
 @pytest.mark.parametrize("seed", range(4))
-def test_simplifying_keeps_every_value_within_the_bounds(seed, vague):
+def test_simplifying_keeps_every_value_within_the_bounds(seed, opaque):
     rng = np.random.default_rng(seed)
     for _ in range(60):
-        loops = [ix.variable(int(rng.integers(1, 7)), vague) for _ in range(2)]
+        loops = [ix.variable(int(rng.integers(1, 7)), opaque) for _ in range(2)]
         (index, plain), size = random_index(rng, loops, 3), int(rng.integers(0, 12))
         inside = values.within(index, size)
-        for turn in turns(loops):
-            assert index.low <= evaluate(index, turn) == plain(turn) <= index.high
-            assert evaluate(inside, turn) == (0 <= plain(turn) < size)
+        for iteration in iterations(loops):
+            assert index.low <= evaluate(index, iteration) == plain(iteration) <= index.high
+            assert evaluate(inside, iteration) == (0 <= plain(iteration) < size)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -57,17 +57,17 @@ def test_cutting_a_loop_in_two_keeps_every_value(seed):
         whole = ix.variable(inner.extent * outer.extent)
         index, plain = random_index(rng, [whole, other], 3)
         (cut,) = substitute([index], {whole: ix.of(outer) * inner.extent + ix.of(inner)})
-        for turn in turns([inner, outer, other]):
-            before = {whole: turn[outer] * inner.extent + turn[inner], other: turn[other]}
-            assert cut.low <= evaluate(cut, turn) == plain(before) <= cut.high
+        for iteration in iterations([inner, outer, other]):
+            before = {whole: iteration[outer] * inner.extent + iteration[inner], other: iteration[other]}
+            assert cut.low <= evaluate(cut, iteration) == plain(before) <= cut.high
 
 
 def test_a_division_between_terms_disappears_unless_sizes_must_not_show():
-    for vague in (False, True):
-        row, column = ix.of(ix.variable(5, vague)), ix.of(ix.variable(7, vague))
+    for opaque in (False, True):
+        row, column = ix.of(ix.variable(5, opaque)), ix.of(ix.variable(7, opaque))
         digits = ix.unravel(ix.ravel([row, column], [5, 7]), [5, 7])
-        assert (digits == (row, column)) is not vague
-        assert any(expr.op is Op.QUOTIENT for expr in walk(digits)) is vague
+        assert (digits == (row, column)) is not opaque
+        assert any(expr.op is Op.QUOTIENT for expr in walk(digits)) is opaque
 
 
 def test_equal_expressions_are_one_object():

@@ -67,15 +67,15 @@ def evaluate(expr, variables, memories=None, number=int):
     return _SIZED[expr.op](expr, number, *args) if expr.op in _SIZED else _OTHERS[expr.op](expr, *args)
 
 
-def turns(loops):
+def iterations(loops):
     return [dict(zip(loops, each)) for each in itertools.product(*(range(loop.extent) for loop in loops))]
 
 
 def stored(nest, memories):
     """What a nest writes, by offset. A value is evaluated only where its store's guard holds."""
     return {
-        evaluate(store.offset, turn): evaluate(store.values[0], turn, memories)
-        for turn in turns(nest.loops)
+        evaluate(store.offset, iteration): evaluate(store.values[0], iteration, memories)
+        for iteration in iterations(nest.loops)
         for store in nest.stores
-        if evaluate(store.guard, turn)
+        if evaluate(store.guard, iteration)
     }

@@ -4,7 +4,7 @@ from unittest import mock
 
 import numpy as np
 
-from clflow.compiler.codegen.source import Source
+from clflow.compiler.codegen.source import SourceWriter
 from tests.support import reference, skeleton_cases
 from tests.support.common import assert_same, noise, pick, pipeline, to_device
 
@@ -70,7 +70,7 @@ def check(engine, stage, layout, inputs):
     expected = reference.apply(stage, tensors["x"], tensors).array
     inputs = {name: to_device(engine, array) for name, array in inputs.items()}
     out = {"in_place": inputs["into"]} if "name" in stage else None
-    with mock.patch.object(Source, "finish", autospec=True, side_effect=Source.finish) as finish:
+    with mock.patch.object(SourceWriter, "finish", autospec=True, side_effect=SourceWriter.finish) as finish:
         (result,) = engine.run_sync(described, inputs, on_device=True, out=out).values()
     assert_same(result.get(), expected, (stage, layout, expected.shape))
     return {call.args[1] for call in finish.call_args_list}

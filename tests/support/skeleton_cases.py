@@ -40,8 +40,16 @@ CASES = [
     Case("shared short axis", (37, 41, 7), "uint8", _permute(1, 0, 2), "sectors", "rows"),
     Case("shared odd rows", (5, 7, 301), "uint8", _permute(1, 0, 2), "sectors", "rows"),
     Case("transposed and cast", (49, 70), "float32", [*_permute(1, 0), _HALF], "sectors", "blocks"),
-    Case("reversed", (40, 70), "float32", [{"op": "flip", "axes": [1]}, *_permute(1, 0)], "tile", "turns"),
-    Case("turned pixels", (37, 41, 3), "uint8", [{"op": "rotate", "degrees": 90}, _SCALE], "sectors", "turns", "HWC"),
+    Case("reversed", (40, 70), "float32", [{"op": "flip", "axes": [1]}, *_permute(1, 0)], "tile", "transposing"),
+    Case(
+        "turned pixels",
+        (37, 41, 3),
+        "uint8",
+        [{"op": "rotate", "degrees": 90}, _SCALE],
+        "sectors",
+        "transposing",
+        "HWC",
+    ),
     Case("odd bytes to round rows", (64, 149), "uint8", _permute(1, 0), "tile", "blocks"),
     Case("odd planes to pixels", (3, 16, 5, 61), "uint8", _permute(0, 2, 3, 1), "tile", "blocks"),
     Case("odd halves", (301, 37), "uint16", _permute(1, 0), "sectors", "blocks"),
@@ -51,7 +59,7 @@ CASES = [
     Case("normalized planes", (9, 37, 3), "uint8", [_SCALE, _HALF, *_permute(2, 0, 1)], "direct", "rows", "HWC"),
     Case("padded", (9, 70), "int64", [{"op": "pad", "axes": {"1": [3, 7]}, "fill": 9}], "direct", "rows"),
     Case("reflected", (9, 40), "uint16", [{"op": "pad", "axes": {"1": [5, 3]}, "mode": "reflect"}], "direct", "rows"),
-    Case("padded across", (35, 41), "float32", [_THIN_PAD, *_permute(1, 0)], "sectors", "turns"),
+    Case("padded across", (35, 41), "float32", [_THIN_PAD, *_permute(1, 0)], "sectors", "transposing"),
     Case(
         "channel blocks", (2, 6, 8, 20), "float16", [{"op": "to_layout", "layout": "NC4HW4"}], "direct", "rows", "NCHW"
     ),

@@ -10,7 +10,7 @@ import numpy as np
 from clflow.compiler import passes
 from clflow.compiler.codegen.body import Body
 from clflow.compiler.codegen.emit import Emitter
-from clflow.compiler.codegen.source import Source
+from clflow.compiler.codegen.source import SourceWriter
 from clflow.compiler.nest import Nest
 from clflow.ir import numbers
 from clflow.ir.access import Access
@@ -48,13 +48,13 @@ class Accessor(NamedTuple):
         return [store.memory for store in self.nest.stores if self.value]
 
 
-def define_pointer(source: Source, name: str, pointer: Pointer) -> None:
+def define_pointer(source: SourceWriter, name: str, pointer: Pointer) -> None:
     memory, dtype, written = pointer
     ctype, address = source.ctype(numbers.stored_type(dtype)), source.pointer(memory) if memory else "0"
     source.define_text(**{name: f"((__global {'const ' * (not written)}{ctype} *){address})", f"{name}_TYPE": ctype})
 
 
-def _define(source: Source, macro: str, result: str, parameters: Mapping[str, str], lines: Sequence[str]) -> None:
+def _define(source: SourceWriter, macro: str, result: str, parameters: Mapping[str, str], lines: Sequence[str]) -> None:
     function = f"access_{macro.lower()}"
     source.function(result, function, ", ".join(f"{type} {name}" for name, type in parameters.items()), lines)
     source.define_text(**{f"{macro}({', '.join(parameters)})": f"{function}({', '.join(['ARGUMENTS', *parameters])})"})
@@ -72,7 +72,7 @@ def _transfer(body: Body, nest: Nest, value: Expr | None, ctype: str) -> None:
         Emitter(body).stores(nest)
 
 
-def _define_vectors(source: Source, name: str, accessor: Accessor, bound: Mapping[Expr, str], ctype: str) -> None:
+def _define_vectors(source: SourceWriter, name: str, accessor: Accessor, bound: Mapping[Expr, str], ctype: str) -> None:
     """Where a condition differs among the lanes, as at a padded border, they go singly."""
     nest, _, _, value = accessor
     vector, indices = f"{ctype}{_WIDTH}", dict.fromkeys(bound.values(), "idx")
@@ -97,7 +97,7 @@ def _define_vectors(source: Source, name: str, accessor: Accessor, bound: Mappin
     _define(source, f"{name}_{_WIDTH}", *((vector, indices) if value is None else ("void", indices | own)), lines)
 
 
-def define_accessor(source: Source, name: str, accessor: Accessor, vectors: bool) -> None:
+def define_accessor(source: SourceWriter, name: str, accessor: Accessor, vectors: bool) -> None:
     if not source.target.doubles:
         accessor = accessor._replace(nest=passes.run(passes.WITHOUT_DOUBLES, accessor.nest))
     nest, dtype, plain, value = accessor

@@ -7,9 +7,9 @@ from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from clflow.compiler.codegen.source import Source
+from clflow.compiler.codegen.source import SourceWriter
 from clflow.ir.expr import Expr
-from clflow.ir.index import Index, Terms
+from clflow.ir.index import Index, IndexTerms
 from clflow.ir.sizes import roughly
 from clflow.ir.types import Type
 from clflow.util.gil import breathe
@@ -29,7 +29,9 @@ class Body:
     """With a `lane`, every expression that depends on it is a vector of `width`, and conditions stay scalar:
     the function gives up where one differs among the lanes."""
 
-    def __init__(self, source: Source, bound: Mapping[Expr, str], lane: Expr | None = None, width: int = 1) -> None:
+    def __init__(
+        self, source: SourceWriter, bound: Mapping[Expr, str], lane: Expr | None = None, width: int = 1
+    ) -> None:
         self.source, self.lane, self.width = source, lane, width
         self.lines: list[str] = []
         # One map for each block that is open.
@@ -74,7 +76,7 @@ class Body:
         self.names = self.names.parents
         self.line("}")
 
-    def sum_of(self, terms: Terms, owner: Hashable = None, vector: bool = False) -> str:
+    def sum_of(self, terms: IndexTerms, owner: Hashable = None, vector: bool = False) -> str:
         """The sum of some terms. As a scalar, it is the sum in the first lane."""
         key = (terms, owner, vector)
         if key not in self.names:
@@ -88,7 +90,7 @@ class Body:
             self.names[key] = self.declare(Type.INDEX, " + ".join(parts) or "0", vector)
         return self.names[key]
 
-    def split(self, index: Index) -> tuple[Terms, Terms, int]:
+    def split(self, index: Index) -> tuple[IndexTerms, IndexTerms, int]:
         """The terms that are equal in all lanes or step evenly, the other terms, and that step."""
         uneven = tuple(term for term in index.terms if self.varies(term[0]) and term[0] is not self.lane)
         even = tuple(term for term in index.terms if term not in uneven)

@@ -11,11 +11,11 @@ from clflow.compiler.codegen.body import Body, Wide
 from clflow.compiler.nest import Nest
 from clflow.ir import index as ix
 from clflow.ir import values
-from clflow.ir.access import Lane, Read, Write
+from clflow.ir.access import PixelLane, Read, Write
 from clflow.ir.expr import Expr, walk
 from clflow.ir.index import Clamp, Division, Index
 from clflow.ir.ops import Op
-from clflow.ir.tables import Lookup, Position
+from clflow.ir.tables import Position, TableEntry
 from clflow.ir.types import FLOATS, SIGNED, Type
 from clflow.ir.values import Constant, Fold, Within
 
@@ -42,7 +42,7 @@ class Emitter:
                     self._accesses.store(group)
 
     def stretch(self, nest: Nest, advance: str = "") -> None:
-        """A loop that stores a vector, and more up to the one that starts at `last`. `advance` ends each turn.
+        """A loop that stores a vector, and more up to the one that starts at `last`. `advance` ends each iteration.
 
         Where one condition chooses all the values, as at a border, each side of it has a loop of its own. A compiler
         will not move what a row has in common, such as its taps, out of a loop that only sometimes needs it.
@@ -129,7 +129,7 @@ class Emitter:
         name = f"{results[0]}_tap"
         # A compiler dare not move a table's entry out of the loop itself, nor then the sums that follow from it.
         inside = walk((fold.term for fold in folds if fold.term not in body.names), self._operands)
-        self.write([expr for expr in inside if isinstance(expr, Lookup) and folds[0].tap not in expr.variables])
+        self.write([expr for expr in inside if isinstance(expr, TableEntry) and folds[0].tap not in expr.variables])
         # An extreme starts from the far end of its type, which any term equals or beats.
         bests = {
             fold: body.declare(fold.term.type, spelling.far_end(fold.op, fold.term.type), body.varies(fold), "")
@@ -195,7 +195,7 @@ class Emitter:
                 return f"convert_{body.ctype(source.index_type, vector)}({signed})"
             case Read():
                 return f"read_imagef({source.pointer(expr.memory)}, exact, (int2)((int){args[0]}, (int){args[1]}))"
-            case Lane():
+            case PixelLane():
                 return f"{args[0]}.s{expr.number}"
             case Expr(op=Op.CHOOSE):
                 if all(Wide(option) in body.names for option in expr.args[1:]):

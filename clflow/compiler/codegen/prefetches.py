@@ -28,7 +28,7 @@ def _bounded(distance: int) -> int:
 
 @dataclass(frozen=True)
 class Ahead:
-    """Reads look on by `read_bytes`, or else to the next turn of the loop `rows`. Writes look on by some elements."""
+    """Reads look ahead by `read_bytes`, or else by one step of the loop `rows`. Writes do by some elements."""
 
     read_bytes: int = 0
     rows: Expr | None = None

@@ -31,7 +31,7 @@ def _reciprocal(divisor: int) -> tuple[int, int]:
     return (((1 << shift) - divisor) << 32) // divisor + 1, shift
 
 
-class Source:
+class SourceWriter:
     def __init__(self, target: Target, output: Memory | None, magnitude: int) -> None:
         self.target = target
         # The margin covers rounding up to whole groups and vectors.

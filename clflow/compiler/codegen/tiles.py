@@ -1,4 +1,4 @@
-"""Writes the functions through which the `turns` skeleton reaches a nest."""
+"""Writes the functions through which the `transposing` skeleton reaches a nest."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from clflow.compiler.codegen.access import Accesses
 from clflow.compiler.codegen.body import Body
 from clflow.compiler.codegen.emit import Emitter
 from clflow.compiler.codegen.prefetches import Ahead
-from clflow.compiler.codegen.source import Source
+from clflow.compiler.codegen.source import SourceWriter
 from clflow.compiler.codegen.units import coordinates
 from clflow.compiler.nest import Digit, Nest
 from clflow.ir.access import Write
@@ -32,7 +32,7 @@ class _IntoTile(Accesses):
 class TileFunctions:
     """The nest's first loop runs down the target, and its second across. The tile has a plane for each of `kept`."""
 
-    def __init__(self, source: Source, nest: Nest, kept: Sequence[Expr], digits: Sequence[Digit]) -> None:
+    def __init__(self, source: SourceWriter, nest: Nest, kept: Sequence[Expr], digits: Sequence[Digit]) -> None:
         self._source, self._nest, self._kept = source, nest, kept
         self._down, self._across = nest.loops[:2]
         self._lines, bound, _ = coordinates(source, "piece", digits)

@@ -8,7 +8,7 @@ from clflow.compiler.codegen.access import Accesses
 from clflow.compiler.codegen.body import Body
 from clflow.compiler.codegen.emit import Emitter
 from clflow.compiler.codegen.prefetches import Ahead
-from clflow.compiler.codegen.source import Source
+from clflow.compiler.codegen.source import SourceWriter
 from clflow.compiler.nest import Digit, Nest
 from clflow.ir.expr import Expr
 from clflow.ir.index import Variable
@@ -16,7 +16,7 @@ from clflow.ir.index import Variable
 _PLACE = "const idx piece, const idx y, idx x"
 
 
-def coordinates(source: Source, number: str, digits: Sequence[Digit]) -> tuple[list[str], dict[Expr, str], str]:
+def coordinates(source: SourceWriter, number: str, digits: Sequence[Digit]) -> tuple[list[str], dict[Expr, str], str]:
     """Statements that turn a work-item's number into a value for each loop; their names; and the condition
     under which the item lies past the end of a loop that several digits make up."""
     lines, names = source.digits(number, [size for _, size in digits])
@@ -37,7 +37,7 @@ def _statements(nest: Nest, body: Body, accesses: Accesses | None = None) -> lis
     return body.lines
 
 
-def define_unit(source: Source, nest: Nest, digits: Sequence[Digit]) -> None:
+def define_unit(source: SourceWriter, nest: Nest, digits: Sequence[Digit]) -> None:
     """One work-item's share, for `direct`."""
     lines, bound, past = coordinates(source, "item", digits)
     body = Body(source, bound)
@@ -47,7 +47,7 @@ def define_unit(source: Source, nest: Nest, digits: Sequence[Digit]) -> None:
     source.function("void", "unit", "const idx item", lines)
 
 
-def define_staging_unit(source: Source, nest: Nest, digits: Sequence[Digit], corners: Sequence[Expr]) -> None:
+def define_staging_unit(source: SourceWriter, nest: Nest, digits: Sequence[Digit], corners: Sequence[Expr]) -> None:
     """One work-item's share of filling a local tile, for `sectors`. `corners` stand for the box's place."""
     lines, bound, _ = coordinates(source, "item", digits)
     body = Body(source, bound | {corner: f"corners[{axis}]" for axis, corner in enumerate(corners)})
@@ -60,7 +60,7 @@ class RowFunctions:
     `down`, if any, runs inside a piece."""
 
     def __init__(
-        self, source: Source, lane: Variable, down: Variable | None, piece: Variable, digits: Sequence[Digit]
+        self, source: SourceWriter, lane: Variable, down: Variable | None, piece: Variable, digits: Sequence[Digit]
     ) -> None:
         self._source = source
         self._lines, bound, past = coordinates(source, "piece", digits)
@@ -73,7 +73,7 @@ class RowFunctions:
         self._source.function("void", "one", _PLACE, [*self._lines, *lines])
 
     def define_many(self, nest: Nest, width: int, count: int, stream: bool, ahead: Ahead) -> None:
-        """One turn of this nest's first loop stores `count` vectors of each row."""
+        """One iteration of this nest's first loop stores `count` vectors of each row."""
         body = Body(self._source, self._bound | {nest.loops[0]: "x"}, nest.loops[0], width)
         advance = f"x += {(count - 1) * width};" if count > 1 else ""
         Emitter(body, Accesses(body, stream=stream, ahead=ahead)).stretch(nest, advance)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 
 from clflow.compiler.codegen import copies
-from clflow.compiler.codegen.source import Source
+from clflow.compiler.codegen.source import SourceWriter
 from clflow.compiler.kernel import Kernel
-from clflow.compiler.permutation import Axis, Permutation
+from clflow.compiler.permutation import CopyAxis, Permutation
 from clflow.compiler.target import CACHE_LINE, Target
 from clflow.ir.tensor import ceil_div
 from clflow.ir.types import Type
@@ -18,17 +18,19 @@ _SMALL_BLOCK_BYTES = 16384
 _ITEMS = 32
 
 
-def _length(axes: list[Axis]) -> int:
+def _length(axes: list[CopyAxis]) -> int:
     return math.prod(axis.size for axis in axes)
 
 
-def _groups(copy: Permutation, lanes: int, wanted: tuple[int, int]) -> tuple[list[Axis], list[Axis], list[Axis]]:
+def _groups(
+    copy: Permutation, lanes: int, wanted: tuple[int, int]
+) -> tuple[list[CopyAxis], list[CopyAxis], list[CopyAxis]]:
     """The axes that run on through the target, those that run on through the source, and the others."""
-    across: list[Axis] = []
-    along: list[Axis] = []
+    across: list[CopyAxis] = []
+    along: list[CopyAxis] = []
     rest = list(copy.axes)
 
-    def extend(group: list[Axis], side: str, goal: float) -> None:
+    def extend(group: list[CopyAxis], side: str, goal: float) -> None:
         while _length(group) < goal:
             axis = next((axis for axis in rest if getattr(axis, side) == _length(group)), None)
             if axis is None:
@@ -71,7 +73,7 @@ def blocks(copy: Permutation, target: Target) -> Kernel | None:
     counts = [ceil_div(along_length, along_side), ceil_div(across_length, across_side), *(axis.size for axis in rest)]
     batch = ceil_div(math.prod(counts), _ITEMS)
 
-    source = Source(target, copy.target, 2 * copy.magnitude)
+    source = SourceWriter(target, copy.target, 2 * copy.magnitude)
     copies.define_map(source, copy, lanes)
     copies.define_vectors(source, copy, lanes)
     source.define(LANES=lanes, STREAMING=streaming, SAME_SIZE=copy.source_size == copy.target_size)

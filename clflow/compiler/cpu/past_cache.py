@@ -1,6 +1,6 @@
 """Decides which of a CPU's stores bypass the cache, and so spare it reading the lines that they replace.
 
-Rows that are written in turns, such as planes, must get whole lines each time. On Intel's cores, lines that are filled
+Rows that are written alternately, such as planes, must get whole lines each time. On Intel's cores, lines filled
 piecemeal among others take up to eight times as long as they would through the cache.
 """
 
@@ -22,7 +22,7 @@ def _large_and_aligned(nest: Nest, target: Target, width: int) -> bool:
     return (
         width > 1
         and not (target.general or memory.borrowed)
-        and nest.turns * len(nest.stores) * memory.itemsize >= target.stream_from
+        and nest.iterations * len(nest.stores) * memory.itemsize >= target.stream_from
         and lane.extent * nest.target.step(lane) >= 256
         and math.gcd(lane.extent, *_pitches(nest)) % width == 0
     )
@@ -52,5 +52,5 @@ def vectors_together(nest: Nest, target: Target, width: int) -> int:
 
 
 def suits_tiles(nest: Nest, target: Target, width: int) -> bool:
-    """For `turns`, which writes one vector of a row at a time."""
+    """For `transposing`, which writes one vector of a row at a time."""
     return _large_and_aligned(nest, target, width) and _vectors_in_lines(nest, width) == 1

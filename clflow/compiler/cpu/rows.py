@@ -6,7 +6,7 @@ import math
 
 from clflow.compiler import passes
 from clflow.compiler.codegen.prefetches import Ahead
-from clflow.compiler.codegen.source import Source
+from clflow.compiler.codegen.source import SourceWriter
 from clflow.compiler.codegen.units import RowFunctions
 from clflow.compiler.cpu import past_cache
 from clflow.compiler.kernel import Kernel
@@ -49,7 +49,7 @@ def _blocking(nest: Nest, piece: Variable) -> list[Digit]:
 
 
 def _sharing_taps(nest: Nest) -> Nest:
-    """Where all lanes have the same taps, as down a column, one turn of their loop serves several parts of a row."""
+    """Where all lanes have the same taps, as down a column, one pass over them serves several parts of a row."""
     lane = nest.loops[0]
     positions = [expr for expr in nest.expressions if isinstance(expr, Position)]
     same_taps = positions and not any(lane in expr.variables for expr in positions)
@@ -91,7 +91,7 @@ def rows(nest: Nest, target: Target) -> Kernel:
 
     # A vector's arithmetic is written out even for a row that is too short to fill one.
     magnitude = nest.magnitude() * ceil_div(width, lane.extent)
-    source = Source(target, nest.target.memory, most(pieces + batch, magnitude))
+    source = SourceWriter(target, nest.target.memory, most(pieces + batch, magnitude))
     together = past_cache.vectors_together(nest, target, width)
     streams, count = together > 0, max(together, 1)
     # The search for a border is worth it only where single elements are dear.

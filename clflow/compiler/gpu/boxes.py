@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from clflow.compiler.codegen.copies import Tiling, define_box_start
-from clflow.compiler.codegen.source import Source
+from clflow.compiler.codegen.source import SourceWriter
 from clflow.compiler.permutation import Permutation, by_stride
 from clflow.ir.tensor import Array, Shape, ceil_div
 from clflow.util.gil import breathe
@@ -61,7 +61,7 @@ def deal(sides: Sequence[int], items: int) -> list[int]:
 
 
 @dataclass(frozen=True)
-class Side:
+class CopySide:
     """The source or the target of a permutation."""
 
     sizes: Shape
@@ -107,9 +107,9 @@ class Side:
         return tuple(box)
 
 
-def sides_of(copy: Permutation) -> tuple[Side, Side]:
+def sides_of(copy: Permutation) -> tuple[CopySide, CopySide]:
     sizes, source_strides, target_strides = zip(*copy.axes)
-    return Side(sizes, source_strides, copy.source_size), Side(sizes, target_strides, copy.target_size)
+    return CopySide(sizes, source_strides, copy.source_size), CopySide(sizes, target_strides, copy.target_size)
 
 
 def grain_of(copy: Permutation) -> int:
@@ -124,7 +124,7 @@ def last_start(copy: Permutation, box: Shape) -> int:
     return copy.source_offset + sum(max(axis.source, 0) * (axis.size - side) for axis, side in zip(copy.axes, box))
 
 
-def candidates(reader: Side, writer: Side, capacity: int) -> list[Shape]:
+def candidates(reader: CopySide, writer: CopySide, capacity: int) -> list[Shape]:
     """Boxes of up to `capacity` elements, with runs of many lengths on each side, whose offsets fit 32 bits."""
     runs = {round(2 ** (half // 2) * (1.5 if half % 2 else 1)) for half in range(2 * capacity.bit_length())}
     choices = [{side.reaching(run) for run in runs} for side in (reader, writer)]
@@ -137,14 +137,14 @@ def candidates(reader: Side, writer: Side, capacity: int) -> list[Shape]:
 
 
 def conflicts(offsets: Array, element_bytes: int) -> float:
-    """The turns that the first items take on 32 banks of 4 bytes, for each turn that they would take at best."""
+    """The cycles that the first items take on 32 banks of 4 bytes, for each cycle that they would take at best."""
     bank_bytes = max(element_bytes, 4)
     banks, words = 128 // bank_bytes, (offsets[:128] * element_bytes // bank_bytes).tolist()
-    turns = []
+    cycles = []
     for at in range(0, len(words), banks):
         hits = [word % banks for word in set(words[at : at + banks])]
-        turns.append(max(map(hits.count, set(hits))))
-    return sum(turns) / len(turns)
+        cycles.append(max(map(hits.count, set(hits))))
+    return sum(cycles) / len(cycles)
 
 
 def padded(offsets: Array, length: int) -> Array:
@@ -155,7 +155,7 @@ def box_counts(sizes: Shape, box: Shape, advances: Shape) -> list[int]:
     return [ceil_div(size - side, advance) + 1 for size, side, advance in zip(sizes, box, advances)]
 
 
-def place_boxes(source: Source, copy: Permutation, box: Shape, advances: Shape, lead: int) -> int:
+def place_boxes(source: SourceWriter, copy: Permutation, box: Shape, advances: Shape, lead: int) -> int:
     """Define where each box lies, and return the number of groups. Boxes are `advances` apart.
 
     Two neighbouring boxes share the memory sectors at their edge, which are fetched or written once if both

@@ -8,7 +8,7 @@ import operator
 from collections.abc import Sequence
 
 from clflow.compiler import passes
-from clflow.compiler.codegen.source import Source
+from clflow.compiler.codegen.source import SourceWriter
 from clflow.compiler.codegen.units import define_unit
 from clflow.compiler.gpu.boxes import SECTOR
 from clflow.compiler.kernel import Kernel
@@ -98,8 +98,8 @@ def _repeat(nest: Nest, loop: Variable, target: Target) -> tuple[Nest, Variable]
     return spread(nest, loop, count, ceil_div(loop.extent, count * 2) * 2)
 
 
-def _in_turns(nest: Nest, loop: Variable, count: int, apart: int = 1) -> tuple[Nest, Variable]:
-    """Give each item `count` turns of a loop, `apart` from each other. Also gives the loop over those sets."""
+def _several_each(nest: Nest, loop: Variable, count: int, apart: int = 1) -> tuple[Nest, Variable]:
+    """Give each item `count` iterations of a loop, `apart` from each other. Also gives the loop over those sets."""
     near, sets = ix.variable(apart), ix.variable(ceil_div(loop.extent, count * apart))
     # The last set steps back and overlaps the one before.
     start = ix.clamp(ix.of(sets) * count * apart, loop.extent - count * apart + 1)
@@ -117,7 +117,7 @@ def _share_conditions(nest: Nest, crossing: Variable | None) -> tuple[Nest, Vari
     ]
     if not loops or count * len(nest.stores) > _MAX_STORES:
         return None
-    ways = [(*_in_turns(nest, loop, count), loop) for loop in loops]
+    ways = [(*_several_each(nest, loop, count), loop) for loop in loops]
     shared, new, old = min(ways, key=lambda way: len(way[0].expressions))
     return shared, old, new
 
@@ -144,7 +144,7 @@ def _in_ragged_rows(nest: Nest) -> Nest | None:
     length, stretch = flat.loops[0].extent, _WARP * count
     if count < 2 or length < stretch or -length % stretch * 8 > length:
         return flat if nest.uses_images else None
-    return _in_turns(flat, flat.loops[0], count, _WARP)[0]
+    return _several_each(flat, flat.loops[0], count, _WARP)[0]
 
 
 def _flatten(nest: Nest, index: Index, enough: float = math.inf) -> Nest:
@@ -154,8 +154,8 @@ def _flatten(nest: Nest, index: Index, enough: float = math.inf) -> Nest:
         inner, outer = loops[:2]
         if index.stride(outer) != index.stride(inner) * inner.extent:
             break
-        # Vague, so that the source is the same whether or not one of the two has a single turn.
-        both = ix.variable(inner.extent * outer.extent, vague=True)
+        # Opaque, so that the source is the same whether or not one of the two has a single iteration.
+        both = ix.variable(inner.extent * outer.extent, opaque=True)
         nest = nest.join(inner, outer, both, *reversed(ix.divide(ix.of(both), inner.extent)))
         index = ix.linear([(both, index.stride(inner)), *((loop, index.stride(loop)) for loop in loops[2:])])
         loops = [both, *loops[2:]]
@@ -220,11 +220,11 @@ def _lay_out(nest: Nest, target: Target) -> tuple[Nest, list[Digit]]:
         return nest, _group_shape(first, crossing, row, nest.target.memory.image)
     if crossing and nest.target.row and nest.target.memory.itemsize < 4 and crossing.extent % 2 == 0:
         # Two small pixels from neighbouring channels use more of each sector that an item fetches.
-        nest, crossing = _in_turns(nest, crossing, 2)
+        nest, crossing = _several_each(nest, crossing, 2)
     columns, rows = nest.target.offset, nest.target.row
     if rows and crossing not in rows.args and first not in rows.args:
         nest = _flatten(nest, rows)
-        row = next((loop for loop in nest.loops if loop.vague), row)
+        row = next((loop for loop in nest.loops if loop.opaque), row)
         if crossing not in columns.args:
             nest = _flatten(nest, columns)
             first = nest.loops[0]
@@ -236,7 +236,7 @@ def _lay_out(nest: Nest, target: Target) -> tuple[Nest, list[Digit]]:
 
 
 def _revisit_soon(nest: Nest, digits: list[Digit]) -> list[Digit]:
-    """Bring forward the short loops whose turns read the same memory sectors, while those are still cached."""
+    """Bring forward the short loops whose iterations read the same memory sectors, while those are still cached."""
 
     def revisits(loop: Variable) -> bool:
         steps = [abs(read.row.stride(loop)) * 64 if read.row else 0 for read in nest.reads]
@@ -259,7 +259,7 @@ def _share_taps(nest: Nest) -> Nest:
     if from_boxes and len(nest.loops) > 2 and not nest.uses_images and len(nest.stores) <= 4:
         rows = nest.loops[1]
         if is_known(rows.extent) and rows.extent >= 8 * _CROP_ROWS:
-            return _in_turns(nest, rows, _CROP_ROWS)[0]
+            return _several_each(nest, rows, _CROP_ROWS)[0]
     return nest
 
 
@@ -277,7 +277,7 @@ def _digits(nest: Nest, target: Target) -> tuple[Nest, list[Digit]]:
 def direct(nest: Nest, target: Target) -> Kernel:
     nest, digits = _digits(nest, target)
     items = math.prod(size for _, size in digits)
-    source = Source(target, nest.target.memory, most(items, nest.magnitude()))
+    source = SourceWriter(target, nest.target.memory, most(items, nest.magnitude()))
     define_unit(source, passes.run(passes.FOR_ITEMS, nest), digits)
     source.define_sizes(ITEMS=items)
     return source.finish("direct", items, target.group)

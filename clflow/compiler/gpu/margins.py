@@ -7,9 +7,9 @@ import math
 import numpy as np
 
 from clflow.compiler.codegen import copies
-from clflow.compiler.codegen.source import Source
+from clflow.compiler.codegen.source import SourceWriter
 from clflow.compiler.gpu import boxes
-from clflow.compiler.gpu.sectors import Box, Tile
+from clflow.compiler.gpu.sectors import SectorBox, Tile
 from clflow.compiler.permutation import Masked
 from clflow.ir.values import Constant
 
@@ -25,7 +25,7 @@ def are_thin(masked: Masked) -> bool:
     return isinstance(masked.rest, Constant) and share >= _LEAST_COPIED and max(map(len, sums)) < 1 << 30
 
 
-def define(source: Source, masked: Masked, box: Box, tile: Tile) -> None:
+def define(source: SourceWriter, masked: Masked, box: SectorBox, tile: Tile) -> None:
     """For each bound, the cells that fail it in some box: their places in the tile and along the bound."""
     within, bounds, reaches, cells = [range(side) for side in box.sides], [], [], []
     places = boxes.grid(within, tile.strides)

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from clflow.compiler.codegen import copies
-from clflow.compiler.codegen.source import Source
+from clflow.compiler.codegen.source import SourceWriter
 from clflow.compiler.gpu import boxes, margins, sectors
-from clflow.compiler.gpu.boxes import Sharing, Side
-from clflow.compiler.gpu.sectors import Box, Tile
+from clflow.compiler.gpu.boxes import CopySide, Sharing
+from clflow.compiler.gpu.sectors import SectorBox, Tile
 from clflow.compiler.kernel import Kernel
 from clflow.compiler.permutation import Masked, Permutation
 from clflow.compiler.target import Target
@@ -55,7 +55,7 @@ class _Loading(NamedTuple):
         return self.sharing.items(strides).reshape(-1, self.stretch)[:, firsts + neighbour].reshape(-1)
 
 
-def _loading(reader: Side, box: Box, items: int, grain: int) -> _Loading:
+def _loading(reader: CopySide, box: SectorBox, items: int, grain: int) -> _Loading:
     breathe()
     sides, spanned = [box.sides[axis] for axis in reader.order], reader.run(box.sides)[1]
     counts = boxes.deal(sides[:spanned], items * grain)
@@ -64,7 +64,7 @@ def _loading(reader: Side, box: Box, items: int, grain: int) -> _Loading:
     return _Loading(Sharing(reader.order, sides, counts + boxes.deal(sides[spanned:], left)), stretch, grain)
 
 
-def _cost(box: Box, loading: _Loading, reader: Side, writer: Side) -> float:
+def _cost(box: SectorBox, loading: _Loading, reader: CopySide, writer: CopySide) -> float:
     """The weights were fitted to the timings of thousands of boxes, over random permutations, on an NVIDIA H100."""
     breathe()
     counts = boxes.box_counts(reader.sizes, box.sides, box.advances)
@@ -80,7 +80,7 @@ def _cost(box: Box, loading: _Loading, reader: Side, writer: Side) -> float:
     return 1520 * groups + size / 50_000 + 0.2 * loads + 4.2 / read + 29 * ends
 
 
-def _choose(copy: Permutation, items: int, budget: _Budget) -> tuple[Box, _Loading, Tile] | None:
+def _choose(copy: Permutation, items: int, budget: _Budget) -> tuple[SectorBox, _Loading, Tile] | None:
     grain, steps, _, most = budget
     (reader, writer), capacity = boxes.sides_of(copy), items * grain * steps
     ways = []
@@ -99,7 +99,7 @@ def _choose(copy: Permutation, items: int, budget: _Budget) -> tuple[Box, _Loadi
 
 
 def _define_loads(
-    source: Source, copy: Permutation, box: Box, loading: _Loading, tile: Tile, most: int, padded: bool
+    source: SourceWriter, copy: Permutation, box: SectorBox, loading: _Loading, tile: Tile, most: int, padded: bool
 ) -> None:
     strides, grain, items = tuple(axis.source for axis in copy.axes), loading.grain, source.target.group
     reads, puts = loading.sharing.steps(strides), loading.sharing.steps(tile.strides)
@@ -143,7 +143,7 @@ def sector_copy(copy: Permutation, target: Target, worst: float, masked: Masked 
     if chosen is None or chosen[2].cost > worst:
         return None
     box, loading, tile = chosen
-    source = Source(target, copy.target, copy.magnitude)
+    source = SourceWriter(target, copy.target, copy.magnitude)
     copies.define_map(source, copy)
     source.define(GRAIN=budget.grain, MOST_LOADS=budget.most, LOAD_BURST=budget.burst)
     _define_loads(source, copy, box, loading, tile, budget.most, bool(masked))

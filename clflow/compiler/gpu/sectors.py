@@ -13,9 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from clflow.compiler.codegen import copies
-from clflow.compiler.codegen.source import Source
+from clflow.compiler.codegen.source import SourceWriter
 from clflow.compiler.gpu import boxes
-from clflow.compiler.gpu.boxes import SECTOR, Side
+from clflow.compiler.gpu.boxes import SECTOR, CopySide
 from clflow.compiler.kernel import Kernel
 from clflow.compiler.permutation import Permutation
 from clflow.compiler.target import Target
@@ -24,7 +24,7 @@ from clflow.ir.types import Type
 from clflow.util.gil import breathe
 
 
-class Box(NamedTuple):
+class SectorBox(NamedTuple):
     """Along the axis `lead`, where the target's runs end, it may share a `halo` of elements with the next box."""
 
     sides: Shape
@@ -51,25 +51,27 @@ def tile_bytes(target: Target, small: bool = False) -> int:
     return min(target.tuning.tile_bytes * (4 if small and target.large_cache else 3) // 4, target.local_bytes * 2 // 3)
 
 
-def with_and_without_halo(sides: Shape, writer: Side) -> list[Box]:
+def with_and_without_halo(sides: Shape, writer: CopySide) -> list[SectorBox]:
     """A halo, where there is room for one, lets a box's neighbour finish the sectors at its edge."""
     lead = writer.run(sides)[1] - 1
     halo, size = ceil_div(SECTOR // writer.element_bytes - 1, writer.strides[lead]), writer.sizes[lead]
     if not 2 * halo <= sides[lead] < size:
-        return [Box(sides, lead)]
+        return [SectorBox(sides, lead)]
     even = ceil_div(size - halo, ceil_div(size - halo, sides[lead] - halo)) + halo
-    return [Box((*sides[:lead], even, *sides[lead + 1 :]), lead, halo), Box(sides, lead)]
+    return [SectorBox((*sides[:lead], even, *sides[lead + 1 :]), lead, halo), SectorBox(sides, lead)]
 
 
-def tile_for(box: Box, writer: Side, capacity: int, order: Sequence[int], puts: Callable[[Shape], Array]) -> Tile:
+def tile_for(
+    box: SectorBox, writer: CopySide, capacity: int, order: Sequence[int], puts: Callable[[Shape], Array]
+) -> Tile:
     """The best layout, whose cost is infinite if none fits. Items fill it along the axes in `order`, and `puts`
     gives the places that they write at once.
 
     The tile has the target's order, and each run lies at the same place within a vector as it does there.
     """
     size = writer.element_bytes
-    # What each further turn on a memory bank adds to the cost.
-    per_turn = 0.04 if size < 4 else 0.06 / size
+    # What each further cycle on a memory bank adds to the cost.
+    per_cycle = 0.04 if size < 4 else 0.06 / size
     axes = [axis for axis in order if axis > box.lead and box.sides[axis] > 1][:2]
     best = Tile(math.inf, (), 0, ceil_div(capacity * 9 // 8, 16) * 16)
     # Narrower vectors take more instructions, but leave more freedom to keep items out of each other's banks.
@@ -83,12 +85,12 @@ def tile_for(box: Box, writer: Side, capacity: int, order: Sequence[int], puts: 
                 strides.append(used)
                 used *= side
             if used + lanes <= best.room:
-                turns = boxes.conflicts(puts(tuple(strides)), size)
-                best = min(best, Tile(cost + (turns - 1) * per_turn, tuple(strides), lanes, best.room))
+                cycles = boxes.conflicts(puts(tuple(strides)), size)
+                best = min(best, Tile(cost + (cycles - 1) * per_cycle, tuple(strides), lanes, best.room))
     return best
 
 
-def finish(source: Source, copy: Permutation, box: Box, tile: Tile) -> Kernel:
+def finish(source: SourceWriter, copy: Permutation, box: SectorBox, tile: Tile) -> Kernel:
     """The kernel, given a `source` that already says how the tile is filled."""
     writer, items = boxes.sides_of(copy)[1], source.target.group
     outer, sector = slice(box.lead + 1, None), SECTOR // copy.target_size

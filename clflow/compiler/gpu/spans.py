@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from clflow.compiler.codegen import copies
-from clflow.compiler.codegen.source import Source
+from clflow.compiler.codegen.source import SourceWriter
 from clflow.compiler.kernel import Kernel
 from clflow.compiler.nest import Nest
 from clflow.compiler.permutation import Masked, Permutation
@@ -60,9 +60,9 @@ def _fits(nest: Nest, masked: Masked) -> bool:
     return dense and aligned and not copy.change and (alike or isinstance(rest, Constant))
 
 
-def _source(copy: Permutation, target: Target) -> Source:
+def _source(copy: Permutation, target: Target) -> SourceWriter:
     elements = max(copy.magnitude, copy.source.length, copy.target.length)
-    source = Source(target, copy.target, 2 * elements * copy.target_size)
+    source = SourceWriter(target, copy.target, 2 * elements * copy.target_size)
     copies.define_buffers(source, copy)
     return source
 

@@ -10,11 +10,11 @@ from dataclasses import replace
 import numpy as np
 
 from clflow.compiler.codegen import copies
-from clflow.compiler.codegen.source import Source
+from clflow.compiler.codegen.source import SourceWriter
 from clflow.compiler.gpu import boxes
-from clflow.compiler.gpu.boxes import SECTOR, Sharing, Side
+from clflow.compiler.gpu.boxes import SECTOR, CopySide, Sharing
 from clflow.compiler.kernel import Kernel
-from clflow.compiler.permutation import Axis, Permutation
+from clflow.compiler.permutation import CopyAxis, Permutation
 from clflow.compiler.target import Target
 from clflow.ir.tensor import Shape, ceil_div
 from clflow.util.gil import breathe
@@ -37,7 +37,7 @@ def _as_words(copy: Permutation, pack: int) -> tuple[Permutation, int, int]:
     """The permutation of those blocks, and the distance between a block's words in the source and the target."""
     along = copy.source_order()[0]
     axes = tuple(
-        Axis(size // pack, source, target) if at in (0, along) else Axis(size, source // pack, target // pack)
+        CopyAxis(size // pack, source, target) if at in (0, along) else CopyAxis(size, source // pack, target // pack)
         for at, (size, source, target) in enumerate(copy.axes)
     )
     words = replace(copy, axes=axes, source_size=4, target_size=4)
@@ -45,7 +45,7 @@ def _as_words(copy: Permutation, pack: int) -> tuple[Permutation, int, int]:
     return words, copy.axes[0].source // pack, copy.axes[along].target // pack
 
 
-def _cost(box: Shape, reader: Side, writer: Side, items: int, steps: int) -> float:
+def _cost(box: Shape, reader: CopySide, writer: CopySide, items: int, steps: int) -> float:
     """The weights were fitted to the timings of 3,000 boxes, over 120 random permutations, on an NVIDIA H100."""
     breathe()
     fill = math.prod(box) / (items * steps)
@@ -59,7 +59,7 @@ def _cost(box: Shape, reader: Side, writer: Side, items: int, steps: int) -> flo
     return 1.6 * overlap + 3.5 / read + (10 / read) ** 2 + 100 / written + 0.33 / fill + 1.8 * fill + 0.3 * idle
 
 
-def _fetching(reader: Side, box: Shape, items: int, grain: int) -> Sharing:
+def _fetching(reader: CopySide, box: Shape, items: int, grain: int) -> Sharing:
     """How items share the loads. With a `grain`, the first axis counts the aligned words that cover each run."""
     if grain == 1:
         return reader.share(box, items)
@@ -70,7 +70,7 @@ def _fetching(reader: Side, box: Shape, items: int, grain: int) -> Sharing:
     return Sharing(axes, sides, boxes.deal(sides, items))
 
 
-def _layout(box: Shape, reader: Side, grain: int, pads: Mapping[int, int]) -> tuple[list[int], int]:
+def _layout(box: Shape, reader: CopySide, grain: int, pads: Mapping[int, int]) -> tuple[list[int], int]:
     """Strides in the local tile, which has the source's order, and its size.
 
     When words are fetched, each run lies in the tile as it does in its words, with room for their spare ends.
@@ -87,11 +87,11 @@ def _layout(box: Shape, reader: Side, grain: int, pads: Mapping[int, int]) -> tu
     return strides, size + spare
 
 
-def _in_words(strides: Sequence[int], reader: Side, grain: int) -> list[int]:
+def _in_words(strides: Sequence[int], reader: CopySide, grain: int) -> list[int]:
     return [stride * (grain if axis == reader.order[0] else 1) for axis, stride in enumerate(strides)]
 
 
-def _local_strides(box: Shape, reader: Side, writer: Side, items: int, grain: int, room: int) -> list[int]:
+def _local_strides(box: Shape, reader: CopySide, writer: CopySide, items: int, grain: int, room: int) -> list[int]:
     """The tile's layout, padded so that few items of a phase meet in one memory bank."""
     axes = [axis for axis in writer.order if box[axis] > 1 and axis != reader.order[0]][:2]
     reading, writing = _fetching(reader, box, items, grain), writer.share(box, items)
@@ -128,7 +128,7 @@ def tile(copy: Permutation, target: Target) -> Kernel | None:
     reading, writing = _fetching(reader, box, items, grain), writer.share(box, items)
     local = _local_strides(box, reader, writer, items, grain, room)
 
-    source = Source(target, copy.target, copy.magnitude)
+    source = SourceWriter(target, copy.target, copy.magnitude)
     copies.define_map(source, copy)
     source.define(PACK=pack, GRAIN=grain, TILE_SIZE=room)
     places = []

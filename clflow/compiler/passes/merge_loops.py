@@ -12,7 +12,7 @@ def merge_loops(nest: Nest) -> Nest:
     at = 0
     while at < len(nest.loops) - 1:
         inner = nest.loops[at]
-        # A loop of one turn does not keep its neighbours apart.
+        # A loop of one iteration does not keep its neighbours apart.
         following = [loop for loop in nest.loops[at + 1 :] if roughly(loop.extent) > 1]
         outer = next((loop for loop in (nest.loops[at + 1], *following[:1]) if _runs_on(nest, inner, loop)), None)
         if outer is None:

@@ -1,4 +1,4 @@
-"""Lays a nest out for the `turns` skeleton, whose vectors follow the source where that lies across the target."""
+"""Lays a nest out for the `transposing` skeleton, whose vectors follow the source where that lies across the target."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from clflow.compiler import passes
-from clflow.compiler.codegen.source import Source
+from clflow.compiler.codegen.source import SourceWriter
 from clflow.compiler.codegen.tiles import TileFunctions
 from clflow.compiler.cpu import past_cache, rows
 from clflow.compiler.kernel import Kernel
@@ -73,12 +73,12 @@ def _tile_sides(nest: Nest, room: int) -> tuple[int, int]:
     """The bands of rows and the strips of columns in a tile that has room for so many squares."""
     bands, strips = (ceil_div(loop.extent, _SIDE) for loop in nest.loops[:2])
     narrowest = min(ceil_div(_RUN_BYTES, _SIDE * nest.target.step(nest.loops[1])), room)
-    squares = least(most(ceil_div(nest.turns, _SIDE * _SIDE * _ITEMS), narrowest), room)
+    squares = least(most(ceil_div(nest.iterations, _SIDE * _SIDE * _ITEMS), narrowest), room)
     down = _evenly(bands, squares // narrowest)
     return down, _evenly(strips, least(squares // down, 4 * narrowest))
 
 
-def turns(nest: Nest, target: Target) -> Kernel | None:
+def transposing(nest: Nest, target: Target) -> Kernel | None:
     """None unless the source lies across the target, and every element of that is written."""
     plain = nest.specialised and not nest.uses_images and all(store.guard is values.TRUE for store in nest.stores)
     if not (plain and (down := _along_source(nest))):
@@ -99,7 +99,7 @@ def turns(nest: Nest, target: Target) -> Kernel | None:
 
     # A vector's arithmetic is written out even for a side that is too short to fill one.
     magnitude = nest.magnitude() * ceil_div(_SIDE, least(down.extent, across.extent))
-    source = Source(target, nest.target.memory, magnitude)
+    source = SourceWriter(target, nest.target.memory, magnitude)
     source.define(WIDTH=width, PLANES=len(kept), TILE_SIZE=room * square_size)
     source.define_text(ELEMENT=source.ctype(type), VECTOR=source.ctype(type, _SIDE))
     source.define_sizes(ROWS=down.extent, COLUMNS=across.extent, BANDS=bands, STRIPS=strips, PITCH=strips * _SIDE + 1)
@@ -109,4 +109,4 @@ def turns(nest: Nest, target: Target) -> Kernel | None:
     functions.define_one(passes.run(passes.FOR_ELEMENTS, filling))
     if width > 1:
         functions.define_many(passes.run(passes.FOR_VECTORS, filling), width, streams)
-    return source.finish("turns", pieces, 1)
+    return source.finish("transposing", pieces, 1)

@@ -6,7 +6,7 @@ import numpy as np
 import pyopencl.array as cl_array
 import pytest
 
-from clflow.compiler.cpu import turns
+from clflow.compiler.cpu import transposing
 from clflow.compiler.target import Tuning
 from tests.support import pictures, reference
 from tests.support.common import assert_same, engine_with, noise, pipeline
@@ -29,14 +29,14 @@ FACTS = {
 @pytest.fixture(params=FACTS)
 def cpu(request):
     """An engine that must come to use the skeleton, in its own kind of plan."""
-    real, general = turns.turns, set()
+    real, general = transposing.transposing, set()
 
     def noting(nest, target):
         kernel = real(nest, target)
         general.update([target.general] if kernel else [])
         return kernel
 
-    with mock.patch.object(turns, "turns", noting), engine_with(FACTS[request.param]) as engine:
+    with mock.patch.object(transposing, "transposing", noting), engine_with(FACTS[request.param]) as engine:
         yield engine
     assert (request.param == "all sizes") in general
 

@@ -1,4 +1,4 @@
-// CPU, for any expression whose source lies across its target, such as a resize of a turned picture.
+// CPU, for any expression whose source lies across its target, such as a resize of a rotated picture.
 //
 // A work-item fills a tile of the target column by column, which follows the source's rows. It then transposes
 // the tile, a square of 16 x 16 at a time, and writes it row by row. Squares at an edge step back and overlap
@@ -39,7 +39,7 @@ INLINE void transpose(ELEMENT *square) {
 }
 
 __kernel __attribute__((reqd_work_group_size(1, 1, 1), vec_type_hint(float8)))
-void turns(KERNEL_PARAMETERS) {
+void transposing(KERNEL_PARAMETERS) {
     READ_RECORD;
     ELEMENT tile[TILE_SIZE] __attribute__((aligned(128)));
     const idx piece = (idx)(get_group_id(0) - FIRST_GROUP);
