@@ -91,6 +91,8 @@ class Fake:
     opencl_c_version: str = "OpenCL C 1.2 "
     profile: str = "FULL_PROFILE"
     extensions: str = ""
+    vendor_id: int = 0
+    single_fp_config: int = cl.device_fp_config.ROUND_TO_NEAREST
     compiler_available = endian_little = True
     platform = property(lambda self: self)
     driver_version, global_mem_size = "1", 1 << 30
@@ -306,3 +308,51 @@ async def test_runs_spread_over_two_devices_by_load_and_streams_stay_in_order(pa
     for result in await asyncio.gather(*stuck):
         assert_same(result["output"], frame)
     assert runs() == [before[0] + 3, before[1] + 5]
+
+
+def test_a_device_that_rounds_floats_to_zero_is_passed_over(install):
+    install(Fake("mobile", single_fp_config=cl.device_fp_config.ROUND_TO_ZERO), CPU)
+    assert devices.choose(None) == CPU
+    with pytest.raises(clflow.DeviceError, match="rounds floats towards zero"):
+        devices.choose("gpu")
+
+
+@pytest.mark.parametrize(
+    ("variables", "names"),
+    [
+        ({}, "012"),
+        ({"HIP_VISIBLE_DEVICES": "1"}, "1"),
+        ({"HIP_VISIBLE_DEVICES": "2, 0"}, "20"),
+        ({"HIP_VISIBLE_DEVICES": "1,7,0"}, "1"),
+        ({"HIP_VISIBLE_DEVICES": ""}, ""),
+        ({"HIP_VISIBLE_DEVICES": "-1"}, ""),
+        # The driver has already left out the others.
+        ({"HIP_VISIBLE_DEVICES": "3,4,5", "GPU_DEVICE_ORDINAL": "3,4,5"}, "012"),
+    ],
+)
+def test_only_the_amd_gpus_that_hip_sees_are_listed(install, monkeypatch, variables, names):
+    gpus = [Fake(name, vendor_id=0x1002) for name in "012"]
+    install(mock.Mock(get_devices=lambda: gpus), Fake("another make's"), CPU)
+    for name in ("HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"):
+        monkeypatch.setenv(name, variables[name]) if name in variables else monkeypatch.delenv(name, raising=False)
+    assert [device.name for device in clflow.devices()] == [*names, "another make's", "cpu"]
+
+
+@pytest.mark.parametrize("has_cache", [True, False])
+def test_with_no_temporary_folder_the_cache_serves_or_the_error_says_so(tmp_path, has_cache):
+    (file := tmp_path / "file").touch()
+    script = f"""
+        import tempfile
+        tempfile.tempdir = {str(file)!r}
+        try:
+            with clflow.Engine() as engine:
+                print((engine.run_sync(T, x)["output"] == x.T).all(), engine.device.name)
+        except clflow.DeviceError as error:
+            print(error)
+    """
+    printed = run_script(script, os.environ | {"CLFLOW_CACHE_DIR": str((tmp_path if has_cache else file) / "cache")})
+    if has_cache:
+        assert printed == f"True {clflow.default_engine().device.name}"
+    else:
+        # A GPU's driver needs no folder.
+        assert printed.startswith("True") or "name one in TMPDIR or CLFLOW_CACHE_DIR" in printed

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import tempfile
 from functools import cache
@@ -29,12 +30,32 @@ def can_cache(name: str) -> bool:
     return _writable(user_cache(name))
 
 
-@cache
-def _scratch() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="clflow-", ignore_cleanup_errors=True)
+def _own_cache() -> Path:
+    return Path(os.environ.get("CLFLOW_CACHE_DIR") or user_cache("clflow"))
+
+
+def temporary_folder() -> tempfile.TemporaryDirectory[str]:
+    """Among the system's temporary files, or else in the cache. Raises OSError if neither can be written."""
+    try:
+        return tempfile.TemporaryDirectory(prefix="clflow-", ignore_cleanup_errors=True)
+    except OSError:
+        _own_cache().mkdir(parents=True, exist_ok=True)
+        return tempfile.TemporaryDirectory(prefix="temporary-", dir=_own_cache(), ignore_cleanup_errors=True)
+
+
+_scratch = cache(temporary_folder)
 
 
 def cache_folder() -> Path:
-    """Where findings are remembered: the user's cache, or a folder for this process if that is read-only."""
-    folder = Path(os.environ.get("CLFLOW_CACHE_DIR") or user_cache("clflow"))
-    return folder if _writable(folder) else Path(_scratch().name)
+    """Where findings are remembered: the user's cache, or a folder for this process if that is read-only.
+
+    With nowhere to write it is the cache all the same, so a caller must expect its writes to fail.
+    """
+    if not _writable(folder := _own_cache()):
+        with contextlib.suppress(OSError):
+            return Path(_scratch().name)
+    return folder
+
+
+def can_write() -> bool:
+    return _writable(cache_folder())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import os
 import re
@@ -19,6 +20,7 @@ from clflow.runtime.opencl.description import Device
 
 # Graphics drivers that draw on the CPU. Some call themselves GPUs, and all are far slower than a CPU runtime.
 _SOFTWARE_RENDERERS = ("llvmpipe", "softpipe", "lavapipe", "swiftshader", "basic render driver")
+_AMD = 0x1002
 
 _log = logging.getLogger("clflow")
 _lock = threading.Lock()
@@ -46,6 +48,18 @@ def _devices_of(platform: cl.Platform) -> list[cl.Device]:
         return list(platform.get_devices())
     except cl.Error:
         return []
+
+
+def _visible(platform: cl.Platform) -> list[cl.Device]:
+    """Ray and Slurm hand out AMD's GPUs by HIP's variable. AMD's OpenCL ignores it, and reads GPU_DEVICE_ORDINAL."""
+    found, listed = _devices_of(platform), os.environ.get("HIP_VISIBLE_DEVICES")
+    if listed is None or os.environ.get("GPU_DEVICE_ORDINAL") or not re.fullmatch(r"[-0-9, ]*", listed):
+        return found
+    amd = [device for device in found if _kind(device) == "gpu" and device.vendor_id == _AMD]
+    by_number = {str(number): device for number, device in enumerate(amd)}
+    # As in HIP, the list ends at the first number that names no GPU.
+    numbers = itertools.takewhile(by_number.__contains__, map(str.strip, listed.split(",")))
+    return [by_number[number] for number in numbers] + [device for device in found if device not in amd]
 
 
 def _kind(device: cl.Device) -> str:
@@ -76,7 +90,7 @@ def _is_simulated(device: cl.Device) -> bool:
 def _ranked() -> list[cl.Device]:
     """Best first: separate GPUs, integrated ones, CPUs (PoCL is the slower to build), then imitations of a GPU."""
     # One platform can be listed twice.
-    found = dict.fromkeys(device for platform in platforms() for device in _devices_of(platform))
+    found = dict.fromkeys(device for platform in platforms() for device in _visible(platform))
     order = {"gpu": 0, "cpu": 1, "other": 2}
     return sorted(
         found,
@@ -106,6 +120,8 @@ def problem(device: cl.Device) -> str | None:
         return reason
     if device.profile.strip() == "EMBEDDED_PROFILE" and "cles_khr_int64" not in device.extensions.split():
         return "it has no 64-bit integers"
+    if not device.single_fp_config & cl.device_fp_config.ROUND_TO_NEAREST:
+        return "it rounds floats towards zero, and not to the nearest"
     if not device.endian_little:
         return "it is big-endian"
     return _trial(device).problem

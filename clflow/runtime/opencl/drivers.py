@@ -8,11 +8,10 @@ import os
 import platform
 import shutil
 import sys
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from clflow.runtime.opencl.caches import cache_folder, can_cache
+from clflow.runtime.opencl.caches import cache_folder, can_cache, can_write, temporary_folder
 
 _POCL_THREADS = ("POCL_AFFINITY", "POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT", "POCL_CPU_MIN_CU_COUNT")
 
@@ -75,8 +74,8 @@ def embedded_runtimes() -> Iterator[None]:
             listed = filter(None, [os.environ.get("OCL_ICD_FILENAMES"), str(library)])
             stack.enter_context(_variable("OCL_ICD_FILENAMES", ";".join(listed)))
         # A variable that names one driver rather than a folder asks for that driver alone.
-        elif library is not None and (not chosen or os.path.isdir(chosen)):
-            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="clflow-"))
+        elif library is not None and (not chosen or os.path.isdir(chosen)) and can_write():
+            folder = stack.enter_context(temporary_folder())
             for number, file in enumerate(_vendor_files()):
                 shutil.copyfile(file, Path(folder, f"{number}-{file.name}"))
             Path(folder, "embedded-intel.icd").write_text(f"{library}\n")
@@ -85,6 +84,8 @@ def embedded_runtimes() -> Iterator[None]:
 
 
 def install_advice() -> str:
+    if not can_write():
+        return "The CPU runtimes need a folder that they can write to: name one in TMPDIR or CLFLOW_CACHE_DIR"
     machine = platform.machine().lower()
     if sys.platform == "darwin":
         return "On macOS, install PoCL: conda install -c conda-forge pocl pyopencl"

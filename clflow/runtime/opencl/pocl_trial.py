@@ -8,12 +8,11 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from clflow.runtime.opencl.caches import cache_folder
+from clflow.runtime.opencl.caches import cache_folder, temporary_folder
 
 _CHILD = """
 import sys, numpy, pyopencl as cl
@@ -47,7 +46,7 @@ def _processor() -> str | None:
 
 
 def _passes(platform_version: str, device_name: str, kernel: str) -> bool:
-    with tempfile.TemporaryDirectory(prefix="clflow-") as folder:
+    with temporary_folder() as folder:
         # An empty cache makes it link for real.
         environment = {**os.environ, "POCL_CACHE_DIR": folder, "PYOPENCL_NO_CACHE": "1"}
         command = [sys.executable, "-c", _CHILD, platform_version, device_name, kernel]
