@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
@@ -20,6 +22,7 @@ from clflow.ir.tensor import DTYPE, SIZES, Misfit, TensorType, ceil_div
 from clflow.ir.types import BITS
 from clflow.stages.base import Stage, guarded
 from clflow.stages.layout import to_layout
+from clflow.stages.offsets import NAMES, Offset, OffsetField, Shift, names_in, read_offsets, region_at
 from clflow.stages.region import Stretch
 
 # Longer lists are joined in rounds, which keeps every kernel within a device's limit on arguments.
@@ -86,7 +89,7 @@ class Concat(Stage):
         return _concat(parts, axis)
 
 
-_Offsets = Annotated[tuple[Count, ...], Field(max_length=limits.RANK, fail_fast=True)]
+_Counts = Annotated[tuple[Count, ...], Field(max_length=limits.RANK, fail_fast=True)]
 _Steps = Annotated[tuple[Positive, ...], Field(max_length=limits.RANK, fail_fast=True)]
 
 
@@ -108,14 +111,22 @@ class Blit(Stage):
 
     op: Literal["blit"] = "blit"
     into: Name = Field(description="The input or stage that supplies everything outside the region.")
-    source_offset: _Offsets | None = Field(None, description="Where the region starts in the input; zeros by default.")
-    target_offset: _Offsets | None = Field(None, description="Where it starts in `into`; zeros by default.")
-    size: _Offsets | None = Field(None, description="Its elements along the input's axes; by default, to the end.")
+    source_offset: OffsetField | None = Field(
+        None, description=f"Where the region starts in the input; zeros by default. {NAMES}"
+    )
+    target_offset: OffsetField | None = Field(None, description="Where it starts in `into`, in the same forms.")
+    size: _Counts | None = Field(None, description="Its elements along the input's axes; by default, to the end.")
     source_step: _Steps | None = Field(None, description="The stride in the input; ones by default.")
     target_step: _Steps | None = Field(None, description="The stride in `into`; ones by default.")
 
+    @model_validator(mode="after")
+    def _check_size(self) -> Self:
+        if names_in(self.source_offset) and self.size is None:
+            raise ValueError("a source_offset that names a tensor needs size")
+        return self
+
     def operands(self) -> tuple[str | None, ...]:
-        return self.input, self.into
+        return self.input, self.into, *names_in(self.source_offset), *names_in(self.target_offset)
 
     def _per_axis(self, field: str, type: TensorType, default: int) -> tuple[int, ...]:
         given: tuple[int, ...] | None = getattr(self, field)
@@ -123,8 +134,14 @@ class Blit(Stage):
             raise Misfit(f"{field} has {len(given)} entries, but {type} has {type.rank} axes")
         return (default,) * type.rank if given is None else given
 
-    def _ranges(self, side: str, type: TensorType, counts: list[int] | None) -> list[Stretch]:
-        starts, steps = self._per_axis(f"{side}_offset", type, 0), self._per_axis(f"{side}_step", type, 1)
+    def _ranges(
+        self, side: str, type: TensorType, counts: list[int] | None, named: Iterator[Node]
+    ) -> tuple[list[Stretch], dict[int, tuple[Offset, int]]]:
+        """The region along each axis. Where its offset is data it starts at 0, and the dict has that and its span."""
+        field, steps = f"{side}_offset", self._per_axis(f"{side}_step", type, 1)
+        given = getattr(self, field)
+        offsets = read_offsets(field, given, type.rank, named) if names_in(given) else self._per_axis(field, type, 0)
+        starts = [0 if isinstance(offset, Offset) else offset for offset in offsets]
         ranges = []
         for axis, (start, step, size) in enumerate(zip(starts, steps, type.shape)):
             taken = Stretch(start, most(ceil_div(size - start, step), 0) if counts is None else counts[axis], step)
@@ -135,19 +152,24 @@ class Blit(Stage):
                     SIZES,
                 )
             ranges.append(Stretch(start, taken.length) if never_above(taken.length, 1) else taken)
-        return ranges
+        pairs = enumerate(zip(offsets, ranges))
+        return ranges, {axis: (offset, taken.span) for axis, (offset, taken) in pairs if isinstance(offset, Offset)}
 
     def build(self, *tensors: Node) -> Node:
-        x, into = tensors
+        x, into, named = *tensors[:2], iter(tensors[2:])
         if x.type.dtype != into.type.dtype:
             raise Misfit(f"the input is {x.type.dtype}, but {self.into!r} is {into.type.dtype}; cast one", DTYPE)
         counts = None if self.size is None else list(self._per_axis("size", x.type, 0))
-        source = self._ranges("source", x.type, counts)
+        source, regions = self._ranges("source", x.type, counts, named)
+        x = region_at(x, regions)
         axes = _matching_axes(x.type, into.type)
         for axis, taken in enumerate(source):
             if axis not in axes and taken.length != 1:
                 raise Misfit(f"{self.into!r} has no axis {(x.type.layout or '')[axis]}, so its size must be 1", SIZES)
-        target = self._ranges("target", into.type, [1 if axis is None else source[axis].length for axis in axes])
+        counts = [1 if axis is None else source[axis].length for axis in axes]
+        target, regions = self._ranges("target", into.type, counts, named)
+        shift = Shift.of(into, regions)
+        places = partial(shift.places, into.type.rank)
 
         def covers(index: Indices) -> Expr:
             tests = []
@@ -165,18 +187,16 @@ class Blit(Stage):
             inner = tuple(counts.get(a, ix.fixed(0)) * r.step + r.start for a, r in enumerate(source))
             return read(guarded(x, inner))
 
-        def value(index: Indices, read_into: Reader, read: Reader) -> Expr:
-            inside = covers(index) if all(taken.length for taken in target) else values.FALSE
+        def value(index: Indices, read_into: Reader, *readers: Reader) -> Expr:
+            unshifted = tuple(at - by for at, by in zip(index, places(*readers[:-1])))
+            inside = covers(unshifted) if all(taken.length for taken in target) else values.FALSE
             if inside is values.FALSE:
                 return read_into(index)
-            return values.select(inside, copied(index, read), read_into(index))
+            return values.select(inside, copied(unshifted, readers[-1]), read_into(index))
 
         box = tuple((taken.start, taken.last + 1) if taken.length else (0, 0) for taken in target)
+        patch = Patch(box, covers, copied, all(r.step == 1 for r in target), places if regions else None)
+        # In blocks and images a shift is no constant distance in memory, so the whole tensor is written.
+        in_place = not (regions and (into.type.block or into.type.packing))
         origin = _mixed(into, "a blit mixed two tensors")
-        return Node(
-            into.type,
-            (into, x),
-            value,
-            origin,
-            patch=Patch(box, covers, copied, all(r.step == 1 for r in target)),
-        )
+        return Node(into.type, (into, *shift.tensors, x), value, origin, patch=patch if in_place else None)

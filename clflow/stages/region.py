@@ -23,8 +23,10 @@ from clflow.ir.sizes import as_one, either, is_known, least, most, never_above, 
 from clflow.ir.tensor import DTYPE, SIZES, Array, Misfit, TensorType, ceil_div
 from clflow.stages.base import Draw, Stage, distinct_axes, guarded, moved, per_channel, retyped, shifted_origin
 from clflow.stages.draws import Probability, applied
+from clflow.stages.offsets import NAMES, OffsetField, names_in, read_offsets, region_at
 
 T = TypeVar("T")
+Align = Annotated[Literal["center", "top_left"], Word]
 # The start and the size of a window, on some axes.
 Spans = dict[int, tuple[int, int]]
 
@@ -39,6 +41,11 @@ class Stretch(NamedTuple):
     @property
     def last(self) -> int:
         return self.start + (self.length - 1) * self.step
+
+    @property
+    def span(self) -> int:
+        """The elements from the first to the last, with those that are stepped over."""
+        return most((self.length - 1) * abs(self.step) + 1, 0)
 
 
 # Longer than any axis, and short enough for sums in 64 bits.
@@ -213,13 +220,29 @@ class Slice(Stage):
     axes: dict[Axis, _Bounds] = Field(
         max_length=limits.RANK, description="[start, stop] or [start, stop, step] for each axis."
     )
+    offset: OffsetField | None = Field(None, description=f"How far to move the part along each of `axes`. {NAMES}")
 
     _once = field_validator("axes", mode="wrap")(_each_axis_once)
 
+    def operands(self) -> tuple[str | None, ...]:
+        return self.input, *names_in(self.offset)
+
     def build(self, *tensors: Node) -> Node:
-        x = tensors[0]
+        x, *named = tensors
         pairs = zip(distinct_axes(x.type, self.axes), self.axes.values())
-        return take(x, {axis: sliced(x.type.shape[axis], *bounds) for axis, bounds in pairs})
+        stretches = {axis: sliced(x.type.shape[axis], *bounds) for axis, bounds in pairs}
+        offsets = read_offsets("offset", self.offset, len(stretches), iter(named)) if self.offset is not None else []
+        regions = {}
+        for (axis, taken), offset in zip(list(stretches.items()), offsets):
+            if not taken.length:
+                continue
+            lowest = taken.start if taken.step > 0 else taken.last
+            if isinstance(offset, int):
+                moved_by = least(offset, x.type.shape[axis] - taken.span - lowest)
+            else:
+                regions[axis], moved_by = (offset._replace(start=lowest), taken.span), -lowest
+            stretches[axis] = taken._replace(start=taken.start + moved_by)
+        return take(region_at(x, regions), stretches)
 
 
 class Pad(Stage):
