@@ -41,7 +41,7 @@ INLINE void cropped_column(__global int *column, const Span span, const int meth
 // One column of a box's table: the first `crop.y` are those of its rows. `starts` says where each axis's table is.
 INLINE void box_column(__global int *table, int at, const int method, const bool fixed, const bool fits,
                        const int order, const double4 box, const int2 size, const int2 crop, const int2 most_taps,
-                       const int2 starts) {
+                       const int2 starts, const int2 pixel, const bool centred) {
     const double2 limit = convert_double2(size);
     double2 low = (double2)(CLAMP(box.s0, 0, limit.x), CLAMP(box.s1, 0, limit.y));
     double2 high = (double2)(CLAMP(box.s2, 0, limit.x), CLAMP(box.s3, 0, limit.y));
@@ -51,10 +51,12 @@ INLINE void box_column(__global int *table, int at, const int method, const bool
         low = 0;
         high = 1;
     }
-    const double width = high.x - low.x, height = high.y - low.y, ratio = MIN(crop.x / width, crop.y / height);
+    const double width = high.x - low.x, height = high.y - low.y;
+    const double2 shown = (double2)(width * pixel.x, height * pixel.y);
+    const double ratio = MIN(crop.x / shown.x, crop.y / shown.y);
     Span across, down;
-    set_span(&across, low.x, high.x, size.x, fits ? MAX((int)rint(width * ratio), 1) : crop.x, crop.x);
-    set_span(&down, low.y, high.y, size.y, fits ? MAX((int)rint(height * ratio), 1) : crop.y, crop.y);
+    set_span(&across, low.x, high.x, size.x, fits ? MAX((int)rint(shown.x * ratio), 1) : crop.x, crop.x);
+    set_span(&down, low.y, high.y, size.y, fits ? MAX((int)rint(shown.y * ratio), 1) : crop.y, crop.y);
     if (at == 0) {
         const double shrinks = height - down.count;
         table[UNUSABLE] = !usable;
@@ -67,7 +69,7 @@ INLINE void box_column(__global int *table, int at, const int method, const bool
         at -= crop.y;
     }
     const int taps = box_taps(span, method, fixed, horizontal ? most_taps.x : most_taps.y);
-    const int first = (span.stride - span.count) / 2;
+    const int first = centred ? (span.stride - span.count) / 2 : 0;
     if (at == 0) {
         table[TAPS + horizontal] = taps;
         table[FIRST + horizontal] = first;
@@ -91,5 +93,5 @@ __kernel void box_tables(KERNEL_PARAMETERS) {
         box_column(TABLES + box * TABLE_LENGTH, (int)(WORK_ITEM - box * (crop.x + crop.y)), METHOD, FIXED, FITS, ORDER,
                    (double4)(CORNERS_OF(box, 0), CORNERS_OF(box, 1), CORNERS_OF(box, 2), CORNERS_OF(box, 3)),
                    (int2)((int)SIZE_X, (int)SIZE_Y), crop, (int2)((int)MOST_TAPS_X, (int)MOST_TAPS_Y),
-                   (int2)((int)START_X, (int)START_Y));
+                   (int2)((int)START_X, (int)START_Y), (int2)((int)PIXEL_X, (int)PIXEL_Y), CENTRED);
 }

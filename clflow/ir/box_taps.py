@@ -54,8 +54,10 @@ class BoxTaps(NamedTuple):
     margin: float
     # How much of `size`, on each side, is padding that the boxes do not count from.
     padding: int
-    # Whether a box keeps its aspect ratio.
+    # Whether a box keeps its aspect ratio; if so, whether it lies in the middle, and a pixel's height and width.
     fits: bool
+    centred: bool
+    pixel: tuple[int, int]
 
     def taps(self, axis: int) -> int:
         """The most rows that an axis has after the first."""
@@ -65,7 +67,9 @@ class BoxTaps(NamedTuple):
         if method is Method.OPENCV_CUBIC:
             return least(4, self.size[axis])
         support = None if method is Method.OPENCV_AREA else filters.SUPPORT[method.filter]
-        return least(_most_taps(*self.size, self.crop, axis, self.fits, support), self.size[axis])
+        height, width = (side * own for side, own in zip(self.size, self.pixel))
+        crop = self.crop[0] * self.pixel[axis], self.crop[1] * self.pixel[axis]
+        return least(_most_taps(height, width, crop, axis, self.fits, support), self.size[axis])
 
     def start(self, axis: int) -> int:
         """Where in a box's table the rows of an axis start. For 2, that is the table's length."""
@@ -95,10 +99,10 @@ class BoxTaps(NamedTuple):
 
     def _covered(self, cut: Array) -> tuple[Array, Array]:
         """For each box, down and across: the first output that its pixels cover, and how many."""
-        crop, sides = np.array(self.crop), (cut[:, 2:] - cut[:, :2])[:, ::-1]
+        crop, sides = np.array(self.crop), (cut[:, 2:] - cut[:, :2])[:, ::-1] * self.pixel
         fitted = np.maximum(np.rint(sides * (crop / sides).min(axis=1, keepdims=True)), 1)
         counts = fitted.astype(np.int64) if self.fits else np.broadcast_to(crop, sides.shape)
-        return (crop - counts) // 2, counts
+        return (crop - counts) // 2 * self.centred, counts
 
     def entries(self, boxes: Array) -> Array:
         """On the host, a few boxes at a time, since the arrays on the way are many times the size of the tables."""

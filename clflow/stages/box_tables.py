@@ -34,9 +34,9 @@ def box_tables(boxes: Node, taps: BoxTaps) -> Node:
     count, length = boxes.type.shape[0], taps.start(2)
 
     def program(device: DeviceFacts, needed: Boxes) -> Program:
-        group, sizes = min(device.group, 64), {"BOXES": count, "TABLE_LENGTH": length}
+        group, sizes = min(device.group, 64), {"BOXES": count, "TABLE_LENGTH": length, "CENTRED": int(taps.centred)}
         for axis, letter in enumerate("YX"):
-            facts = {"SIZE": taps.size[axis], "CROP": taps.crop[axis]}
+            facts = {"SIZE": taps.size[axis], "CROP": taps.crop[axis], "PIXEL": taps.pixel[axis]}
             facts |= {"MOST_TAPS": taps.taps(axis), "START": taps.start(axis)}
             sizes |= {f"{name}_{letter}": size for name, size in facts.items()}
         return Program(

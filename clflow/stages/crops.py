@@ -22,8 +22,9 @@ from clflow.ir.tables import position
 from clflow.ir.tensor import Misfit, TensorType
 from clflow.stages import sampling
 from clflow.stages.base import Stage
+from clflow.stages.box_tables import box_tables
 from clflow.stages.layout import to_layout
-from clflow.stages.region import filler, window
+from clflow.stages.region import Align, filler, window
 from clflow.stages.resampling import Convention, Filter, check_method, method_of, picture_size
 from clflow.stages.sampling import DType, Pixels, Taps
 
@@ -84,11 +85,14 @@ class CropResize(Stage):
     fit: Annotated[Literal["stretch", "pad"], Word] = Field(
         "stretch", description="A box is stretched over the crop, or keeps its aspect ratio, as in `letterbox`."
     )
+    align: Align = Field("center", description="With a `fit` of `pad`: where in the crop the box goes.")
     fill: Fill = Field(0, description="The padding: a number, or one per channel.")
 
     @model_validator(mode="after")
     def _check_fields(self) -> Self:
         check_method(self.filter, self.convention)
+        if self.align != "center" and self.fit != "pad":
+            raise ValueError("align goes with fit pad")
         return self
 
     def operands(self) -> tuple[str | None, ...]:
@@ -113,9 +117,10 @@ class CropResize(Stage):
         if boxes.type.rank != 2 or boxes.type.shape[1] != 4 or boxes.type.dtype.kind not in "iuf":
             raise MismatchError(f"boxes must be numbers of shape (K, 4), but {self.boxes!r} is {boxes.type}")
         numbers.require_numeric(boxes.type.dtype)
-        return self._cropped(*self._picture(tensors[0]), boxes)
+        pixel = tensors[0].origin.pixel if self.fit == "pad" else (1, 1)
+        return self._cropped(*self._picture(tensors[0]), boxes, pixel)
 
-    def _cropped(self, x: Node, padding: int, boxes: Node) -> Node:
+    def _cropped(self, x: Node, padding: int, boxes: Node, pixel: tuple[int, int]) -> Node:
         count, dtype, crop = boxes.type.shape[0], x.type.dtype, (self.height, self.width)
         taps = BoxTaps(
             method_of(self.filter, self.convention, dtype),
@@ -127,8 +132,10 @@ class CropResize(Stage):
             self.margin,
             padding,
             self.fit == "pad",
+            self.align == "center",
+            pixel,
         )
-        table = Node(TensorType(np.dtype("int32"), (count, taps.start(2))), (boxes,), box_taps=taps)
+        table = box_tables(boxes, taps)
         loops = [ix.variable(taps.taps(axis)) for axis in (0, 1)]
         type = TensorType(dtype, (count, *crop, x.type.shape[2]), "NHWC", color=x.type.color)
         fill = filler(type, self.fill)
@@ -160,7 +167,7 @@ class CropResize(Stage):
 
         def replay(mask: Node, how: Following) -> Node:
             nearest = {"filter": "nearest", "convention": how.convention or self.convention, "fill": how.fill}
-            return self.model_copy(update=nearest)._cropped(to_layout(mask, "HWC"), padding, boxes)
+            return self.model_copy(update=nearest)._cropped(to_layout(mask, "HWC"), padding, boxes, pixel)
 
         origin = x.origin.per_box(self.boxes, taps).resampled().repeated_by(x.type, replay)
         filters = "NEAREST" not in taps.method.name

@@ -13,7 +13,7 @@ from clflow.ir.node import Node
 from clflow.ir.sizes import most, same
 from clflow.ir.tensor import Shape, TensorType, ceil_div
 from clflow.stages.base import Stage, distinct_axes, retyped
-from clflow.stages.region import PadMode, extended
+from clflow.stages.region import Align, PadMode, extended
 
 
 class PadTo(Stage):
@@ -36,9 +36,7 @@ class PadTo(Stage):
     longer: Annotated[Literal["refuse", "keep"], Word] = Field(
         "refuse", description="What becomes of an axis that is longer than its `size`."
     )
-    align: Annotated[Literal["top_left", "center"], Word] = Field(
-        "top_left", description="Where the input goes. An odd element goes at the end."
-    )
+    align: Align = Field("top_left", description="Where the input goes. An odd element goes at the end.")
     mode: PadMode = Field("constant", description="What the new elements hold, as in `numpy.pad`.")
     fill: Fill = Field(0, description="The constant: a number, or one per channel.")
 

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from typing import Annotated, Any, Literal, Self
 
-import numpy as np
 from pydantic import Field, model_validator
 
 from clflow import limits
 from clflow.errors import MismatchError
 from clflow.fields import Fill, Name, Positive, Side, Word
+from clflow.ir.columns import clip, truncate
 from clflow.ir.node import Node
 from clflow.ir.sizes import column_rule, most
 from clflow.ir.tensor import Misfit
 from clflow.stages import size_rules
 from clflow.stages.base import Stage
 from clflow.stages.grey import grey
-from clflow.stages.region import Stretch, take, window
+from clflow.stages.region import Align, Stretch, take, window
 from clflow.stages.resampling import Convention, Filter, check_method, display_size, picture_size, resize
 
 _FILTER = (
@@ -30,7 +31,6 @@ _CONVENTION = (
 _ANTIALIAS = "For `torch`: whether the filter widens as the picture shrinks. The nearest filters ignore it."
 _ALIGN_CORNERS = "For `torch`: as in `interpolate`, where it usually goes with no `antialias`."
 _LIKE = "The name of an input or earlier stage whose height and width the result gets. Its values are not read."
-_Align = Annotated[Literal["center", "top_left"], Word]
 _RuleName = Literal[
     "torchvision", "detr", "yolos", "vilt", "paddleclas", "sam", "janus", "tvp", "idefics2", "idefics3",
     "idefics3_tiles", "donut", "pixtral", "dpt", "glpn", "qwen", "glm", "paddleocr", "ovis", "glm_image", "siglip2",
@@ -38,20 +38,15 @@ _RuleName = Literal[
 ]  # fmt: skip
 
 
-def _smaller(a: Any, b: Any) -> Any:
-    return a * (a <= b) + b * (a > b)
-
-
 def _whole_side(side: Any) -> Any:
-    whole = round(side) if type(side) is float else np.rint(side).astype(np.int64)
-    return whole + (whole == 0)
+    # Adding and taking away this much rounds a float to the even number.
+    return truncate(clip(side, 1, math.inf) + 2.0**52 - 2.0**52)
 
 
 @column_rule(1, limits.IMAGE_SIDE, takes_ints=True)
 def _letterboxed(height: Any, width: Any, room_down: Any, room_across: Any, upscale: bool) -> tuple[Any, Any]:
     """In floats, as Ultralytics does it: their errors settle the ties."""
-    ratio = _smaller(room_down / height, room_across / width)
-    ratio = ratio if upscale else _smaller(ratio, 1.0)
+    ratio = clip(room_down / height, 0, clip(room_across / width, 0, math.inf if upscale else 1.0))
     return _whole_side(height * ratio), _whole_side(width * ratio)
 
 
@@ -154,7 +149,7 @@ class Letterbox(Stage):
         description="The padding: a number, or one per channel. By default a grey of 114, which goes through any "
         "`normalize` or other arithmetic before this stage. 16-bit data has no default.",
     )
-    align: _Align = Field("center", description="Where the picture goes.")
+    align: Align = Field("center", description="Where the picture goes.")
     stride: Side | None = Field(None, description="Take the padding modulo this, for the smallest such result.")
     upscale: bool = Field(True, description="Whether a small picture is enlarged.")
     filter: Filter = Field("linear", description=_FILTER)
@@ -166,12 +161,6 @@ class Letterbox(Stage):
     def _check_fields(self) -> Self:
         check_method(self.filter, self.convention, self.antialias, self.align_corners)
         return self
-
-    def __setstate__(self, state: dict[Any, Any]) -> None:
-        """In older pickles, a fill that was not given is a plain 114."""
-        if "fill" not in state["__pydantic_fields_set__"]:
-            state = state | {"__dict__": state["__dict__"] | {"fill": None}}
-        super().__setstate__(state)
 
     def build(self, *tensors: Node) -> Node:
         x = tensors[0]
@@ -194,7 +183,7 @@ class Unletterbox(Stage):
 
     op: Literal["unletterbox"] = "unletterbox"
     like: Name = Field(description=_LIKE)
-    align: _Align = Field("center", description="Where the picture was put.")
+    align: Align = Field("center", description="Where the picture was put.")
     upscale: bool = Field(True, description="Whether a small picture was enlarged.")
     height: Side | None = Field(None, description="The letterbox's height; by default, the map's.")
     width: Side | None = Field(None, description="The letterbox's width; by default, the map's.")

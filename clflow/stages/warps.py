@@ -14,7 +14,7 @@ from clflow.ir import index as ix
 from clflow.ir import numbers, values
 from clflow.ir.expr import Expr
 from clflow.ir.index import Index, Indices
-from clflow.ir.node import Node, Reader
+from clflow.ir.node import FromHost, Node, Reader
 from clflow.ir.origin import Following
 from clflow.ir.real import Real
 from clflow.ir.tensor import TensorType
@@ -127,7 +127,13 @@ def _prepared(given: Node, count: int, matrices: WarpMatrices) -> Node:
             entries = [each.expr for each in inverted(doubles, lambda x: x.constant(1) / x.if_equal(0, x / x, x))]
         return values.choose(index[1], [numbers.encode(entry, dtype) for entry in entries])
 
-    return Node(TensorType(dtype, (count, matrices.length)), (given,), value, stored=True, matrices=matrices)
+    return Node(
+        TensorType(dtype, (count, matrices.length)),
+        (given,),
+        value,
+        stored=True,
+        from_host=FromHost(matrices, given, cheap=True),
+    )
 
 
 class Warp(Stage):

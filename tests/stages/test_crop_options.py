@@ -32,7 +32,9 @@ def cropped(engine, picture, boxes, **fields):
     return engine.run_sync(pipeline([stage], x={"layout": "HWC"}, boxes={}), {"x": picture, "boxes": boxes})
 
 
-def expected_crop(picture, box, convention="opencv", filter="linear", edge="cut", fit="stretch", fill=0):
+def expected_crop(
+    picture, box, convention="opencv", filter="linear", edge="cut", fit="stretch", fill=0, align="center"
+):
     left, top, right, bottom = box
     rows, columns = np.arange(top, bottom), np.arange(left, right)
     inside = [(at >= 0) & (at < side) for at, side in zip((rows, columns), picture.shape)]
@@ -42,9 +44,8 @@ def expected_crop(picture, box, convention="opencv", filter="linear", edge="cut"
         whole[np.ix_(*inside)], part = part, whole
     ratio, crop = min(HEIGHT / len(part), WIDTH / part.shape[1]), np.full((HEIGHT, WIDTH, 3), fill, picture.dtype)
     height, width = (max(round(side * ratio), 1) for side in part.shape[:2]) if fit == "pad" else (HEIGHT, WIDTH)
-    crop[(HEIGHT - height) // 2 :, (WIDTH - width) // 2 :][:height, :width] = RESIZE[convention](
-        part, height, width, filter
-    )
+    top, left = ((HEIGHT - height) // 2, (WIDTH - width) // 2) if align == "center" else (0, 0)
+    crop[top : top + height, left : left + width] = RESIZE[convention](part, height, width, filter)
     return crop
 
 
@@ -108,6 +109,14 @@ def test_torchs_nearest_places_its_samples_in_float32(engine, filter, offset):
     assert_same(actual[:, 0], picture[0, np.float32(places).astype(int)])
 
 
+def test_crops_at_the_top_left(engine, no_doubles):
+    fields = {"align": "top_left", "fill": FILL, **PADDED}
+    picture, boxes, actual = check_options(engine, (60, 130), 120, slack=opencv_slack("linear"), **fields)
+    assert_same(cropped(no_doubles, picture, boxes, **fields)["output"], actual)
+    geometry = cropped(engine, picture, [[5, 7, 41, 17]], **fields).geometry["output"]
+    np.testing.assert_allclose(geometry.to_source([0, 0, WIDTH, 5]), [5, 7, 41, 17])
+
+
 def test_padded_crops_map_back(engine):
     picture = np.dstack([pictures.centres(60, 80), np.ones((60, 80), "float32")])
     result = cropped(engine, picture, [[-20, 10, 50, 40.5], [30.2, 20, 50, 90], CROSSING[2][0]], **PADDED)
@@ -140,7 +149,12 @@ def test_other_ways_to_give_one_box(engine, fields, given):
 
 @pytest.mark.parametrize(
     ("fields", "cause"),
-    [({"filter": "lanczos"}, "opencv has no filter lanczos"), ({"margin": -0.5}, "margin"), ({"fit": "crop"}, "fit")],
+    [
+        ({"filter": "lanczos"}, "opencv has no filter lanczos"),
+        ({"margin": -0.5}, "margin"),
+        ({"fit": "crop"}, "fit"),
+        ({"align": "top_left"}, "align goes with fit pad"),
+    ],
 )
 def test_refusals(engine, fields, cause):
     with pytest.raises(PipelineError, match=cause):

@@ -138,6 +138,20 @@ def test_broadcasting_is_by_position_or_by_letter(engine):
         engine.run_sync(described, {"a": noise((3, 5)), "b": noise((6,))})
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "both"),
+    [("H", "W", "HW"), ("W", "H", "HW"), ("NHW", "HWC", "NHWC"), ("CHW", "NHW", "NCHW"), ("C", "WH", "WHC")],
+)
+def test_layouts_broadcast_over_all_their_letters(engine, first, second, both):
+    described = pipeline([{"op": "map", "expression": "a - b"}], a={"layout": first}, b={"layout": second})
+    # Equal sizes would also match from the last axis, and so hide a mistake in the values.
+    a, b = noise((3,) * len(first)), noise((3,) * len(second), seed=1)
+    expected = np.einsum(f"{first},{second}->{both}", a, b * 0 + 1) - np.einsum(
+        f"{first},{second}->{both}", a * 0 + 1, b
+    )
+    assert_same(engine.run_sync(described, {"a": a, "b": b})["output"], expected)
+
+
 def test_it_fuses_and_keeps_geometry_and_colours(engine):
     stages = [s.CenterCrop(height=4, width=6), s.Map(expression="255 - x"), s.ConvertColor(to="bgr")]
     described, x = clflow.Pipeline(inputs={"image": clflow.Input(format="rgb")}, stages=stages), noise((8, 10, 3), "u1")

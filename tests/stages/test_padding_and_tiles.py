@@ -196,3 +196,19 @@ def test_a_picture_that_does_not_suit_is_refused(stage, cause):
 
 def test_pipelines_survive_a_pickle():
     assert [pickle.loads(pickle.dumps(each)) for each in (MASKED, TILED)] == [MASKED, TILED]
+
+
+@pytest.mark.parametrize("mode", ["edge", "reflect", "symmetric"])
+def test_pad_pad_to_and_center_crop_have_the_same_modes(engine, mode):
+    stages = [
+        {"op": "pad", "axes": {"H": [7, 2], "W": [0, 9]}, "name": "a"},
+        {"op": "pad_to", "size": [14, 14], "align": "center", "name": "b"},
+        {"op": "center_crop", "height": 14, "width": 14, "name": "c"},
+    ]
+    padding = of_picture(*(stage | {"input": "x", "mode": mode} for stage in stages), outputs=["a", "b", "c"])
+    given = [noise(*size) for size in np.random.default_rng(1).integers(2, 14, (20, 2))]
+    result = engine.run_sync(padding, given, join=False)
+    for x, a, b, c in zip(given, *result.values(), strict=True):
+        assert_same(a, np.pad(x, [(7, 2), (0, 9), (0, 0)], mode))
+        assert_same(b, np.pad(x, [*(((14 - side) // 2, (15 - side) // 2) for side in x.shape[:2]), (0, 0)], mode))
+        assert_same(c, b)

@@ -176,3 +176,14 @@ def test_files_and_pickles_from_before_the_options(stage, tmp_path):
     for name in ("antialias", "align_corners", "premultiply", "convention"):
         vars(old).pop(name, None)
     assert vars(pickle.loads(pickle.dumps(old))) == vars(stage)
+
+
+@pytest.mark.parametrize("side", ["height", "width"])
+def test_a_height_or_a_width_alone_keeps_the_aspect_ratio(engine, side):
+    sizes = np.random.default_rng(0).integers(2, 150, (120, 2)).tolist()
+    given, plans = [noise((*size, 3), "uint8") for size in sizes], engine.stats().plans
+    found = engine.run_sync(pipeline([{"op": "resize", side: 32}], x={"format": "rgb"}), given, join=False)["output"]
+    assert engine.stats().plans - plans == 1
+    for picture, size, actual in zip(given, sizes, found, strict=True):
+        height, width = (max(each * 32 // size[side == "width"], 1) for each in size)
+        assert_close(actual, pictures.opencv_resize(picture, height, width), pictures.OPENCV_SLACK)

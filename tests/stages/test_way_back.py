@@ -53,6 +53,20 @@ def test_unletterbox_undoes_letterbox(specialised, align):
         np.testing.assert_allclose(result.geometry["output"].matrix(), np.eye(3), atol=1e-12)
 
 
+def test_unletterbox_undoes_a_letterbox_that_left_a_small_picture_alone(engine):
+    fields = {"upscale": False, "filter": "nearest"}
+    photos = [noise((*size, 3), "uint8") for size in [(16, 24), (40, 8), (32, 128)]]
+    boxed = engine.run_sync(
+        pipeline([{"op": "letterbox", "height": 64, "width": 64, **fields}], x={"format": "rgb"}), photos
+    )
+    for photo, x, step in zip(photos, boxed["output"], (1, 1, 2)):
+        for scale, size in [(1, {}), (4, {"height": 64, "width": 64})]:
+            inputs = {"x": x[::scale, ::scale].copy(), "photo": photo}
+            actual = engine.run_sync(back("unletterbox", **fields, **size), inputs)["output"]
+            apart = step * scale
+            assert_same(actual, photo[::apart, ::apart].repeat(apart, 0).repeat(apart, 1))
+
+
 def test_planar_logits_at_a_smaller_scale(specialised):
     logits, photo = noise((1, 5, 16, 16)), np.zeros((54, 96, 3), "uint8")
     actual = specialised.run_sync(back("unletterbox", layout="NCHW"), {"x": logits, "photo": photo})["output"]
