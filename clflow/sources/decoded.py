@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import struct
+import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
@@ -18,7 +19,16 @@ from clflow.sources.pixel_formats import PIXEL_FORMATS, rows, sample_bits, sampl
 if TYPE_CHECKING:
     import av
 
-__all__ = ["PIXEL_FORMATS", "DecodedFrame", "Reading", "as_frame", "described", "sample_bits", "sample_dtype"]
+__all__ = [
+    "PIXEL_FORMATS",
+    "DecodedFrame",
+    "Reading",
+    "as_frame",
+    "described",
+    "is_video_frame",
+    "sample_bits",
+    "sample_dtype",
+]
 
 _ORIENTATION_CODES = {shown: code for code, shown in ORIENTATIONS.items()}
 
@@ -46,12 +56,18 @@ class Reading(NamedTuple):
     transfer: str | None = None
     upright: bool = True
     convert: str | None = None
+    # Whether to make RGB bytes on the CPU, as PyAV does.
+    as_rgb: bool = False
 
     @classmethod
     def checked(cls, matrix: Any, range: Any, transfer: Any, upright: bool, convert: str | None = None) -> Self:
         if convert is not None and convert not in PIXEL_FORMATS:
             raise InputError(f"convert is one of {', '.join(PIXEL_FORMATS)}, not {convert!r}")
         return cls(*matrix_and_range(matrix, range), known_transfer(transfer), upright, convert)
+
+
+def is_video_frame(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("av"), "VideoFrame", ()))
 
 
 def _display(frame: av.VideoFrame) -> tuple[int, bool]:
@@ -103,7 +119,7 @@ def _samples(frame: av.VideoFrame, reading: Reading) -> tuple[Any, str, int | No
     """A `Frame`'s data, format, bits, matrix and range. Only what no kernel reads is converted."""
     matrix, range = reading.matrix, reading.range
     own = hardware.stored_format(frame)
-    name = reading.convert or pixel_formats.nearest_readable(own)
+    name = reading.convert or ("rgb24" if reading.as_rgb else pixel_formats.nearest_readable(own))
     as_it_is = name == own and not (matrix is None and frame.colorspace in pixel_formats.SCALER_MATRICES)
     in_cuda = frame.format.name == "cuda" and as_it_is and pixel_formats.is_yuv(name) and hardware.shares_with_cuda()
     if frame.format.name != own and not in_cuda:
@@ -111,7 +127,9 @@ def _samples(frame: av.VideoFrame, reading: Reading) -> tuple[Any, str, int | No
     if not as_it_is:
         if not reading.convert and (pixels := pixel_formats.float_pixels(frame)) is not None:
             return (pixels,), FORMAT_BY_CHANNELS[pixels.shape[2]], None, None, None
-        frame, matrix, range = pixel_formats.converted(frame, name, matrix, range)
+        # Unasked, RGB bytes are those that PyAV gives by default, like those that the device makes.
+        exact = bool(reading.convert) or name not in ("rgb24", "rgba")
+        frame, matrix, range = pixel_formats.converted(frame, name, matrix, range, exact)
     elif pixel_formats.is_yuv(name):
         matrix, range = matrix or pixel_formats.tagged_matrix(frame), range or pixel_formats.tagged_range(frame, name)
     planes: tuple[Any, ...] = _cuda_planes(frame, name) if in_cuda else tuple(map(rows, frame.planes))

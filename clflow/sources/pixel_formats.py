@@ -125,7 +125,7 @@ def nearest_readable(name: str) -> str:
 
 
 def converted(
-    frame: av.VideoFrame, name: str, matrix: str | None, range: str | None
+    frame: av.VideoFrame, name: str, matrix: str | None, range: str | None, exact: bool
 ) -> tuple[av.VideoFrame, str | None, str | None]:
     """The frame in one of `PIXEL_FORMATS`, by FFmpeg's scaler, and the matrix and the range that it then has."""
     own = frame.format
@@ -147,8 +147,7 @@ def converted(
     try:
         scaled = frame.reformat(
             format=name,
-            # With alpha or without, 8-bit 4:2:0 gets the colours that PyAV gives by default.
-            interpolation=None if (own.name, name) == ("yuva420p", "rgba") else _EXACT_SCALING,
+            interpolation=_EXACT_SCALING if exact else None,
             dst_colorspace={"bt601": "itu601", "bt709": "itu709"}.get(matrix),
             src_color_range=_FULL if full else _LIMITED,
             dst_color_range=_FULL if range == "full" else _LIMITED,

@@ -64,7 +64,7 @@ class Place(NamedTuple):
 class Track:
     """A container's best video stream. Its timestamps count `tick`s of a second, and the video starts at `origin`."""
 
-    def __init__(self, container: av.container.InputContainer, place: Place) -> None:
+    def __init__(self, container: av.container.InputContainer, place: Place, quietly: bool) -> None:
         self.container, self.place = container, place
         self.stream: Any = container.streams.best("video")
         if self.stream is None or self.stream.codec_context is None:
@@ -82,7 +82,7 @@ class Track:
         self.is_jpeg_camera = place.is_remote and self.demuxer in _JPEG_STREAMS and (container.size or 0) <= 0
         # The seconds that the packets of all streams reach so far, as the sound may outlast the pictures.
         self.end = 0.0
-        self._told_of_software = not place.hardware
+        self._told_of_software = quietly or not place.hardware
 
     def start_decoder(self, live: bool = False, threads: int = 0) -> None:
         """With no number of threads, FFmpeg chooses."""
@@ -146,8 +146,8 @@ def _refuse_picture(container: av.container.InputContainer, place: Place) -> Non
 
 
 @contextlib.contextmanager
-def opened(place: Place) -> Iterator[Track]:
-    """Raises PyAV's errors."""
+def opened(place: Place, quietly: bool = False) -> Iterator[Track]:
+    """Raises PyAV's errors. Opened `quietly`, a track does not log that it lacks the hardware that was asked for."""
     av, options = pyav(), dict(place.options)
     if place.demuxer:
         try:
@@ -170,4 +170,4 @@ def opened(place: Place) -> Iterator[Track]:
     ) as container:
         if is_guessed:
             _refuse_picture(container, place)
-        yield Track(container, place)
+        yield Track(container, place, quietly)

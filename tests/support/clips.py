@@ -85,3 +85,72 @@ def letterboxed(rgb):
         small, top, 640 - height - top, left, 640 - width - left, cv2.BORDER_CONSTANT, value=(114,) * 3
     )
     return (boxed * np.float32(1 / 255)).transpose(2, 0, 1)[None]
+
+
+def numbered(count, size=(48, 64)):
+    """Frames that all differ, and move smoothly enough for an encoder to choose B-frames."""
+    photo = np.asarray(Image.open(PHOTO).resize(size[::-1]))
+    return [np.roll(photo, (at // size[1], at), axis=(0, 1)) for at in range(count)]
+
+
+def write(path, pictures, codec="libx264", format="yuv420p", *, stamps=None, rate=25, muxing=None, **settings):
+    """RGB arrays or PyAV frames as a video. `settings` are the encoder's attributes, and `stamps` count 1/rate."""
+    import av
+
+    frames = [
+        av.VideoFrame.from_ndarray(each, "rgb24").reformat(format=format) if isinstance(each, np.ndarray) else each
+        for each in pictures
+    ]
+    with av.open(str(path), "w", options=muxing) as file:
+        stream = file.add_stream(codec, rate=rate, width=frames[0].width, height=frames[0].height, pix_fmt=format)
+        stream.codec_context.thread_count = 1
+        for name, value in settings.items():
+            setattr(stream.codec_context, name, value)
+        for frame, stamp in zip(frames, stamps or range(len(frames))):
+            frame.pts, frame.pict_type = stamp, 0
+            file.mux(stream.encode(frame))
+        file.mux(stream.encode())
+    return path
+
+
+def x264(extra="", keyint=12):
+    """The options for groups of that length, with three B-frames in a row."""
+    return {"preset": "veryfast", "x264-params": f"keyint={keyint}:scenecut=0:bframes=3:b-adapt=0:{extra}".strip(":")}
+
+
+def remux(source, path, change, muxing=None):
+    """The packets that `change(number, packet)` gives, unless that is None, in a new file."""
+    import av
+
+    with av.open(str(source)) as old, av.open(str(path), "w", options=muxing) as new:
+        stream = new.add_stream_from_template(old.streams.video[0])
+        for number, packet in enumerate(old.demux(video=0)):
+            if packet.size and (packet := change(number, packet)) is not None:
+                packet.stream = stream
+                new.mux(packet)
+    return path
+
+
+def luma(frame):
+    """The Y plane of a frame that clflow has decoded."""
+    return frame.data[0][: frame.height, : frame.width]
+
+
+def lumas(path):
+    """Those that PyAV gives, decoding in order."""
+    return [planes[: len(planes) * 2 // 3] for planes in decoded(path)]
+
+
+def in_stored_order(number, packet):
+    """For `remux`: the timestamps that a careless muxer gives."""
+    packet.pts = packet.dts = number * packet.duration
+    return packet
+
+
+def spoil(path, frame):
+    """Give a packet of an MP4 or Matroska file of H.264 a length that cannot be."""
+    whole = bytearray(path.read_bytes())
+    data, start = packets(path)[frame]
+    struct.pack_into(">I", whole, whole.index(data, start), 1 << 30)
+    path.write_bytes(whole)
+    return path
