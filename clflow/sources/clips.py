@@ -221,6 +221,11 @@ def is_clip(value: object, spec: Input) -> bool:
     )
 
 
+def are_clips(value: object, spec: Input) -> bool:
+    """Whether it is a batch of them, which may be a list of lists."""
+    return isinstance(value, list | tuple) and bool(value) and is_clip(value[0], spec)
+
+
 def _arrays(items: Sequence[Any], spec: Input) -> Array:
     """Pictures are decoded side by side."""
     layout, letters = spec.layout or "", _frame_layout(spec)
