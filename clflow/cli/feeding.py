@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from clflow.cli.messages import note
 from clflow.cli.reading.boxes import Shares, in_pixels
 from clflow.cli.reading.data_sets import DataSet, Entry
-from clflow.cli.reading.frames import FrameSource, for_input
+from clflow.cli.reading.frames import FrameSource
 from clflow.cli.reading.inputs import read_entry
 from clflow.cli.writing.outputs import item_of
 from clflow.cli.writing.recorder import Recorder
@@ -81,7 +81,7 @@ class Feeder:
         frame = None
         for frame in itertools.islice(source, self.limit):
             self.recorder.sinks[label].rate = source.rate
-            yield self._inputs(for_input(frame, self.pipeline, self.name))
+            yield self._inputs(frame)
         if frame is None:
             raise InputError("the source has no frames")
 

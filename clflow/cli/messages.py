@@ -23,9 +23,7 @@ _IN_A_SHELL = {
     r"pass them as a list": "give each as a file of its own",
     r"with the demuxer 'dshow'": "with --demuxer dshow",
     r"huggingface_hub\.snapshot_download\(.*\) returns": "`hf download NAME --include '*.json'` prints",
-    r"""(?<![\w./-])(errors|hardware|matrix|range|transfer|decode)=["'](\w+)["']""": r"--\1 \2",
-    r"(?<![\w./-])(hardware|reconnect)=True": r"--\1",
-    r"(?<![\w./-])upright=False": "--no-upright",
+    r"\b[a-z_]+=\S* or (?=--)": "",
 }
 
 

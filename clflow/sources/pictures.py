@@ -88,14 +88,14 @@ def _decoded(source: Any, spec: Input, format: str | None, memory: NewPixels | N
         if is_pil_image(source):
             with being_read.holding(id(source)):
                 picture = pixels.of_callers_image(source, None if format == "labels" else spec.dtype)
-            orientation, is_turned = 1, False
+            orientation, is_turned, background = 1, False, spec.background
         else:
             file = read_bytes(source)
-            name = file.name
+            name, background = file.name, None if spec.opaque_files else spec.background
             picture, orientation, is_turned = picture_files.decode(file.data, format, deep=spec.dtype != "uint8")
         if format == "gray" and spec.format is None:
             picture = pixels.plain_numbers(picture, spec.dtype)
-        found = pixels.converted(picture, format, spec.dtype, spec.background)
+        found = pixels.converted(picture, format, spec.dtype, background)
     except InputError as error:
         raise named(error, name) from error.__cause__
     finally:

@@ -21,6 +21,7 @@ cli = commands.cli
 posix = pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
 pytestmark = pytest.mark.filterwarnings("error::DeprecationWarning")
 SIZE = (126, 202)
+ON_X86 = platform.machine().lower() in ("x86_64", "amd64")
 
 
 def encode(*arguments, **settings):
@@ -28,10 +29,10 @@ def encode(*arguments, **settings):
     return clips.encode(*arguments, **settings)
 
 
-def assert_opencv_chain(found, planes, dtype="float16"):
+def assert_opencv_chain(found, planes):
     expected = np.stack([clips.letterboxed(cv2.cvtColor(each, cv2.COLOR_YUV2RGB_I420)) for each in planes])
-    if platform.machine().lower() in ("x86_64", "amd64"):
-        assert_same(found, expected.astype(dtype))
+    if ON_X86:
+        assert_same(found, expected.astype("float16"))
     else:
         np.testing.assert_allclose(found, expected, atol=1.2 / 255)
 
@@ -88,17 +89,28 @@ def test_a_cut_file_gives_its_frames_and_then_the_cause(cli, tmp_path, rgb):
     assert "clflow: warning: a.avi: it may be cut short" in cli("stream", rgb, clip.name).err
 
 
-def test_a_mirrored_video_is_reported_as_mirrored(cli, tmp_path, rgb):
-    said = cli("stream", rgb, clips.displayed(encode(tmp_path / "a.mp4", [SIZE]), -1, 0, 0, 1)).err
-    assert ("mirrored" in said, "turned" in said) == (True, False)
-
-
-@pytest.mark.parametrize("options", [(), ("--convert",)])
-def test_upright(cli, tmp_path, rgb, options):
+def test_a_video_is_upright_unless_asked_for_as_stored(cli, tmp_path, rgb):
     clip = clips.displayed(encode(tmp_path / "a.mp4", [SIZE] * 2), 0, 1, -1, 0)
-    assert cli("stream", rgb, clip, *options, "-o", "stored.npy").err.count("--upright") == 1
-    assert "warning" not in cli("stream", rgb, clip, *options, "--upright", "-o", "upright.npy").err
+    cli("stream", rgb, clip, "--no-upright", "-o", "stored.npy")
+    assert "warning" not in cli("stream", rgb, clip, "-o", "upright.npy").err
     assert_same(np.load("upright.npy"), np.rot90(np.load("stored.npy"), -1, (1, 2)))
+
+
+def test_frames_are_chosen_by_time(cli, tmp_path, rgb):
+    clip = encode(tmp_path / "a.mp4", [SIZE] * 30)
+    cli("stream", rgb, clip, "--fps", 5, "--start", 0.2, "--end", 0.8, "--hardware", "-o", "a.npy")
+    assert_same(np.load("a.npy"), [cv2.cvtColor(each, cv2.COLOR_YUV2RGB_I420) for each in clips.decoded(clip)[5:20:5]])
+    assert "by their times" in cli("stream", rgb, clips.PHOTO, "--fps", 5, status=2).err
+
+
+def test_damaged_frames_are_an_error_or_are_skipped_and_counted(cli, tmp_path, rgb):
+    clip = encode(tmp_path / "a.mp4", [SIZE] * 15)
+    whole, (packet, at) = clips.decoded(clip), clips.packets(clip)[7]
+    clip.write_bytes(clip.read_bytes()[:at] + b"\xff" * len(packet) + clip.read_bytes()[at + len(packet) :])
+    said = cli("stream", rgb, clip, status=2).err
+    assert "; --errors skip" in said
+    assert "3 skipped" in cli("stream", rgb, clip, "--errors", "skip", "-o", "a.npy").err
+    assert_same(np.load("a.npy"), [cv2.cvtColor(each, cv2.COLOR_YUV2RGB_I420) for each in whole[:7] + whole[10:]])
 
 
 def test_a_size_change_midway(cli, tmp_path, rgb):
@@ -121,7 +133,8 @@ def test_a_size_change_midway(cli, tmp_path, rgb):
 def test_video_goes_through_an_rgb_pipeline_in_one_kernel(cli, tmp_path, engine):
     clip, before = encode(tmp_path / "a.mp4", [SIZE] * 5), engine.stats().kernel_launches
     cli("stream", "letterbox", clip, "-o", "a.npy", "--frames", 3)
-    assert_opencv_chain(np.load("a.npy"), clips.decoded(clip)[:3], "float32")
+    expected = np.stack([clips.letterboxed(each) for each in clips.decoded(clip, "rgb24")[:3]])
+    np.testing.assert_allclose(np.load("a.npy"), expected, atol=0 if ON_X86 else 4 / 255)
     assert engine.stats().kernel_launches - before == 3
 
 
@@ -134,11 +147,15 @@ def test_yuv_is_brought_to_the_declared_channels_dtype_layout_and_size(cli, tmp_
     assert "6 high and 4 wide" in cli("stream", copy, "a.yuv", "-s", "4x6", "--pix-fmt", "nv12", status=2).err
 
 
-def test_other_pixel_formats_need_convert(cli, tmp_path, rgb):
+def test_ten_bits_go_in_from_a_video_or_raw(cli, tmp_path, rgb):
     clip = encode(tmp_path / "a.mp4", [SIZE] * 2, format="yuv444p10le")
-    assert "--convert" in cli("stream", rgb, clip, status=2).err
-    cli("stream", rgb, clip, "--convert", "-o", "a.npy")
+    cli("stream", rgb, clip, "-o", "a.npy")
     assert abs(np.load("a.npy")[0] - np.asarray(Image.open(clips.PHOTO).resize(SIZE[::-1]), float)).mean() < 5
+    with pytest.importorskip("av").open(clip) as container:
+        planes = [np.frombuffer(plane, "<u2") for frame in container.decode() for plane in frame.planes]
+    np.stack([plane.reshape(SIZE[0], -1)[:, : SIZE[1]] for plane in planes]).tofile("a.yuv")
+    cli("stream", rgb, "a.yuv", "--size", "202x126", "--pixel-format", "yuv444p10le", "-o", "raw.npy")
+    assert_same(np.load("raw.npy"), np.load("a.npy"))
 
 
 def test_a_folder_in_natural_order_to_every_kind_of_file(cli, tmp_path):

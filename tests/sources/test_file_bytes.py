@@ -126,6 +126,11 @@ def test_the_header_bounds_the_memory_of_the_pixels(spec):
         assert pixels.nbytes <= pictures.measure(source, Input(**spec)).nbytes <= 4 * pixels.nbytes
 
 
+def test_opaque_files_keeps_the_background_for_pil_images():
+    clear, spec = Image.new("RGBA", (1, 1), (1, 2, 3, 0)), Input(format="rgb", background=(9, 9, 9), opaque_files=True)
+    assert [pictures.for_input(each, spec).ravel().tolist() for each in (encoded(clear), clear)] == [[1, 2, 3], [9] * 3]
+
+
 def test_a_size_is_told_without_decoding():
     assert pictures.measure(png_claiming(9000, 8000), Input(format="rgb")) == (9000, 8000, 4)
     with pytest.raises(InputError, match=r"^big: the picture is too large"):

@@ -66,9 +66,11 @@ def heic(grey):
 
     height, width = grey.shape
     with av.open(movie := io.BytesIO(), "w", "mp4") as container:
-        stream = container.add_stream("libx265", 1, {"x265-params": "lossless=1:range=full:log-level=none"})
+        settings = "lossless=1:range=full:bframes=0:log-level=none"
+        stream = container.add_stream("libx265", 1, {"x265-params": settings})
         stream.height, stream.width = height, width
         frame = av.VideoFrame.from_ndarray(np.vstack([grey, np.full((height // 2, width), 128, "uint8")]), "yuv420p")
+        frame.pts = 0
         container.mux([*stream.encode(frame), *stream.encode(None)])
     with av.open(io.BytesIO(movie.getvalue())) as container:
         config, coded = container.streams[0].codec_context.extradata, bytes(next(container.demux()))

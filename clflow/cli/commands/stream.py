@@ -96,6 +96,9 @@ def stream(
         float | None,
         _about_source(min=0.001, help="Take this many frames a second of a video. For pictures, the rate of -o x.mp4."),
     ] = None,
+    start: Annotated[float | None, _about_source(min=0, metavar="SECONDS", help="Begin a video at this time.")] = None,
+    end: Annotated[float | None, _about_source(min=0, metavar="SECONDS", help="Stop just before this time.")] = None,
+    hardware: Annotated[bool, _about_source("--hardware", help="Decode video on a GPU, where it can.")] = False,
     depth: Annotated[int | None, typer.Option(min=1, help="Frames on their way at once, per device.")] = None,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")] = False,
     device: DeviceOption = None,
@@ -111,12 +114,12 @@ def stream(
         str | None, _about_source(metavar="|".join(MATRICES), help="Overrides the source's colour matrix.")
     ] = None,
     range: Annotated[str | None, _about_source(metavar="|".join(RANGES), help="Overrides the source's range.")] = None,
-    convert: Annotated[
-        bool, _about_source("--convert", help="Convert video on the CPU, for pixel formats that no kernel reads.")
-    ] = False,
-    upright: Annotated[
-        bool, _about_source("--upright", help="Turn and mirror a video as players do, as one from a phone needs.")
-    ] = False,
+    transfer: Annotated[
+        str | None, _about_source(metavar="sdr|hlg|pq", help="Overrides the source's; sdr turns tone mapping off.")
+    ] = None,
+    # Every pixel format is taken without it.
+    convert: Annotated[bool, typer.Option("--convert", hidden=True)] = False,
+    upright: Annotated[bool, typer.Option(help="Rotate and mirror a video as players do.")] = True,
     demuxer: Annotated[str | None, _about_source(help="FFmpeg's input format, where it cannot tell.")] = None,
     option: Annotated[
         list[str] | None, _about_source(metavar="KEY=VALUE", help="An FFmpeg input option. Repeatable.")
@@ -149,13 +152,32 @@ def stream(
     _check_files(sources.values(), written)
     fixed = read_inputs(loaded, files, taken=[name])
     require(loaded, [name, *fixed])
-    colours = matrix_and_range(matrix, range)
+    matrix, range = matrix_and_range(matrix, range)
     options = SourceOptions(
-        size, pixel_format, *colours, convert, demuxer, _pairs(option), timeout, upright, reconnect, recursive, fps
+        size=size,
+        pixel_format=pixel_format,
+        matrix=matrix,
+        range=range,
+        transfer=transfer,
+        fps=fps,
+        start=start,
+        end=end,
+        hardware=hardware,
+        errors=cast(Any, errors and errors.value),
+        upright=upright,
+        demuxer=demuxer,
+        options=_pairs(option),
+        timeout=timeout,
+        reconnect=reconnect,
+        recursive=recursive,
     )
     opened = {label: open_source(given, loaded.inputs[name], options, written) for label, given in sources.items()}
     if manifest and not any(isinstance(own, DataSet) for own in opened.values()):
         raise InputError("--manifest lists the files of a folder or an archive, but the source gives frames")
+    writes_video = any(target.kind == "video" for own in targets.values() for target in own)
+    for label, own in opened.items():
+        if (start or end is not None or (fps and not writes_video)) and (isinstance(own, DataSet) or not own.has_times):
+            raise InputError(f"--fps, --start and --end choose frames by their times, which {sources[label]} lacks")
     sinks = {
         label: Sinks(targets[label], loaded, manifests.get(label) if isinstance(own, DataSet) else None, fps)
         for label, own in opened.items()

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from clflow.frame import Frame
@@ -57,11 +55,11 @@ def pinned(pipeline: Pipeline) -> tuple[str, str]:
     return matrix, next((stage.range for stage in stages if stage.range != "auto"), "limited")
 
 
-def photographed(picture: Any, pipeline: Pipeline, name: str, orientation: int = 1) -> Frame:
-    """A picture's file or PIL image, as the YUV input `name` takes it."""
+def photographed(picture: bytes, pipeline: Pipeline, name: str) -> Frame:
+    """An encoded picture, as the YUV input `name` takes it."""
     spec = pipeline.inputs[name]
     dtype = spec.dtype or spec.default_dtype().name
-    rgb = pictures.turned(pictures.image(picture, "rgb", spec.background, dtype=dtype), orientation)
+    rgb = pictures.image(picture, "rgb", None if spec.opaque_files else spec.background, dtype=dtype)
     if spec.format in BAYER_FORMATS:
         return _as_mosaic(rgb, str(spec.format))
     return _as_yuv(rgb, str(spec.format), *pinned(pipeline))

@@ -7,44 +7,47 @@ import math
 import os
 import sys
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
-from PIL import Image
 
 from clflow import limits, sources
 from clflow.cli.options import parse_shape
-from clflow.cli.reading import camera, data_sets
+from clflow.cli.reading import data_sets
 from clflow.cli.reading.arrays import fill
 from clflow.cli.reading.data_sets import DataSet
 from clflow.errors import ClflowError, InputError
-from clflow.frame import Frame, frame_planes, unpack
+from clflow.frame import Frame, frame_planes
 from clflow.inputs import Input
 from clflow.ir.frame_formats import BAYER_FORMATS, YUV_FORMATS
 from clflow.ir.tensor import COLORS, Array
-from clflow.pipeline.model import Pipeline
-from clflow.sources.decoded import PIXEL_FORMATS, sample_dtype
+from clflow.sources.pixel_formats import PIXEL_FORMATS, sample_bits, sample_dtype
 from clflow.sources.videos import is_connected_to
 
-_CONVERTED = {"p010": "p010le", "i422": "yuv422p", "nv16": "yuv422p", "i444": "yuv444p"}
 _RAW_SUFFIXES = (".raw", ".bin", ".yuv", *(f".{format}" for format in (*YUV_FORMATS, *COLORS)))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SourceOptions:
-    size: str | None = None
-    pixel_format: str | None = None
-    matrix: str | None = None
-    range: str | None = None
-    convert: bool = False
-    demuxer: str | None = None
-    options: dict[str, str] = field(default_factory=dict)
-    timeout: float = 10
-    upright: bool = False
-    reconnect: bool = False
-    recursive: bool = False
-    fps: float | None = None
+    size: str | None
+    pixel_format: str | None
+    matrix: str | None
+    range: str | None
+    transfer: str | None
+    fps: float | None
+    start: float | None
+    end: float | None
+    hardware: bool
+    errors: Literal["raise", "skip"] | None
+    upright: bool
+    demuxer: str | None
+    options: dict[str, str]
+    timeout: float
+    reconnect: bool
+    recursive: bool
 
 
 class FrameSource:
@@ -81,6 +84,10 @@ class FrameSource:
         return self._video.live
 
     @property
+    def has_times(self) -> bool:
+        return self._video is not None
+
+    @property
     def total(self) -> int | None:
         return self._video.frames if self._video else self._length
 
@@ -90,7 +97,7 @@ class FrameSource:
 
     @property
     def skipped(self) -> int:
-        return getattr(self._video, "skipped", 0)
+        return self._video.skipped if self._video else 0
 
 
 def _size(text: str) -> tuple[int, int]:
@@ -136,25 +143,34 @@ def _raw(path: str, spec: Input, options: SourceOptions) -> FrameSource:
         dtype = np.dtype("<u2")
     nbytes = sum(map(math.prod, frame_planes(format, height, width))) * dtype.itemsize
     range = options.range or ("full" if given.startswith("yuvj") else None)
-    frames = (
-        Frame(data.view(dtype), height=height, width=width, format=format, matrix=options.matrix, range=range)
-        for data in _chunks(path, nbytes, f"{width}x{height} {given}")
+    as_frame = partial(
+        Frame,
+        height=height,
+        width=width,
+        format=format,
+        bits=sample_bits(given),
+        matrix=options.matrix,
+        range=range,
+        transfer=options.transfer or "sdr",
     )
+    frames = (as_frame(data.view(dtype)) for data in _chunks(path, nbytes, f"{width}x{height} {given}"))
     return FrameSource(frames, os.path.getsize(path) // nbytes if os.path.isfile(path) else None, options.fps)
 
 
-def _video(given: str, spec: Input, options: SourceOptions) -> FrameSource:
+def _video(given: str, options: SourceOptions) -> FrameSource:
     source: str | int = int(given) if given.isdecimal() and not os.path.isfile(given) else given
     if options.size:
         _size(options.size)
     # These are what a camera is asked for.
     wishes = {"video_size": options.size, "input_format": options.pixel_format}
-    # A video for a Bayer input comes as RGB, and is then made a mosaic as a picture is.
-    is_yuv = spec.format in YUV_FORMATS and spec.format not in BAYER_FORMATS
-    convert = _CONVERTED.get(str(spec.format), "yuv420p") if is_yuv else "rgb24"
     video = sources.video(
         "pipe:0" if given == "-" else source,
-        convert=convert if options.convert else None,
+        fps=options.fps,
+        start=options.start,
+        end=options.end,
+        hardware=options.hardware,
+        errors=options.errors,
+        transfer=options.transfer,
         matrix=options.matrix,
         range=options.range,
         demuxer=options.demuxer,
@@ -177,20 +193,4 @@ def open_source(given: str, spec: Input, options: SourceOptions, outputs: Collec
     stored = given == "-" or is_file or ("://" not in given and path.is_fifo())
     if stored and not options.demuxer and (is_raw or options.size):
         return _raw(given, spec, options)
-    return _video(given, spec, options)
-
-
-def _as_image(frame: Frame) -> Image.Image:
-    """An RGB, BGR or grey frame, as it is stored."""
-    signature, (data,) = unpack(frame, None)
-    assert signature.frame is not None
-    letters, (offset,), (pitch,) = COLORS[signature.frame.format], signature.frame.offsets, signature.frame.pitches
-    pixels = np.ndarray((frame.height, frame.width, len(letters)), np.uint8, data, offset, (pitch, len(letters), 1))
-    in_order = [letters.index(letter) for letter in "RGBA" if letter in letters]
-    return Image.fromarray(pixels[..., in_order or 0])
-
-
-def for_input(frame: Frame, pipeline: Pipeline, name: str) -> Frame:
-    if frame.format in COLORS and pipeline.inputs[name].format in YUV_FORMATS:
-        return camera.photographed(_as_image(frame), pipeline, name, frame.orientation)
-    return frame
+    return _video(given, options)

@@ -15,7 +15,7 @@ from clflow.cli.writing.outputs import Target, output_types
 from clflow.cli.writing.preview import history, picture
 from clflow.errors import ClflowError, InputError
 from clflow.frame import Frame
-from clflow.ir.frame_formats import YUV_FORMATS
+from clflow.ir.frame_formats import BAYER_FORMATS, YUV_FORMATS
 from clflow.pipeline.model import Pipeline
 from clflow.result import Result
 from clflow.stages import ConvertColor
@@ -29,6 +29,7 @@ _PIXEL_FORMATS = {"nv12": "nv12", "i420": "yuv420p", "yuyv": "yuyv422"}
 # By ITU-T H.273, which FFmpeg follows for matrices.
 _MATRIX_CODES = {"bt709": 1, "bt601": 6, "bt2020": 9}
 _RANGE_CODES = {"limited": 1, "full": 2}
+_YUV = tuple(format for format in YUV_FORMATS if format not in BAYER_FORMATS)
 _TICKS, _DEFAULT_RATE = 90_000, 25
 # An MP4 is written in fragments, which can be played if it is never closed. Closing makes an ordinary file of it.
 _IN_FRAGMENTS = {"movflags": "hybrid_fragmented+delay_moov", "frag_duration": "1000000"}
@@ -53,7 +54,7 @@ class VideoFile:
         stages, source = history(pipeline, self._name)
         last = stages[0] if stages else None
         self._to_yuv = last if isinstance(last, ConvertColor) and last.to in _PIXEL_FORMATS else None
-        self._takes_frames_tags = len(stages) == 1 and pipeline.inputs[source].format in YUV_FORMATS
+        self._takes_frames_tags = len(stages) == 1 and pipeline.inputs[source].format in (None, *_YUV)
         self._container: Any = None
         self._stream: Any = None
         # What is added to the source's times, and the last frame's time, in ticks.
@@ -62,7 +63,7 @@ class VideoFile:
     def _colours(self, stage: ConvertColor, source: Frame | None) -> tuple[str, str]:
         """The matrix and the range that the stage has used: its own, or else those of the frame that it read."""
         matrix, range = None, None
-        if self._takes_frames_tags:
+        if self._takes_frames_tags and (source is None or source.format in _YUV):
             matrix, range = (source.matrix, source.range) if source else pinned(self._pipeline)
         return (
             matrix or "bt601" if stage.matrix == "auto" else stage.matrix,
