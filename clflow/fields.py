@@ -224,7 +224,8 @@ def _plain_number(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _pair(value: Any) -> Any:
+def pair(value: Any) -> Any:
+    """A lone value, where a pair is expected, is both."""
     return (value, value) if isinstance(value, int | float | str | np.integer) else value
 
 
@@ -322,7 +323,7 @@ Fill = Annotated[
     int | float | tuple[int | float, ...],
     BeforeValidator(_fill, json_schema_input_type=float | Literal["Infinity", "-Infinity", "NaN"] | list[float | str]),
 ]
-Pair = Annotated[tuple[Positive, Positive], BeforeValidator(_pair, json_schema_input_type=int | tuple[int, int])]
+Pair = Annotated[tuple[Positive, Positive], BeforeValidator(pair, json_schema_input_type=int | tuple[int, int])]
 _Level = Annotated[int, Field(ge=0, le=255), Number]
 Colour = Annotated[
     tuple[_Level, _Level, _Level], BeforeValidator(_colour, json_schema_input_type=int | tuple[int, int, int])

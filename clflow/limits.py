@@ -26,3 +26,14 @@ EXTENT = 1 << 36
 IMAGE_SIDE = 1 << 16
 # The entries in a pipeline's resize tables, which are built on the host.
 TABLE_ENTRIES = 1 << 25
+# The longest side of a filter that goes down and then across, and of one that takes its whole window at once.
+SEPARABLE_FILTER_SIDE = 255
+FILTER_SIDE = 63
+MORPHOLOGY_ITERATIONS = 32
+HISTOGRAM_BINS = 1 << 16
+# The tiles along each side of CLAHE's grid.
+GRID_SIDE = 64
+# The `k` of `top_k`, and the `max_boxes` of `nms`. A work-group keeps that many in its local memory.
+BEST = 1024
+# The elements along the axis of `top_k`, and the boxes of one picture in `nms`.
+RANKED = 1 << 30

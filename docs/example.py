@@ -12,6 +12,8 @@ class Example(NamedTuple):
     result: np.ndarray
     # For a stage that draws.
     seed: int | None = None
+    # Stages that it refers to.
+    before: tuple = ()
 
 
 def u8(values):

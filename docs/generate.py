@@ -7,6 +7,7 @@ from pathlib import Path
 from clflow import Pipeline
 from clflow.pipeline.error_messages import OPS
 from clflow.stages import Stage
+from docs import chance_examples
 from docs.class_table import with_class_table
 from docs.stage_examples import EXAMPLES, pipeline_of
 
@@ -50,6 +51,7 @@ The axes may come in any order, and `activation` takes a missing N or C as 1.
 """
 
 _NOTES = {
+    **chance_examples.NOTES,
     "permute": """\
 Arm Compute Library numbers axes from the fastest, where numpy and clflow start from the slowest. Its kernels
 translate as follows.
@@ -73,17 +75,21 @@ The text has Python's syntax. It is parsed, and never evaluated or put in a kern
 - Dtypes are numpy's, so a difference of two uint8 tensors wraps round. But what numpy would widen to float64 becomes
   float32, unless an operand has 64 bits.
 - An input may be a plain Python number, and a new value costs no build. Like a number in the text, it takes the dtype
-  of what it meets; so does any int64 or float64 input that has no axes. Its overflow is not checked.
+  of what it meets, and is refused if that cannot hold it; so does any int64 or float64 input that has no axes.
 - A cast to an integer drops the fraction, unlike the `cast` stage; use `round` first. A float outside the range
   saturates, and NaN becomes 0.
-- Tensors that have layouts are matched by their letters, so an HW mask suits an HWC picture. Others are matched from
-  the last axis. The result's geometry is that of the first tensor with the full height and width.
+- Tensors that have layouts are matched by their letters, and the result has all of those: an HW mask suits an HWC
+  picture, and `H` with `W` gives `HW`. Others are matched from the last axis.
+- The result's geometry is that of the first tensor with the full height and width. Asking for it is an error if
+  another was moved otherwise, as in `where(f, flipped, x)`. Outside a `where`, a further input that is used as it is
+  does not count.
 - `exp`, `log`, `tanh`, `sigmoid` and `**` on floats are the device's own, and within 4 ulp on those tested.
   The rest is exact, but for which of 0.0 and -0.0 `min` and `max` give.""",
     "reduce": "Floats are summed in order up to 63 elements, and in a fixed tree beyond. That gives the same bits\n"
     "on every device, but not always numpy's last ones.",
     "cast": "`bfloat16`, `float8_e4m3fn` and `float8_e5m2` are the dtypes of ml_dtypes, from the extra `floats`.\n"
     "`float8_e4m3fn` has no infinity, so too large a value becomes NaN; `quantize` saturates instead.",
+    **dict.fromkeys(("blur", "morphology", "convolve", "equalize", "nms"), "[Filters](filters.md) says more."),
     "convert_color": "[Cameras](cameras.md) describes the formats.",
 }
 

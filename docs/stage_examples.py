@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from docs import chance_examples
 from docs.example import Example, one, u8
 
 _GRID = [[1, 2, 3], [4, 5, 6]]
@@ -107,6 +108,15 @@ EXAMPLES = [
         u8([[0, 25, 75, 100]] * 2),
     ),
     Example(
+        {"picture": ({"layout": "HW"}, u8([[0] * 3] * 2)), "mask": ({"layout": "HW"}, u8(_GRID))},
+        {"op": "follow", "input": "mask", "like": "view", "fill": 255},
+        u8([[255, 3, 2, 1], [255, 6, 5, 4]]),
+        before=(
+            {"op": "flip", "input": "picture", "axes": ["W"]},
+            {"op": "pad", "axes": {"W": [1, 0]}, "name": "view"},
+        ),
+    ),
+    Example(
         {"x": ({"format": "gray"}, u8([[10, 20, 30, 40]])), "boxes": ({}, np.float32([[0, 0, 2, 1], [0, 0, 4, 1]]))},
         {"op": "crop_resize", "input": "x", "boxes": "boxes", "height": 1, "width": 2},
         u8([[[[10], [20]]], [[[15], [35]]]]),
@@ -120,6 +130,31 @@ EXAMPLES = [
     one("HW", [[1, 2, 3]], "windows", {"size": [1, 2]}, [[[[1], [2]]], [[[2], [3]]]]),
     one("HW", _GRID, "pad_to", {"multiple": 4, "align": "center"}, [[0] * 4, [1, 2, 3, 0], [4, 5, 6, 0], [0] * 4]),
     one("HW", np.float32([[0, 100]]), "gaussian_resize", {"height": 1, "width": 4}, np.float32([[25, 25, 75, 75]])),
+    one("HW", [[0, 0, 80, 0]], "blur", {"size": [1, 3]}, [[0, 20, 40, 40]]),
+    one(
+        "HW",
+        [[0, 0, 9, 0], [1, 0, 0, 0]],
+        "morphology",
+        {"kind": "dilate", "shape": "cross"},
+        [[1, 9, 9, 9], [1, 1, 9, 0]],
+    ),
+    one(
+        "HW",
+        [[10, 40, 20]],
+        "convolve",
+        {"weights": [[-1, 1]], "dtype": "int16", "border": "edge"},
+        np.int16([[0, 30, -20]]),
+    ),
+    one("HW", _GRID, "histogram", {"bins": 2, "range": [0, 5]}, np.int64([2, 3])),
+    one("HW", [[50, 51, 52, 60]], "equalize", {}, [[0, 85, 170, 255]]),
+    one(None, [[3, 9, 1, 9]], "top_k", {"k": 3, "give": "indices"}, np.int64([[1, 3, 0]])),
+    one(
+        None,
+        np.float32([[0, 0, 4, 4, 0.5, 0], [0, 0, 4, 3, 0.75, 0], [0, 0, 4, 4, 0, 0.625]]),
+        "nms",
+        {"max_boxes": 3},
+        np.float32([[0, 0, 4, 3, 0.75, 0], [0, 0, 4, 4, 0.625, 1], [0] * 6]),
+    ),
     one(
         "HW",
         [[1, 2, 3]],
@@ -139,9 +174,11 @@ EXAMPLES = [
     one("HW", _GRID, "full", {"layout": "NW"}, np.int64([[1, 1, 1]])),
     one("HW", _GRID, "sizes", {"units": [1, 2]}, np.int64([[2, 2]])),
     one("HW", _GRID, "positions", {"patch": 2}, np.int64([[[[0, 0], [1, 0]]]])),
+    *chance_examples.EXAMPLES,
     one(None, [1, 2, 3], "kernel", {"function": "twice", "source": _DOUBLE}, [2, 4, 6]),
 ]
 
 
 def pipeline_of(example):
-    return {"inputs": {name: spec for name, (spec, _) in example.inputs.items()}, "stages": [example.stage]}
+    stages = [*example.before, example.stage]
+    return {"inputs": {name: spec for name, (spec, _) in example.inputs.items()}, "stages": stages}

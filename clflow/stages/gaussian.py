@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Annotated, Literal
 
 import numpy as np
@@ -16,13 +17,13 @@ from clflow.ir.expr import Expr
 from clflow.ir.index import Index, Indices
 from clflow.ir.node import Node, Reader
 from clflow.ir.ops import Op
-from clflow.ir.origin import Ratio
 from clflow.ir.sizes import most, size_rule
 from clflow.ir.tensor import DTYPE, Misfit, TensorType
 from clflow.ir.types import Type
-from clflow.stages.base import Stage, moved, shifted_origin
+from clflow.stages.base import Stage, buffer_type
 from clflow.stages.region import reflect
-from clflow.stages.resampling import picture_size, resize
+from clflow.stages.resampling import picture_size, resize, resized_origin
+from clflow.stages.stencil import weighted
 
 _FLOAT32 = np.dtype("float32")
 
@@ -54,28 +55,18 @@ def _weights(old: int, new: int, radius: int) -> Node:
     return Node(TensorType(_FLOAT32, (count,)), (), value, stored=True)
 
 
-def _mirrored(x: Node, radii: dict[int, int]) -> Node:
-    shape = x.type.shape
-
-    def source_index(index: Indices) -> Indices:
-        return ix.replaced(index, {axis: reflect(index[axis] - radius, shape[axis]) for axis, radius in radii.items()})
-
-    type = x.type.resized({axis: shape[axis] + 2 * radius for axis, radius in radii.items()})
-    mirrored = moved(x, type, source_index, x.origin)
-    mirrored.stored = True
-    return mirrored
-
-
-def _convolved(x: Node, axis: int, weights: Node) -> Node:
-    (count,) = weights.type.shape
+def _blurred_far(x: Node, axis: int, weights: Node) -> Node:
+    """For a window that is too long for a stencil's tile, and so is summed straight from memory."""
+    (count,), size = weights.type.shape, x.type.shape[axis]
     tap = ix.variable(count)
 
     def value(index: Indices, read: Reader, read_weight: Reader) -> Expr:
-        bits = read(ix.replaced(index, {axis: index[axis] + ix.of(tap)})), read_weight((ix.of(tap),))
+        place = reflect(index[axis] + ix.of(tap) - count // 2, size)
+        bits = read(ix.replaced(index, {axis: place})), read_weight((ix.of(tap),))
         term = values.multiply(*(numbers.to_float(each, _FLOAT32) for each in bits))
         return numbers.encode(values.total(tap, ix.fixed(count), term), _FLOAT32)
 
-    return Node(x.type.resized({axis: x.type.shape[axis] - count + 1}), (x, weights), value, x.origin, filters=True)
+    return Node(buffer_type(x), (x, weights), value, x.origin, filters=True)
 
 
 def _zoomed(x: Node, axis: int, new: int) -> Node:
@@ -89,8 +80,7 @@ def _zoomed(x: Node, axis: int, new: int) -> Node:
         step = values.multiply(values.apply(Op.SUBTRACT, far, near), _ratio(rest, 2 * new))
         return numbers.encode(values.add(near, step), _FLOAT32)
 
-    origin = shifted_origin(x, {axis: (Ratio(old, new), 0)})
-    return Node(x.type.resized({axis: new}), (x,), value, origin, reads=2, filters=True)
+    return Node(x.type.resized({axis: new}), (x,), value, reads=2)
 
 
 class GaussianResize(Stage):
@@ -109,11 +99,13 @@ class GaussianResize(Stage):
         if x.type.dtype != _FLOAT32:
             raise Misfit(f"works on float32, not {x.type.dtype}; cast first", DTYPE)
         axes = x.type.axis("H"), x.type.axis("W")
-        sizes = dict(zip(axes, zip(picture_size(x.type, "linear"), (self.height, self.width))))
-        radii = {axis: _radius(old, new, self.convention) for axis, (old, new) in sizes.items()}
-        x = _mirrored(x, radii)
-        for axis in axes:
-            x = _convolved(x, axis, _weights(*sizes[axis], radii[axis]))
+        sizes = zip(picture_size(x.type, "linear"), (self.height, self.width))
+        down, across = (_weights(old, new, _radius(old, new, self.convention)) for old, new in sizes)
+        if most(*down.type.shape, *across.type.shape) <= limits.SEPARABLE_FILTER_SIDE:
+            x = weighted(x, down, across, "reflect")
+        else:
+            x = _blurred_far(_blurred_far(x, axes[0], down), axes[1], across)
         if self.convention == "torch":
             return resize(x, self.height, self.width, "linear", "torch", antialias=False)
-        return _zoomed(_zoomed(x, axes[0], self.height), axes[1], self.width)
+        y = _zoomed(_zoomed(x, axes[0], self.height), axes[1], self.width)
+        return replace(y, origin=resized_origin(x, self.height, self.width, "nearest", "torch"), filters=True)

@@ -19,8 +19,8 @@ from clflow.ir.values import add, apply, convert, multiply
 # The fractional bits of the reciprocals by which OpenCV divides bytes.
 _BITS = 12
 _EPSILON = float(np.finfo(np.float32).eps)
-# On x86, OpenCV turns HSV bytes to RGB in vectors of this many pixels, which truncate. The rest of a row is rounded.
-_VECTOR = 32
+# With AVX-512, OpenCV turns HSV bytes to RGB in vectors of this many pixels, which truncate. A row's rest is rounded.
+_VECTOR = 64
 
 
 def check_dtype(dtype: np.dtype[Any]) -> None:

@@ -6,6 +6,7 @@ import numpy as np
 
 from tests.support import reference
 from tests.support.common import noise, pick
+from tests.support.filters import FILTERS, by_opencv, top_k
 from tests.support.reference import Tensor
 
 DTYPES = ["uint8", "float16", "float32", "int16", "int32", "int64"]
@@ -28,7 +29,12 @@ def _slice(rng, x):
 
 def _pad(rng, x):
     axes = {str(axis): rng.integers(0, 5, 2).tolist() for axis in _some_axes(rng, x)}
-    return {"op": "pad", "axes": axes, "mode": pick(rng, ["constant", "constant", "edge", "reflect"]), "fill": 7}
+    return {
+        "op": "pad",
+        "axes": axes,
+        "mode": pick(rng, ["constant", "constant", "edge", "reflect", "symmetric"]),
+        "fill": 7,
+    }
 
 
 def _reshape(rng, x):
@@ -110,6 +116,24 @@ def _arithmetic(rng, x):
     return pick(rng, options)
 
 
+def _filter(rng, x):
+    """Each is exact for the tensor's dtype."""
+    kinds = {"uint8": ["gaussian", "box", "median", "morphology", "equalize"], "int16": ["morphology"]}
+    options = [FILTERS[kind](rng) for kind in kinds.get(x.array.dtype.name, [])]
+    axis = pick(rng, x.layout)
+    k = int(rng.integers(1, min(x.array.shape[x.axis(axis)], 20) + 1))
+    return pick(rng, [*options, {"op": "top_k", "k": k, "axis": axis, "give": pick(rng, ["values", "indices"])}])
+
+
+def _result(stage, tensors):
+    x = tensors.get(stage.get("input"))
+    if stage["op"] == "top_k":
+        return Tensor(top_k(x.array, stage["k"], x.axis(stage["axis"]), stage["give"]), x.layout)
+    if stage["op"] in ("blur", "morphology", "equalize"):
+        return x.holding(by_opencv(stage, x.array, x.layout))
+    return reference.apply(stage, None, tensors)
+
+
 def _storage(rng, x):
     if x.packing:
         return {"op": "from_image", "layout": pick(rng, [None, "NCHW", "NHWC"])}
@@ -160,12 +184,12 @@ def _combine(rng, x, name, tensors):
     return {"op": "blit", "into": other, **{key: [by[a] for a in t.layout] for key, (by, t) in fields.items()}}
 
 
-def random_graph(rng, stages=6, branching=0.35, arithmetic=0):
+def random_graph(rng, stages=6, branching=0.35, arithmetic=0, filters=0):
     """A pipeline as a dict, its inputs, and its expected outputs. With no `branching`, it is a chain.
 
-    `arithmetic` is the share of stages that compute, gather or reduce.
+    `arithmetic` is the share of stages that compute, gather or reduce. With a share of `filters`, inputs are uint8.
     """
-    dtype, tensors = pick(rng, DTYPES), {}
+    dtype, tensors = "uint8" if filters else pick(rng, DTYPES), {}
     for name in ("a", "b")[: 1 + (rng.random() < branching)]:
         layout = pick(rng, ["NCHW", "NHWC", "HWC"])
         sizes = {"N": rng.integers(1, 4), "C": rng.integers(1, 10), "H": pick(rng, _SIDES), "W": pick(rng, _SIDES)}
@@ -174,7 +198,9 @@ def random_graph(rng, stages=6, branching=0.35, arithmetic=0):
     while len(steps) < stages:
         name = pick(rng, list(tensors)) if rng.random() < branching else list(tensors)[-1]
         x = tensors[name]
-        if arithmetic and rng.random() < arithmetic:
+        if filters and rng.random() < filters:
+            stage = _filter(rng, x)
+        elif arithmetic and rng.random() < arithmetic:
             stage = _arithmetic(rng, x)
         elif rng.random() < branching * 0.8:
             stage = _combine(rng, x, name, tensors)
@@ -183,7 +209,7 @@ def random_graph(rng, stages=6, branching=0.35, arithmetic=0):
         if stage is None:
             continue
         stage |= {"name": f"s{len(steps)}"} | ({} if stage["op"] == "concat" else {"input": name})
-        result = reference.apply(stage, None, tensors)
+        result = _result(stage, tensors)
         if 0 < result.array.size <= 40_000:
             steps.append(stage | ({"materialize": True} if rng.random() < branching / 4 else {}))
             tensors[stage["name"]] = result

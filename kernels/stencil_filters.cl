@@ -1,0 +1,160 @@
+// The filters that both stencil skeletons run. The window has ROWS by COLUMNS taps.
+//
+// Each defines `filter`, which gives the result. A SEPARABLE one also defines `down`, which folds one column of the
+// window; its `filter` then reads those results as `middle`.
+
+#define ACROSS(dx) (((dx) - ANCHOR_X) * CHANNELS)
+#define EACH_ROW EACH_TAP for (int dy = 0; dy < ROWS; dy++)
+#define EACH_COLUMN EACH_TAP for (int dx = 0; dx < COLUMNS; dx++)
+
+#if defined(GAUSSIAN_BYTES) || defined(BOX_BYTES)
+#if LANES > 1
+typedef Middles Sums;
+#else
+typedef uint Sums;
+#endif
+LANES_OF(uint, Words);
+#endif
+
+#if defined(GAUSSIAN_BYTES)
+// The weights are whole numbers, which come to 1 << SHIFT in all. Nothing is rounded until the end.
+
+INLINE Sums down(PARAMETERS, const Place place) {
+    Sums sum = 0;
+    EACH_ROW sum += CONVERT(cell(place, dy, 0), Sums) * (Sums)(WEIGHTS_DOWN[dy]);
+    return sum;
+}
+
+INLINE Values filter(PARAMETERS, const Place place) {
+    Sums sum = 0, of_high_bytes = 0;
+    EACH_COLUMN {
+        const Sums column = middle(place, ACROSS(dx)), weight = (Sums)(WEIGHTS_ACROSS[dx]);
+        sum += column * weight;
+        of_high_bytes += (column >> 8) * weight;
+    }
+#if LANES > 1 && SHIFT == 16
+    // The sum has 24 bits, but vectors hold twice as many lanes of 16. Though `sum` has wrapped round, taking the high
+    // bytes' part from it leaves the low bytes' part exactly.
+    const Sums of_low_bytes = sum - (of_high_bytes << 8);
+    return CONVERT((of_high_bytes + (of_low_bytes >> 8) + (Sums)128) >> 8, Values);
+#else
+    return CONVERT((sum + (Sums)(1 << SHIFT >> 1)) >> SHIFT, Values);
+#endif
+}
+
+#elif defined(BOX_BYTES)
+// For at most 256 taps, whose sum OpenCV divides by a multiplication.
+
+INLINE Sums down(PARAMETERS, const Place place) {
+    Sums sum = 0;
+    EACH_ROW sum += CONVERT(cell(place, dy, 0), Sums);
+    return sum;
+}
+
+INLINE Values filter(PARAMETERS, const Place place) {
+    Sums sum = ROUNDING;
+    EACH_COLUMN sum += middle(place, ACROSS(dx));
+    // With a RECIPROCAL of 16 bits, a CPU has one instruction for the high half of the product.
+    return CONVERT(CONVERT(CONVERT(sum, Words) * (uint)RECIPROCAL >> 16, Sums) >> (SHIFT - 16), Values);
+}
+
+#elif defined(WEIGHTED) && SEPARABLE
+// Floats are summed in the order of their taps, so that every device gives the same bits.
+
+INLINE Values down(PARAMETERS, const Place place) {
+    Values sum = 0;
+    IN_ORDER EACH_ROW sum += cell(place, dy, 0) * WEIGHTS_DOWN[dy];
+    return sum;
+}
+
+INLINE Values filter(PARAMETERS, const Place place) {
+    Values sum = 0;
+    IN_ORDER EACH_COLUMN sum += middle(place, ACROSS(dx)) * WEIGHTS_ACROSS[dx];
+    return sum;
+}
+
+#elif defined(WEIGHTED)
+
+INLINE Values filter(PARAMETERS, const Place place) {
+    Values sum = 0;
+    EACH_ROW {
+        IN_ORDER EACH_COLUMN sum += cell(place, dy, ACROSS(dx)) * WEIGHTS[dy * COLUMNS + dx];
+    }
+    return sum;
+}
+
+#elif defined(EXTREME)
+// EXTREME is MIN or MAX, and any value beats OUTSIDE.
+
+INLINE Values extreme(const Values a, const Values b) { return EXTREME(a, b); }
+
+#if SEPARABLE
+INLINE Values down(PARAMETERS, const Place place) {
+    Values best = cell(place, 0, 0);
+    EACH_TAP for (int dy = 1; dy < ROWS; dy++) best = extreme(best, cell(place, dy, 0));
+    return best;
+}
+
+INLINE Values filter(PARAMETERS, const Place place) {
+    Values best = middle(place, ACROSS(0));
+    EACH_TAP for (int dx = 1; dx < COLUMNS; dx++) best = extreme(best, middle(place, ACROSS(dx)));
+    return best;
+}
+#else
+// RUNS has a RUN for each row of the shape.
+#define RUN(dy, start, stop) \
+    EACH_TAP for (int dx = start; dx < stop; dx++) best = extreme(best, cell(place, dy, ACROSS(dx)));
+
+INLINE Values filter(PARAMETERS, const Place place) {
+    Values best = (Values)((Cell)(OUTSIDE));
+    RUNS
+    return best;
+}
+#endif
+
+#elif defined(EXCHANGES)
+// The median, by a sorting network. The compiler drops the minima and maxima that do not lead to the middle.
+
+#define EXCHANGE(a, b)                               \
+    {                                                \
+        const Values low = MIN(taps[a], taps[b]);    \
+        taps[b] = MAX(taps[a], taps[b]);             \
+        taps[a] = low;                               \
+    }
+
+INLINE Values filter(PARAMETERS, const Place place) {
+    Values taps[ROWS * COLUMNS];
+    EACH_ROW EACH_COLUMN taps[dy * COLUMNS + dx] = cell(place, dy, ACROSS(dx));
+    EXCHANGES
+    return taps[ROWS * COLUMNS / 2];
+}
+
+#elif defined(MEDIAN_BYTES)
+// The median, a bit at a time: a bit is set if at most half of the taps lie below the number that has it.
+
+#if LANES > 1 && ROWS * COLUMNS < 256
+typedef Cells Counts;
+#else
+LANES_OF(ushort, Counts);
+#endif
+
+INLINE Values filter(PARAMETERS, const Place place) {
+    Values median = 0;
+#pragma unroll 1
+    for (int bit = 128; bit; bit >>= 1) {
+        const Values trial = median | (Values)((Cell)bit);
+        Counts below = 0;
+#pragma unroll 1
+        for (int dy = 0; dy < ROWS; dy++) {
+            Values in_row = 0;
+#pragma unroll
+            for (int dx = 0; dx < COLUMNS; dx++)
+                in_row += ONE_IF(cell(place, dy, ACROSS(dx)) < trial, Values);
+            below += CONVERT(in_row, Counts);
+        }
+        median += ONE_IF(below <= (Counts)(ROWS * COLUMNS / 2), Values) * (Values)((Cell)bit);
+    }
+    return median;
+}
+
+#endif

@@ -1,0 +1,137 @@
+// GPU, for stencils: one work-group makes one tile of the box from (TOP, LEFT) to (BOTTOM, RIGHT).
+//
+// It loads the tile and its halo into local memory, 16 bytes at a time. A separable filter then goes down the columns
+// into a second array. An item works on a block of SHARE elements by DEPTH rows, whose windows overlap.
+
+#define CHUNK (16 / (int)sizeof(Cell))
+
+INLINE bool is_aligned(__global const void *address, const int bytes) { return !((size_t)address & (bytes - 1)); }
+
+// Up to 16 bytes of elements of `size` as one value. A vector of bytes would be taken apart again by some compilers.
+INLINE uint4 packed(const Values *values, const int count, const int size) {
+    uint words[4] = {0, 0, 0, 0};
+#pragma unroll
+    for (int i = 0; i < count; i++) {
+        // Only a negative number has bits set above its own.
+        const uint bits = as_uint(values[i]) & ((Cell)-1 < 0 ? ~0u >> (32 - 8 * size) : ~0u);
+        words[i * size / 4] |= bits << i * size % 4 * 8;
+    }
+    return (uint4)(words[0], words[1], words[2], words[3]);
+}
+
+// Stores SHARE elements at once, at an address that is a multiple of their size.
+#define STORE_SHARE(space, to, values)                                \
+    {                                                                 \
+        const uint4 words = packed(values, SHARE, sizeof(*(to)));     \
+        if (SHARE == 1)                                               \
+            *(to) = (values)[0];                                      \
+        else if (SHARE * sizeof(*(to)) == 4)                          \
+            *(space uint *)(to) = words.x;                            \
+        else if (SHARE * sizeof(*(to)) == 8)                          \
+            *(space uint2 *)(to) = words.xy;                          \
+        else                                                          \
+            *(space uint4 *)(to) = words;                             \
+    }
+
+INLINE uint4 read_chunk(PARAMETERS, const Plane plane, const idx y, const idx i) {
+#ifdef X_AT
+    if (y >= 0) {
+        __global const Cell *const from = READ_AT(plane, y, i);
+        if (is_aligned(from, 16))
+            return *(__global const uint4 *)from;
+        if (is_aligned(from, 4))
+            return vload4(0, (__global const uint *)from);
+    }
+#endif
+    Values values[CHUNK];
+#pragma unroll
+    for (int lane = 0; lane < CHUNK; lane++)
+        values[lane] = BORDER == CONSTANT && y < 0 ? (Cell)(OUTSIDE) : READ(plane, y, i + lane);
+    return packed(values, CHUNK, sizeof(Cell));
+}
+
+INLINE void write_share(PARAMETERS, const Plane plane, const idx y, const idx i, const Values *values) {
+#ifdef Y_AT
+    __global Cell *const to = WRITE_AT(plane, y, i);
+    if (i + SHARE <= RIGHT && is_aligned(to, SHARE * sizeof(Cell))) {
+        STORE_SHARE(__global, to, values);
+        return;
+    }
+#endif
+#pragma unroll
+    for (int lane = 0; lane < SHARE; lane++)
+        if (i + lane < RIGHT)
+            WRITE(plane, y, i + lane, (Cell)values[lane]);
+}
+
+// `tile` is where the element at `left` goes, in the first row of the halo.
+INLINE void load_tile(PARAMETERS, const Plane plane, const idx top, const idx left, __local Cell *tile) {
+    const int item = get_local_id(0), rows = (int)MIN(BOTTOM - top, (idx)TILE_HEIGHT) + ROWS - 1;
+    const int start = -BEFORE, stop = (int)MIN(RIGHT - left, (idx)TILE_WIDTH) + AFTER;
+    // Chunks take what they can of the part of each row that may be read. Single cells make up the two ends.
+    const int may_start = (int)MAX(MAX(LEFT - BEFORE, (idx)0) - left, (idx)-LEAD);
+    const int may_stop = (int)MIN(MIN(RIGHT + AFTER, WIDTH * CHANNELS) - left, (idx)(PITCH - LEAD));
+    int first = MAX(start & -CHUNK, (may_start + CHUNK - 1) & -CHUNK);
+    int last = MIN((stop + CHUNK - 1) & -CHUNK, may_stop & -CHUNK);
+    if (first >= last)
+        first = last = start;
+    for (int task = item; task < rows * (PITCH / CHUNK); task += GROUP) {
+        const int row = (uint)task / (PITCH / CHUNK), i = (task - row * (PITCH / CHUNK)) * CHUNK - LEAD;
+        if (i >= first && i < last) {
+            const idx y = bordered(top + row - ANCHOR_Y, HEIGHT, BORDER);
+            *(__local uint4 *)(tile + row * PITCH + i) = read_chunk(ARGUMENTS, plane, y, left + i);
+        }
+    }
+    const int at_start = MAX(first - start, 0), at_ends = at_start + MAX(stop - last, 0);
+    for (int task = item; task < rows * at_ends; task += GROUP) {
+        const int row = (uint)task / at_ends, place = task - row * at_ends;
+        const int i = place < at_start ? start + place : last + place - at_start;
+        tile[row * PITCH + i] = bordered_cell(ARGUMENTS, plane, bordered(top + row - ANCHOR_Y, HEIGHT, BORDER), left + i);
+    }
+}
+
+#define EACH_IN_BLOCK \
+    _Pragma("unroll") for (int dy = 0; dy < DEPTH; dy++) _Pragma("unroll") for (int lane = 0; lane < SHARE; lane++)
+
+__kernel __attribute__((reqd_work_group_size(GROUP, 1, 1)))
+void stencil(KERNEL_PARAMETERS) {
+    READ_RECORD;
+    __local uint4 cell_words[(TILE_HEIGHT + MOST_ROWS - 1) * PITCH / CHUNK];
+    __local uint4 middle_words[SEPARABLE ? TILE_HEIGHT * PITCH * sizeof(Middle) / 16 : 1];
+    __local Cell *const cells = (__local Cell *)cell_words + LEAD;
+    __local Middle *const middles = (__local Middle *)middle_words + LEAD;
+#define PLACE(row, i, lane) ((Place){cells + (row) * PITCH + (i), middles + (row) * PITCH + (i), lane})
+
+    const idx band = WORK_GROUP / TILES_ACROSS, number = band / TILES_DOWN;
+    const Plane plane = PLANE(number);
+    const idx left = LEFT + (WORK_GROUP - band * TILES_ACROSS) * TILE_WIDTH;
+    const idx top = TOP + (band - number * TILES_DOWN) * TILE_HEIGHT;
+    const int rows = (int)MIN(BOTTOM - top, (idx)TILE_HEIGHT);
+    load_tile(ARGUMENTS, plane, top, left, cells);
+    barrier(CLK_LOCAL_MEM_FENCE);
+
+#if SEPARABLE
+    const int start = -BEFORE & -SHARE, blocks = (TILE_WIDTH + AFTER - start + SHARE - 1) / SHARE;
+    for (int task = get_local_id(0); task < (rows + DEPTH - 1) / DEPTH * blocks; task += GROUP) {
+        const int row = (uint)task / blocks * DEPTH, i = start + (uint)task % blocks * SHARE;
+        Values found[DEPTH][SHARE];
+        EACH_IN_BLOCK found[dy][lane] = down(ARGUMENTS, PLACE(row + dy, i, lane));
+#pragma unroll
+        for (int dy = 0; dy < DEPTH; dy++)
+            STORE_SHARE(__local, middles + (row + dy) * PITCH + i, found[dy]);
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+#endif
+
+    for (int task = get_local_id(0); task < (rows + DEPTH - 1) / DEPTH * (TILE_WIDTH / SHARE); task += GROUP) {
+        const int row = (uint)task / (TILE_WIDTH / SHARE) * DEPTH, i = (uint)task % (TILE_WIDTH / SHARE) * SHARE;
+        if (left + i >= RIGHT)
+            continue;
+        Values found[DEPTH][SHARE];
+        EACH_IN_BLOCK found[dy][lane] = filter(ARGUMENTS, PLACE(row + dy, i, lane));
+#pragma unroll
+        for (int dy = 0; dy < DEPTH; dy++)
+            if (row + dy < rows)
+                write_share(ARGUMENTS, plane, top + row + dy, left + i, found[dy]);
+    }
+}
