@@ -153,7 +153,7 @@ def described(frame: av.VideoFrame, reading: Reading, time: float | None, aspect
         bits=bits,
         transfer=reading.transfer or pixel_formats.TRANSFERS.get(frame.color_trc, "sdr"),
         aspect=aspect,
-        interlaced=frame.interlaced_frame,
+        interlaced=frame.interlaced_frame and not reading.as_rgb,
         time=time,
         rotation=rotation,
         mirrored=mirrored,

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 _I_FRAME = 1
 # An MPEG-4 packet this short may only hold a place, and give no frame.
-_MOST_PLACEHOLDER_BYTES = 19
+_MOST_PLACEHOLDER_BYTES = 8
 # FFmpeg's field orders that do not mean interlaced.
 _UNKNOWN, _PROGRESSIVE = 0, 1
 
@@ -59,8 +59,8 @@ def _in_groups(track: Track, entries: Iterable[Any]) -> Iterator[list[Any]]:
 
 
 def _indexed(track: Track) -> list[_Group] | None:
-    """The groups by the table of an MP4 or MOV file. No other container lists every frame."""
-    if track.demuxer != "mov":
+    """The groups by the table of an MP4 or MOV file. Fragments and other containers do not list every frame."""
+    if track.demuxer != "mov" or not track.stream.frames:
         return None
     groups = [
         _Group(len(own), sum(not entry.is_discard for entry in own), own[-1].timestamp, own[0].pos)
