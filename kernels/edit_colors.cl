@@ -12,6 +12,12 @@
 #define SYNC
 #define COUNT_ONE(bin) (bin)++
 #endif
+// Goes before a loop that gathers, which a CPU's compiler would think better done one pixel at a time.
+#if GROUP == 1 && defined(__clang__) && !defined(__NV_CL_C_VERSION)
+#define IN_VECTORS _Pragma("clang loop vectorize(assume_safety) vectorize_width(16) interleave_count(1)")
+#else
+#define IN_VECTORS
+#endif
 #define ROW_LANES MIN(GROUP, 32)
 #define EACH(at, count) for (idx at = MEMBER; at < (count); at += GROUP)
 #define EACH_ROW(y, count) for (int y = MEMBER / ROW_LANES; y < (count); y += GROUP / ROW_LANES)

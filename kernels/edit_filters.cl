@@ -92,20 +92,35 @@ INLINE void gaussian_blur(PICTURES, const int height, const int width, const flo
     }
 }
 
-// The pixels within `radius` each have `weight`, out of 2^24, and the next two share the rest. The edge repeats.
+// One pixel of a box blur along a line whose edge repeats. The pixels within `radius` each have `weight`, out of 2^24,
+// and the next two share the rest. The radius is 0 or 1, as timm's blurs have a deviation of at most 2.
+INLINE uint boxed(__global const uint *line, const int stride, const int size, const int at, const int radius,
+                  const uint weight, const bool clamps) {
+    const uint rest = ((1 << 24) - (2 * radius + 1) * weight) / 2, near = radius ? weight : rest, far = radius * rest;
+#define BESIDE(tap) line[(idx)(clamps ? clamped(at + tap, size - 1) : at + tap) * stride]
+#define PAIR(channel, tap) (channel(BESIDE(-tap)) + channel(BESIDE(tap)))
+#define BOXED(channel) \
+    (channel(BESIDE(0)) * weight + PAIR(channel, 1) * near + PAIR(channel, 2) * far + (1 << 23)) >> 24
+    return BY_CHANNEL(BOXED);
+}
+
 INLINE void box_blur(PICTURES, const int height, const int width, const bool down, const int radius,
                      const uint weight) {
-    const uint outer = ((1 << 24) - (2 * radius + 1) * weight) / 2;
-    EACH_ROW(y, height)
-        EACH_COLUMN(x, 0, width) {
-            uint3 sum = 1 << 23;
-            for (int tap = -radius - 1; tap <= radius + 1; tap++) {
-                const uint pixel = down ? from[(idx)clamped(y + tap, height - 1) * width + x]
-                                        : from[(idx)y * width + clamped(x + tap, width - 1)];
-                sum += (uint3)(RED(pixel), GREEN(pixel), BLUE(pixel)) * (tap < -radius || tap > radius ? outer : weight);
-            }
-            to[(idx)y * width + x] = PIXEL(sum.x >> 24, sum.y >> 24, sum.z >> 24);
+    const int first = MIN(2, width), last = MAX(width - 2, first);
+    EACH_ROW(y, height) {
+        const idx row = (idx)y * width;
+        if (down) {
+            EACH_COLUMN(x, 0, width)
+                to[row + x] = boxed(from + x, width, height, y, radius, weight, true);
+            continue;
         }
+        EACH_COLUMN(x, first, last)
+            to[row + x] = boxed(from + row, 1, width, x, radius, weight, false);
+        EACH_COLUMN(edge, 0, first + width - last) {
+            const int x = edge < first ? edge : last + edge - first;
+            to[row + x] = boxed(from + row, 1, width, x, radius, weight, true);
+        }
+    }
 }
 
 // ImageFilter.GaussianBlur: three boxes across, then three down.

@@ -98,6 +98,7 @@ INLINE Color along_line(__global const uint *from, const idx start, const int st
 INLINE void interpolate(PICTURES, const Warp *warp, const bool cubic, const bool across, const bool down) {
     const int height = warp->source_height, width = warp->source_width;
     EACH_ROW(y, warp->height)
+        IN_VECTORS
         EACH_COLUMN(x, 0, warp->width) {
             const double u = warp->a * (x + 0.5) + warp->b * (y + 0.5) + warp->c;
             const double v = warp->d * (x + 0.5) + warp->e * (y + 0.5) + warp->f;
