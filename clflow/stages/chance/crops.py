@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Annotated, Literal, Self
 
 import numpy as np
@@ -11,6 +12,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from clflow import limits
 from clflow.errors import MismatchError
 from clflow.fields import Fill, Margins, Side, listed
+from clflow.ir import index as ix
 from clflow.ir.node import Node
 from clflow.ir.sizes import most
 from clflow.ir.tensor import Array
@@ -131,6 +133,13 @@ class RandomResize(_Resizing):
         return result, draws + more
 
 
+def _always_reading(cut: Node) -> Node:
+    """A box that lies wholly in the padding would need no pixel, and so another plan. This one needs the nearest."""
+    value, shape = cut.value, cut.sources[0].type.shape
+    assert value is not None
+    return replace(cut, value=lambda index, read: value(index, lambda at: read(tuple(map(ix.clamp, at, shape)))))
+
+
 class RandomCrop(RandomStage):
     """Pad the picture, and cut out a box of one size at a random place.
 
@@ -163,4 +172,6 @@ class RandomCrop(RandomStage):
             return take(x, {h: Stretch(numbers["top"], self.height), w: Stretch(numbers["left"], self.width)}), draws
         left, top, *_ = numbers["padding"]
         spans = {h: (numbers["top"] - top, self.height), w: (numbers["left"] - left, self.width)}
-        return extended(x, spans, self.mode, self.fill), draws
+        result = extended(x, spans, self.mode, self.fill)
+        may_miss = max(self.padding[0]) >= self.height or max(self.padding[1]) >= self.width
+        return _always_reading(result) if may_miss else result, draws
