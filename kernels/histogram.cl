@@ -119,7 +119,6 @@ GROUP_KERNEL void finish(KERNEL_PARAMETERS) {
     const int first_bin = WORK_GROUP % ((BINS + 255) / 256) * 256, bins = MIN(256, BINS - first_bin);
     SHARED_LOOP(bin, bins) {
         long sum = 0;
-#pragma unroll 8
         for (idx band = 0; band < BANDS; band++)
             sum += PARTIAL[(number * BANDS + band) * BINS + first_bin + bin];
         counts[bin] = sum;

@@ -89,6 +89,21 @@ def filters(device):
     return table
 
 
+@suite("cpu")
+def equalizing(device):
+    table = Table("Equalizing at 1080p", "As for the filters, on a grey photo. In ms.", ["stage", "clflow", "OpenCV"])
+    stages = {
+        "equalize": ({"op": "equalize"}, cv2.equalizeHist),
+        "CLAHE": ({"op": "equalize", "clip_limit": 2}, cv2.createCLAHE(2).apply),
+    }
+    with clflow.Engine(device) as engine:
+        for name, (stage, call) in stages.items():
+            peer, own = _against_opencv(engine, name, stage, call, _picture(1))
+            table.add(name, own * 1e3, peer * 1e3)
+            table.at_least(f"{name} / OpenCV", peer / own, 1)
+    return table
+
+
 @suite("gpu")
 def filters_of_a_batch(device):
     table = Table(
