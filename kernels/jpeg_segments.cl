@@ -5,12 +5,11 @@
 // all are right, since the first is. One kernel does that within each work-group's segments, and the next joins them.
 //
 // Where the bits repeat, as in a page's margins, a wrong decoder may stay wrong, and the truth would gain only one
-// segment a round. Two things help there. The guess looks for an MCU that is as long as the period. And the state in
-// which the first segment of such a run ends is carried over the whole run, by whole MCUs. Both only propose states.
+// segment a round. So the state in which the first segment of such a run ends is carried over the whole run, by whole
+// MCUs. That only proposes states: they are checked like any other.
 
-// The longest period that is looked for, and the longest in which an MCU is, in bits.
-#define LONGEST_PERIOD 256
-#define LONGEST_GUESS 96
+// In bits. Two MCUs of this length still fit a segment.
+#define LONGEST_PERIOD (SEGMENT_BITS / 2)
 
 // A state is a position from a segment's start, a block in the tables' cycle, and a coefficient in that block.
 #define STATE(offset, block, k) ((offset) * 1024 + (block) * 64 + (k))
@@ -22,9 +21,7 @@ typedef struct {
     // The length of its last MCU, if that is a multiple of the period; or 0.
     short stride;
     // The round in which `exit` last changed.
-    short changed;
-    // Whether it is so unlikely to fall into step that it keeps its state until all others have settled.
-    short held;
+    int changed;
 } Segment;
 
 #define SEGMENTS ((__global Segment *)SEGMENT_WORDS)
@@ -81,10 +78,13 @@ INLINE bool take(Decoder *decoder, const int symbol) {
     return k >= 64;
 }
 
+// So far back that no segment holds an MCU that started there.
+#define NOWHERE (-SEGMENT_BITS - LONGEST_PERIOD)
+
 typedef struct {
     // From `stop`.
     int state;
-    // The blocks that ended since the start or the last restart, and the length of the last whole MCU or 0.
+    // The blocks that ended since the start or the last restart, and the length of the last whole MCU, if any.
     int blocks, restarted, stride;
 } Walk;
 
@@ -92,22 +92,35 @@ typedef struct {
 INLINE Walk walk(PARAMETERS, __local const HuffmanTable *huffman, const int start, const int state, const int stop,
                  int *symbols) {
     Decoder decoder = decoder_at(ARGUMENTS, start, state);
-    int blocks = 0, restarted = false, last_mcu = 0, mcu_before = 0;
+    Walk done = {0, 0, false, 0};
+    // Where the last MCU started, and the 32 bits there.
+    int last_start = NOWHERE;
+    uint last_window = 0;
     for (; decoder.bits.position < stop; ++*symbols) {
-        const int symbol = next_symbol(ARGUMENTS, huffman, &decoder);
+        const int position = decoder.bits.position, symbol = next_symbol(ARGUMENTS, huffman, &decoder);
+        if (decoder.k == 0 && decoder.block == 0) {
+            const uint window = peek(&decoder.bits);
+            const int length = done.stride = position - last_start;
+            // If a short MCU repeats, as in a flat area, all its copies in the window are passed in one step.
+            if (window == last_window && length <= 32 && position + 32 <= MIN(stop, decoder.interval_end)) {
+                const int copies = 32 / length;
+                skip(&decoder.bits, copies * length);
+                done.blocks += copies * decoder.cycle;
+                last_start += copies * length;
+                continue;
+            }
+            last_start = position;
+            last_window = window;
+        }
         if (overruns(&decoder, symbol)) {
             restart(ARGUMENTS, &decoder);
-            blocks = 0;
-            restarted = true;
-            continue;
-        }
-        const bool ended = take(&decoder, symbol), whole = ended && decoder.block == 0;
-        blocks += ended;
-        mcu_before = whole ? last_mcu : mcu_before;
-        last_mcu = whole ? decoder.bits.position : last_mcu;
+            done.blocks = 0;
+            done.restarted = true;
+            last_start = NOWHERE;
+        } else
+            done.blocks += take(&decoder, symbol);
     }
-    const Walk done = {STATE(decoder.bits.position - stop, decoder.block, decoder.k), blocks, restarted,
-                       mcu_before && !restarted ? last_mcu - mcu_before : 0};
+    done.state = STATE(decoder.bits.position - stop, decoder.block, decoder.k);
     return done;
 }
 
@@ -128,22 +141,14 @@ INLINE int find_period(PARAMETERS, const int start) {
     return 0;
 }
 
-INLINE Segment guessed_segment(PARAMETERS, __local const HuffmanTable *huffman, const int start, const int bits,
-                               int *symbols) {
-    Segment segment = {STATE(0, 0, 0), -1, 0, 0, 0, false};
+INLINE Segment new_segment(PARAMETERS, const int start, const int bits) {
     const int period = start && start + SEGMENT_BITS <= bits ? find_period(ARGUMENTS, start) : 0;
     // Reading the whole segment at once also brings it into the cache.
     uint differing = 0;
 #pragma unroll 8
     for (int at = start; at < start + SEGMENT_BITS; at += 32)
         differing |= bits_at(ARGUMENTS, at) ^ bits_at(ARGUMENTS, at - period);
-    segment.period = differing ? 0 : period;
-    for (int mcu = start - period; mcu < start && period <= LONGEST_GUESS && !segment.held; mcu++) {
-        const Walk trial = walk(ARGUMENTS, huffman, mcu, STATE(0, 0, 0), mcu + period, symbols);
-        segment.held = trial.state == STATE(0, 0, 0) && trial.blocks == PICTURE->cycle;
-        if (segment.held)
-            segment.entry = walk(ARGUMENTS, huffman, mcu, STATE(0, 0, 0), start, symbols).state;
-    }
+    const Segment segment = {STATE(0, 0, 0), -1, differing ? 0 : period, 0, 0};
     return segment;
 }
 
@@ -155,7 +160,8 @@ INLINE void decode_segment(PARAMETERS, __local const HuffmanTable *huffman, cons
     if (done.state != segment->exit)
         segment->changed = round;
     segment->exit = done.state;
-    segment->stride = segment->period && done.stride % segment->period == 0 ? done.stride : 0;
+    const bool regular = segment->period && !done.restarted && done.stride <= SEGMENT_BITS;
+    segment->stride = regular && done.stride % segment->period == 0 ? done.stride : 0;
     SUMS[at] = (int4)(done.blocks, 0, 0, done.restarted);
 }
 
@@ -164,11 +170,11 @@ INLINE int proposed_entry(PARAMETERS, __local const HuffmanTable *huffman, const
                           const bool release, int *symbols) {
     const int run = RUNS[at].x, start = at * SEGMENT_BITS;
     __global const Segment *leader = SEGMENTS + at - run;
-    if (run > 1 && leader->changed == round - 1 && leader->stride) {
-        const int back = ((run - 1) * SEGMENT_BITS - (leader->exit >> 10)) % leader->stride;
+    if (run && leader->changed == round - 1 && leader->stride) {
+        const int ahead = (run - 1) * SEGMENT_BITS - (leader->exit >> 10), back = ahead < 0 ? ahead : ahead % leader->stride;
         return walk(ARGUMENTS, huffman, start - back, leader->exit & 1023, start, symbols).state;
     }
-    return release || !(SEGMENTS[at].held || run > 1) ? SEGMENTS[at - 1].exit : SEGMENTS[at].entry;
+    return release || run < 2 ? SEGMENTS[at - 1].exit : SEGMENTS[at].entry;
 }
 
 typedef struct {
@@ -178,7 +184,7 @@ typedef struct {
 } Room;
 
 // Makes rounds over the segments from `first` up to `last`, and gives whether they agree before the budget is spent.
-// Held ones count only if `thorough`.
+// The inside of a run is compared with its neighbours only if `thorough`, and then only once all else has settled.
 INLINE bool settle(PARAMETERS, __local const HuffmanTable *huffman, __local Room *room, const int first, const int last,
                    const int bits, const bool thorough, const int budget) {
     for (int at = first + ME; at < last; at += GROUP) {
@@ -222,7 +228,7 @@ __kernel void jpeg_settle_groups(KERNEL_PARAMETERS) {
     const int last = MAX(first, MIN(first + GROUP, segment_count(bits)));
     if (at < last) {
         int symbols = 0;
-        SEGMENTS[at] = guessed_segment(ARGUMENTS, huffman, at * SEGMENT_BITS, bits, &symbols);
+        SEGMENTS[at] = new_segment(ARGUMENTS, at * SEGMENT_BITS, bits);
         decode_segment(ARGUMENTS, huffman, at, bits, 0, &symbols);
     }
     settle(ARGUMENTS, huffman, &room, first, last, bits, false, GROUP_BUDGET);
