@@ -2,16 +2,12 @@
 //
 // Coefficients never reach global memory: the work-item that transforms a block decodes it once more.
 
-typedef struct {
-    // Where its first symbol starts, and that symbol's length.
-    int position;
-    uchar dc_bits;
-    // Its DC coefficient counts from the start of that symbol's segment, unless a restart came between.
-    uchar restarted;
-    short dc;
-} Block;
-
-#define BLOCKS ((__global Block *)BLOCK_WORDS)
+// For each block: the position of its DC symbol, and a word with that symbol's length and the coefficient itself.
+// That counts from the start of the symbol's segment, unless a restart came between.
+#define BLOCKS ((__global int2 *)BLOCK_WORDS)
+#define BLOCK_FACTS(dc, restarted, symbol) (int)((uint)(dc) << 16 | (restarted) << 5 | SYMBOL_BITS(symbol))
+#define BLOCK_DC(block) ((block).y >> 16)
+#define BLOCK_RESTARTED(block) ((block).y & 32)
 
 INLINE int component_of_sums(const int4 sums, const int component) {
     return component == 0 ? sums.x : component == 1 ? sums.y : sums.z;
@@ -35,25 +31,27 @@ __kernel void jpeg_list_blocks(KERNEL_PARAMETERS) {
     int4 sums = 0;
     bool broken = false;
     while (decoder.bits.position < stop) {
-        const int symbol = next_symbol(ARGUMENTS, huffman, &decoder);
+        __local const HuffmanTable *table = huffman + decoder.table;
+        const uint window = peek(&decoder.bits);
+        uint entry = quick_entry(table, window);
+        if (!entry)
+            entry = searched_symbol(table, decoder.k == 0, window, QUICK_BITS) * 0x10001u;
         // As in libjpeg-turbo, what lies between an interval's last block and its marker is ignored.
         const bool counts = block < interval_stop;
-        if (overruns(&decoder, symbol)) {
+        broken |= counts & ((entry & 0xFFFF) == BAD_SYMBOL);
+        if (counts & (decoder.k == 0)) {
+            const int component = COMPONENT_OF(decoder.block);
+            sums += ((int4)(0, 1, 2, 3) == component) & number_of(entry, window);
+            BLOCKS[block] = (int2)(decoder.bits.position, BLOCK_FACTS(component_of_sums(sums, component), sums.w, entry));
+        }
+        block += take(ARGUMENTS, &decoder, next_step(&decoder, entry, stop));
+        if (has_overrun(&decoder)) {
             broken |= counts;
             restart(ARGUMENTS, &decoder);
             block = interval_stop;
             interval_stop = MIN(block + per_interval, total);
             sums = (int4)(0, 0, 0, true);
-            continue;
         }
-        broken |= counts && symbol == BAD_SYMBOL;
-        if (counts && decoder.k == 0) {
-            const int component = COMPONENT_OF(decoder.block), difference = number_of(symbol, peek(&decoder.bits));
-            sums += ((int4)(0, 1, 2, 3) == component) & difference;
-            const Block found = {decoder.bits.position, SYMBOL_BITS(symbol), sums.w, component_of_sums(sums, component)};
-            BLOCKS[block] = found;
-        }
-        block += take(&decoder, symbol);
     }
     SUMS[WORK_ITEM] = sums;
     if (broken)
@@ -133,10 +131,10 @@ __kernel void jpeg_transform(KERNEL_PARAMETERS) {
         return;
     const int x = BOX_MCU_LEFT * across + number % per_row, y = BOX_MCU_TOP * down + number / per_row;
     const int mcu = y / down * MCUS_ACROSS + x / across;
-    const Block block = BLOCKS[mcu * MCU_BLOCKS + BLOCKS_BEFORE(component) + y % down * across + x % across];
-    BitReader bits = reader_at(STREAM_WORDS, block.position + block.dc_bits);
-    const int4 earlier = block.restarted ? (int4)0 : SUMS[block.position / SEGMENT_BITS];
-    const int dc = (short)(component_of_sums(earlier, component) + block.dc) * (quantizers[0] >> 8);
+    const int2 block = BLOCKS[mcu * MCU_BLOCKS + BLOCKS_BEFORE(component) + y % down * across + x % across];
+    BitReader bits = reader_at(STREAM_WORDS, block.x + SYMBOL_BITS(block.y));
+    const int4 earlier = BLOCK_RESTARTED(block) ? (int4)0 : SUMS[block.x / SEGMENT_BITS];
+    const int dc = (short)(component_of_sums(earlier, component) + BLOCK_DC(block)) * (quantizers[0] >> 8);
 
 #pragma unroll
     for (int pair = 0; pair < 32; pair++)
@@ -144,7 +142,8 @@ __kernel void jpeg_transform(KERNEL_PARAMETERS) {
     int overflow = OVERFLOW(dc, COEFFICIENT_BITS);
     for (int k = 0; k < 63;) {
         const uint window = peek(&bits);
-        const int symbol = symbol_at(&table, false, window);
+        const int quick = quick_entry(&table, window) & 0xFFFF;
+        const int symbol = quick ? quick : searched_symbol(&table, false, window, QUICK_BITS);
         skip(&bits, SYMBOL_BITS(symbol));
         k += SYMBOL_RUN(symbol);
         if (SYMBOL_SIZE(symbol)) {

@@ -3,13 +3,13 @@
 // A kernel that meets anything it cannot be sure to decode as libjpeg-turbo does sets IRREGULAR, and the host then
 // decodes that file. Whatever the bytes are, no kernel leaves its buffers, and every loop has a bound.
 
-#define QUICK_BITS 10
 #define ME ((int)get_local_id(0))
 #define SYNC() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
 
 typedef struct {
-    // By the next QUICK_BITS bits: the symbol that starts there, or 0 if its code is longer.
-    ushort quick[1 << QUICK_BITS];
+    // By the next QUICK_BITS bits: in the low half the symbol that starts there, and in the high half a leap, which is
+    // the sum of all the symbols of its block whose codes lie in those bits. Both are 0 if the first code is longer.
+    uint quick[1 << QUICK_BITS];
     // For each length from 1: the first 16 bits that lie past its codes, and what turns a code into its value's place.
     int limits[16], offsets[16];
     uchar values[256];
@@ -35,12 +35,15 @@ typedef struct {
 #define BLOCKS_BEFORE(component) (((component) > 0 ? BLOCKS_OF(0) : 0) + ((component) > 1 ? BLOCKS_OF(1) : 0))
 #define COMPONENT_OF(block) (((block) >= BLOCKS_BEFORE(1)) + ((block) >= BLOCKS_BEFORE(2)))
 
-// A symbol is a Huffman code and the `size` bits of a number after it. It moves on by `run` coefficients.
+// A symbol is a Huffman code and the `size` bits of a number after it. It moves on by `run` coefficients,
+// which is END_OF_BLOCK if all the rest are zero.
+#define END_OF_BLOCK 64
 #define SYMBOL(length, size, run) ((length) + (size) | (size) << 5 | (run) << 9)
 #define SYMBOL_BITS(symbol) ((symbol) & 31)
 #define SYMBOL_SIZE(symbol) ((symbol) >> 5 & 15)
 #define SYMBOL_RUN(symbol) ((symbol) >> 9)
-#define BAD_SYMBOL SYMBOL(16, 0, 0)
+// No code gives this run.
+#define BAD_SYMBOL SYMBOL(16, 0, END_OF_BLOCK + 1)
 
 // The symbol that starts `window`, whose code is known to be longer than `shorter` bits (figure F.16).
 INLINE int searched_symbol(__local const HuffmanTable *table, const bool is_dc, const uint window, const int shorter) {
@@ -53,12 +56,11 @@ INLINE int searched_symbol(__local const HuffmanTable *table, const bool is_dc, 
         return BAD_SYMBOL;
     const int value = table->values[((top >> (16 - length)) + table->offsets[length - 1]) & 255];
     const int size = value & 15, zeros = value >> 4;
-    return SYMBOL(length, size, is_dc ? 1 : size || zeros == 15 ? zeros + 1 : 64);
+    return SYMBOL(length, size, is_dc ? 1 : size || zeros == 15 ? zeros + 1 : END_OF_BLOCK);
 }
 
-INLINE int symbol_at(__local const HuffmanTable *table, const bool is_dc, const uint window) {
-    const int symbol = table->quick[window >> (32 - QUICK_BITS)];
-    return symbol ? symbol : searched_symbol(table, is_dc, window, QUICK_BITS);
+INLINE uint quick_entry(__local const HuffmanTable *table, const uint window) {
+    return table->quick[window >> (32 - QUICK_BITS)];
 }
 
 // The signed number that ends a symbol (figure F.12).

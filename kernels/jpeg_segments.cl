@@ -30,7 +30,8 @@ typedef struct {
 
 typedef struct {
     BitReader bits;
-    int block, k, cycle, interval, interval_end;
+    // `table` is the one for the next symbol.
+    int block, k, table, cycle, interval, interval_end;
 } Decoder;
 
 INLINE int stream_bits(PARAMETERS) { return PICTURE->sound && PICTURE->ended ? INTERVAL_ENDS[INTERVALS - 1] + 8 : 0; }
@@ -47,39 +48,42 @@ INLINE Decoder decoder_at(PARAMETERS, const int start, const int state) {
         else
             high = middle;
     }
-    const Decoder decoder = {
-        reader_at(STREAM_WORDS, position), state >> 6 & 15, state & 63, PICTURE->cycle, low, INTERVAL_ENDS[low]};
+    const int block = state >> 6 & 15, k = state & 63, table = 2 * COMPONENT_OF(block) + (k > 0);
+    const Decoder decoder = {reader_at(STREAM_WORDS, position), block, k, table, PICTURE->cycle, low, INTERVAL_ENDS[low]};
     return decoder;
 }
 
-INLINE int next_symbol(PARAMETERS, __local const HuffmanTable *huffman, const Decoder *decoder) {
-    const bool is_dc = decoder->k == 0;
-    return symbol_at(huffman + 2 * COMPONENT_OF(decoder->block) + !is_dc, is_dc, peek(&decoder->bits));
+// The leap of a quick entry, or its first symbol if the block might end or `stop` come before the leap's last.
+INLINE int next_step(const Decoder *decoder, const uint entry, const int stop) {
+    const bool fits = decoder->k + SYMBOL_RUN(entry >> 16) % END_OF_BLOCK < 64;
+    return fits & (decoder->bits.position + QUICK_BITS <= stop) ? entry >> 16 : entry & 0xFFFF;
+}
+
+// Gives whether the step ends its block.
+INLINE bool take(PARAMETERS, Decoder *decoder, const int step) {
+    // What does not depend on the step is worked out while that is still being looked up.
+    const int block = decoder->block, following = block + 1 == decoder->cycle ? 0 : block + 1;
+    const int own_ac = 2 * COMPONENT_OF(block) + 1, following_dc = 2 * COMPONENT_OF(following);
+    const int k = decoder->k + SYMBOL_RUN(step);
+    skip(&decoder->bits, SYMBOL_BITS(step));
+    decoder->k = k < 64 ? k : 0;
+    decoder->block = k < 64 ? block : following;
+    decoder->table = k < 64 ? own_ac : following_dc;
+    return k >= 64;
 }
 
 // An interval is padded with ones, and no code is all ones, so a symbol that starts in the padding overruns it.
-INLINE bool overruns(const Decoder *decoder, const int symbol) {
-    return decoder->bits.position + SYMBOL_BITS(symbol) > decoder->interval_end;
-}
+INLINE bool has_overrun(const Decoder *decoder) { return decoder->bits.position > decoder->interval_end; }
 
 INLINE void restart(PARAMETERS, Decoder *decoder) {
     decoder->bits = reader_at(STREAM_WORDS, decoder->interval_end + 8);
-    decoder->block = decoder->k = 0;
+    decoder->block = decoder->k = decoder->table = 0;
     decoder->interval = MIN(decoder->interval + 1, (int)INTERVALS - 1);
     decoder->interval_end = INTERVAL_ENDS[decoder->interval];
 }
 
-// Gives whether the symbol ends its block.
-INLINE bool take(Decoder *decoder, const int symbol) {
-    skip(&decoder->bits, SYMBOL_BITS(symbol));
-    const int k = decoder->k + SYMBOL_RUN(symbol), following = decoder->block + 1 == decoder->cycle ? 0 : decoder->block + 1;
-    decoder->k = k < 64 ? k : 0;
-    decoder->block = k < 64 ? decoder->block : following;
-    return k >= 64;
-}
-
 // So far back that no segment holds an MCU that started there.
-#define NOWHERE (-SEGMENT_BITS - LONGEST_PERIOD)
+#define NOWHERE (-SEGMENT_BITS - 1)
 
 typedef struct {
     // From `stop`.
@@ -88,39 +92,47 @@ typedef struct {
     int blocks, restarted, stride;
 } Walk;
 
-// Decodes the symbols that start before `stop`, from a state that counts from `start`. It adds them to `symbols`.
+// Passes the symbols that start before `stop`, from a state that counts from `start`, and counts its `steps`.
+// This loop is most of the decoder's time, and a branch costs as much as ten sums, so all rare cases share one.
 INLINE Walk walk(PARAMETERS, __local const HuffmanTable *huffman, const int start, const int state, const int stop,
-                 int *symbols) {
+                 int *steps) {
     Decoder decoder = decoder_at(ARGUMENTS, start, state);
     Walk done = {0, 0, false, 0};
     // Where the last MCU started, and the 32 bits there.
     int last_start = NOWHERE;
     uint last_window = 0;
-    for (; decoder.bits.position < stop; ++*symbols) {
-        const int position = decoder.bits.position, symbol = next_symbol(ARGUMENTS, huffman, &decoder);
-        if (decoder.k == 0 && decoder.block == 0) {
-            const uint window = peek(&decoder.bits);
-            const int length = done.stride = position - last_start;
-            // If a short MCU repeats, as in a flat area, all its copies in the window are passed in one step.
-            if (window == last_window && length <= 32 && position + 32 <= MIN(stop, decoder.interval_end)) {
+    for (; (decoder.bits.position < stop) | has_overrun(&decoder); ++*steps) {
+        const int position = decoder.bits.position, length = position - last_start;
+        const uint window = peek(&decoder.bits), entry = quick_entry(huffman + decoder.table, window);
+        const bool starts_mcu = !(decoder.k | decoder.block), repeats = starts_mcu & (window == last_window);
+        int step = next_step(&decoder, entry, stop);
+        done.stride = starts_mcu ? length : done.stride;
+        if (!entry | repeats | has_overrun(&decoder)) {
+            if (has_overrun(&decoder)) {
+                if (decoder.interval == INTERVALS - 1)
+                    break;
+                restart(ARGUMENTS, &decoder);
+                done.blocks = 0;
+                done.restarted = true;
+                last_start = NOWHERE;
+                continue;
+            }
+            // If a short MCU repeats, as in a flat area, all its copies in the window are passed at once.
+            if (repeats && length <= 32 && position + 32 <= stop) {
                 const int copies = 32 / length;
                 skip(&decoder.bits, copies * length);
                 done.blocks += copies * decoder.cycle;
                 last_start += copies * length;
                 continue;
             }
-            last_start = position;
-            last_window = window;
+            if (!entry)
+                step = searched_symbol(huffman + decoder.table, decoder.k == 0, window, QUICK_BITS);
         }
-        if (overruns(&decoder, symbol)) {
-            restart(ARGUMENTS, &decoder);
-            done.blocks = 0;
-            done.restarted = true;
-            last_start = NOWHERE;
-        } else
-            done.blocks += take(&decoder, symbol);
+        last_start = starts_mcu ? position : last_start;
+        last_window = starts_mcu ? window : last_window;
+        done.blocks += take(ARGUMENTS, &decoder, step);
     }
-    done.state = STATE(decoder.bits.position - stop, decoder.block, decoder.k);
+    done.state = STATE(MAX(decoder.bits.position - stop, 0), decoder.block, decoder.k);
     return done;
 }
 
@@ -153,10 +165,10 @@ INLINE Segment new_segment(PARAMETERS, const int start, const int bits) {
 }
 
 INLINE void decode_segment(PARAMETERS, __local const HuffmanTable *huffman, const int at, const int bits,
-                           const int round, int *symbols) {
+                           const int round, int *steps) {
     __global Segment *segment = SEGMENTS + at;
     const int start = at * SEGMENT_BITS;
-    const Walk done = walk(ARGUMENTS, huffman, start, segment->entry, MIN(start + SEGMENT_BITS, bits), symbols);
+    const Walk done = walk(ARGUMENTS, huffman, start, segment->entry, MIN(start + SEGMENT_BITS, bits), steps);
     if (done.state != segment->exit)
         segment->changed = round;
     segment->exit = done.state;
@@ -167,19 +179,19 @@ INLINE void decode_segment(PARAMETERS, __local const HuffmanTable *huffman, cons
 
 // The state that a segment should start in, for all that is known after the round before.
 INLINE int proposed_entry(PARAMETERS, __local const HuffmanTable *huffman, const int at, const int round,
-                          const bool release, int *symbols) {
+                          const bool release, int *steps) {
     const int run = RUNS[at].x, start = at * SEGMENT_BITS;
     __global const Segment *leader = SEGMENTS + at - run;
     if (run && leader->changed == round - 1 && leader->stride) {
         const int ahead = (run - 1) * SEGMENT_BITS - (leader->exit >> 10), back = ahead < 0 ? ahead : ahead % leader->stride;
-        return walk(ARGUMENTS, huffman, start - back, leader->exit & 1023, start, symbols).state;
+        return walk(ARGUMENTS, huffman, start - back, leader->exit & 1023, start, steps).state;
     }
     return release || run < 2 ? SEGMENTS[at - 1].exit : SEGMENTS[at].entry;
 }
 
 typedef struct {
     int4 sums[GROUP];
-    // The segments that this round must decode, and the symbols along the longest chain of work so far.
+    // The segments that this round must decode, and the steps along the longest chain of work so far.
     int queued, spent;
 } Room;
 
@@ -197,9 +209,9 @@ INLINE bool settle(PARAMETERS, __local const HuffmanTable *huffman, __local Room
 
     bool release = false, settled = false;
     for (int round = 1, spent = 0, queued = 0; !settled && spent < budget; round++) {
-        int symbols = ROUND_COST;
-        for (int at = first + 1 + ME; at < last; at += GROUP, symbols += LOOK_COST) {
-            const int entry = proposed_entry(ARGUMENTS, huffman, at, round, release, &symbols);
+        int steps = ROUND_COST;
+        for (int at = first + 1 + ME; at < last; at += GROUP, steps += LOOK_COST) {
+            const int entry = proposed_entry(ARGUMENTS, huffman, at, round, release, &steps);
             if (entry != SEGMENTS[at].entry) {
                 SEGMENTS[at].entry = entry;
                 QUEUE[first + atomic_inc(&room->queued) - queued] = at;
@@ -208,8 +220,8 @@ INLINE bool settle(PARAMETERS, __local const HuffmanTable *huffman, __local Room
         SYNC();
         const int count = room->queued - queued;
         for (int at = ME; at < count; at += GROUP)
-            decode_segment(ARGUMENTS, huffman, QUEUE[first + at], bits, round, &symbols);
-        atomic_max(&room->spent, spent + symbols);
+            decode_segment(ARGUMENTS, huffman, QUEUE[first + at], bits, round, &steps);
+        atomic_max(&room->spent, spent + steps);
         SYNC();
         spent = room->spent;
         queued += count;
@@ -227,9 +239,9 @@ __kernel void jpeg_settle_groups(KERNEL_PARAMETERS) {
     const int bits = stream_bits(ARGUMENTS), first = WORK_GROUP * GROUP, at = WORK_ITEM;
     const int last = MAX(first, MIN(first + GROUP, segment_count(bits)));
     if (at < last) {
-        int symbols = 0;
+        int steps = 0;
         SEGMENTS[at] = new_segment(ARGUMENTS, at * SEGMENT_BITS, bits);
-        decode_segment(ARGUMENTS, huffman, at, bits, 0, &symbols);
+        decode_segment(ARGUMENTS, huffman, at, bits, 0, &steps);
     }
     settle(ARGUMENTS, huffman, &room, first, last, bits, false, GROUP_BUDGET);
 }

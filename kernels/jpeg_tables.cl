@@ -69,6 +69,16 @@ INLINE int assign_codes(__global const uchar *counts, __local HuffmanTable *tabl
     return fit ? total : -1;
 }
 
+INLINE int leap_from(int leap, __local const HuffmanTable *ac, const uint window) {
+    while (leap && SYMBOL_BITS(leap) < QUICK_BITS && SYMBOL_RUN(leap) < END_OF_BLOCK - 16) {
+        const int symbol = quick_entry(ac, window << SYMBOL_BITS(leap));
+        if (!symbol || SYMBOL_BITS(leap) + SYMBOL_BITS(symbol) - SYMBOL_SIZE(symbol) > QUICK_BITS)
+            break;
+        leap += SYMBOL(SYMBOL_BITS(symbol), 0, SYMBOL_RUN(symbol));
+    }
+    return leap;
+}
+
 __kernel void jpeg_make_tables(KERNEL_PARAMETERS) {
     READ_RECORD;
     __local HuffmanTable huffman[6];
@@ -114,8 +124,12 @@ __kernel void jpeg_make_tables(KERNEL_PARAMETERS) {
     const int table_words = sizeof(HuffmanTable) / 4;
     int differing = 0;
     for (int at = ME; at < used * table_words; at += GROUP) {
-        const int word = ((__global int *)PICTURE->huffman)[at] = ((__local const int *)huffman)[at];
-        differing |= word ^ ((__local const int *)huffman)[at % (2 * table_words)];
+        const int table = at / table_words, place = at % table_words;
+        uint word = ((__local const uint *)(huffman + table))[place];
+        differing |= word ^ ((__local const uint *)(huffman + table % 2))[place];
+        if (place < 1 << QUICK_BITS)
+            word |= (uint)leap_from(word, huffman + (table | 1), (uint)place << (32 - QUICK_BITS)) << 16;
+        ((__global uint *)PICTURE->huffman)[at] = word;
     }
     if (differing)
         atomic_inc(&differences);

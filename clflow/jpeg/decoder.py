@@ -25,8 +25,8 @@ _PIECE_BYTES, _SEGMENT_BYTES, _TILE = 16, 128, 4
 _BAND = 4
 # Each work-item of the transform has 128 bytes of local memory.
 _MOST_BLOCK_GROUP = 128
-# At least the size of the kernels' `Picture`, which holds the tables.
-_PICTURE_WORDS = 3856
+# The bits that index a Huffman table's quick entries.
+_QUICK_BITS = 10
 
 # The time that segments get to fall into step, counted in symbols that are decoded one after another. A file that needs
 # more goes to the host, so none can hold the device up. A round's barriers, and a look at a segment, count as so many.
@@ -113,6 +113,7 @@ def _program(facts: Facts, device: DeviceFacts, needed: Boxes) -> Program:
         "GROUP": group,
         "BLOCK_GROUP": block_group,
         "SEGMENT_BITS": 8 * _SEGMENT_BYTES,
+        "QUICK_BITS": _QUICK_BITS,
         "BAND": _BAND,
         "GROUP_BUDGET": _GROUP_BUDGET,
         "ROUND_COST": _ROUND_COST,
@@ -120,7 +121,8 @@ def _program(facts: Facts, device: DeviceFacts, needed: Boxes) -> Program:
         "STANDARD_TABLE_BYTES": STANDARD_HUFFMAN.shape[1],
     }
     scratch = {
-        "PICTURE_WORDS": Scratch("int32", _PICTURE_WORDS),
+        # The size of a `Picture`: six Huffman tables, three of quantizers, and its flags.
+        "PICTURE_WORDS": Scratch("int32", 6 * ((1 << _QUICK_BITS) + 96) + 3 * 64 + 4),
         "CHUNK_COUNTS": Scratch("int32", 4 * chunks),
         # A reader fetches a few words past the last segment.
         "STREAM_WORDS": Scratch("uint32", segments * (_SEGMENT_BYTES // 4) + 8),
