@@ -5,7 +5,6 @@ import io
 import string
 from pathlib import Path
 
-import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from benchmarks.harness import PHOTO, peer

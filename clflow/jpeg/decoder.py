@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from clflow.ir import values
+from clflow.ir.expr import Expr
 from clflow.ir.handwritten import Boxes, DeviceFacts, Launch, Program, Scratch
 from clflow.ir.node import Node
 from clflow.ir.origin import Origin
@@ -91,7 +92,8 @@ def _program(facts: Facts, device: DeviceFacts, needed: Boxes) -> Program:
         Launch("jpeg_transform", ceil_div(mcus_down * mcus_across, block_group) * facts.mcu_blocks, block_group),
         Launch("jpeg_color", ceil_div(ceil_div(tiles_down, _BAND) * _BAND * tiles_across, group), group),
     ]
-    numbers = {name.upper(): fact for name, fact in facts._asdict().items() if name != "orientation"} | {
+    numbers: dict[str, int | Expr] = {
+        **{name.upper(): fact for name, fact in facts._asdict().items() if name != "orientation"},
         "TABLE_CHOICES": values.from_bits(facts.table_choices, Type.I64),
         "MCUS_DOWN": rows.mcus,
         "MCUS_ACROSS": columns.mcus,
