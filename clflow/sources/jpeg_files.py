@@ -1,7 +1,8 @@
-"""Decodes ordinary JPEGs with one call of Pillow's libjpeg-turbo, and names the kinds of JPEG that it lacks.
+"""Decodes ordinary JPEGs with one call of libjpeg-turbo, and names the kinds of JPEG that Pillow lacks.
 
-`Image.open` parses every table in Python, and `load` feeds the decoder 64 kB at a time. Both hold the GIL, which
-limits how many threads can decode at once. A file that is in any way irregular still goes that way.
+Pillow has the same library inside, but parses every table in Python, copies each row once more, and gives RGB four
+bytes a pixel. simplejpeg does none of that. Any file that libjpeg-turbo so much as warns about is left to Pillow, so
+that the pixels and the errors are always Pillow's.
 """
 
 from __future__ import annotations
@@ -10,7 +11,13 @@ import struct
 from typing import NamedTuple
 
 from clflow.ir.tensor import Array
-from clflow.sources.pixels import shared_image
+from clflow.sources.pixels import new_array
+
+try:
+    import simplejpeg
+except ImportError:
+    # It has wheels for fewer platforms than Pillow has.
+    simplejpeg = None
 
 SIGNATURE = b"\xff\xd8\xff"
 _SEGMENT, _FRAME = struct.Struct(">BBH"), struct.Struct(">BHHB")
@@ -82,10 +89,12 @@ def parse_header(data: bytes) -> JpegHeader | None:
 
 
 def decode(data: bytes, header: JpegHeader, channels: int) -> Array | None:
-    """An ordinary file's (H, W, channels) pixels, or None if libjpeg does not get to the end of them."""
-    image, array = shared_image(header.height, header.width, channels)
+    """An ordinary file's (H, W, channels) pixels, or None if it is for Pillow to decode."""
+    if simplejpeg is None:
+        return None
+    memory = new_array((header.height, header.width, channels))
     try:
-        image.frombytes(data, "jpeg", image.mode, "")
+        simplejpeg.decode_jpeg(data, "RGB" if channels == 3 else "GRAY", buffer=memory, strict=True)
     except ValueError:
         return None
-    return array
+    return memory

@@ -29,21 +29,20 @@ class Samples(NamedTuple):
     bits: int
 
 
-def shared_image(height: int, width: int, channels: int) -> tuple[Image.Image, Array]:
-    """An image for Pillow to write into, and the array that it is. Pillow gives RGB four bytes a pixel."""
-    mode = {1: "L", 3: "RGBX", 4: "RGBA"}[channels]
-    memory, shape = new_pixels.get(), (height, width, len(mode))
-    array = memory(shape) if memory else np.empty(shape, np.uint8)
-    return Image.frombuffer(mode, (width, height), array, "raw", mode, 0, 1), array[..., :channels]
+def new_array(shape: Shape) -> Array:
+    memory = new_pixels.get()
+    return memory(shape) if memory else np.empty(shape, np.uint8)
 
 
 def _array(image: Image.Image) -> Array:
-    """One copy that other threads can run beside. `numpy.asarray` makes two, under the interpreter lock."""
+    """One copy that other threads can run beside. `numpy.asarray` makes two, under the GIL."""
     if 0 in image.size:
         return np.empty((image.height, image.width, len(image.mode)), np.uint8)
-    shared, array = shared_image(image.height, image.width, len(image.mode))
-    shared.im.paste(image.im, (0, 0, *image.size))
-    return array
+    # Pillow gives RGB four bytes a pixel.
+    mode = "RGBX" if image.mode == "RGB" else image.mode
+    array = new_array((image.height, image.width, len(mode)))
+    Image.frombuffer(mode, image.size, array, "raw", mode, 0, 1).im.paste(image.im, (0, 0, *image.size))
+    return array[..., : len(image.mode)]
 
 
 def keyed(values: Array, transparent: int | tuple[int, ...] | None, bits: int = 16) -> Samples:

@@ -28,6 +28,7 @@ def with_frame(marker=0xC0, bits=8, height=19):
 
 
 def test_ordinary_files_are_not_parsed_by_pillow(monkeypatch):
+    pytest.importorskip("simplejpeg")
     expected = [pillows(Image.open(io.BytesIO(data)), "rgb") for data in FILES]
     monkeypatch.delattr(picture_files.Image, "open")
     for data, pixels in zip(FILES, expected):
