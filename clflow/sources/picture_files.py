@@ -11,14 +11,14 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image, UnidentifiedImageError
+from PIL import Image, ImageFile, UnidentifiedImageError
 
 from clflow import limits
 from clflow.errors import InputError
 from clflow.frame import ORIENTATIONS
 from clflow.ir.tensor import Array
 from clflow.sources import jpeg_files, tiff_files
-from clflow.sources.pixels import Samples, ids, keyed, of_image
+from clflow.sources.pixels import Samples, ids, keyed, of_image, shared_image
 from clflow.sources.tiff_files import Tiff, raw_mode, unpacked_as
 
 # Pillow reads more, but some of the rest, such as EPS, run other programs on the file.
@@ -106,6 +106,8 @@ def _open(data: bytes) -> Any:
         image = Tiff(io.BytesIO(data))
     _check_size(image.height, image.width)
     if data.startswith(jpeg_files.SIGNATURE):
+        if not image.tile:
+            raise SyntaxError("it ends before its first scan")
         # libjpeg's arithmetic decoder cannot wait for the next block of a file.
         image.decodermaxblock = len(data)
     return image
@@ -167,6 +169,17 @@ def _deep_ppm(ppm: Any, data: bytes) -> Samples:
     return Samples(np.asarray(grey).astype(np.uint16).reshape(ppm.height, ppm.width, 3), 16)
 
 
+def _jpeg_rgb(jpeg: Any) -> Image.Image | Samples:
+    """Decoded straight into an array, as Pillow uses the memory that an image already has."""
+    memory, array = shared_image(jpeg)
+    if ImageFile.LOAD_TRUNCATED_IMAGES:
+        # Pillow may then leave pixels unwritten, which must not show an earlier picture.
+        array[:] = 0
+    jpeg.im = memory
+    jpeg.load()
+    return Samples(array, 8) if jpeg.im is memory else jpeg
+
+
 def _picture(image: Any, data: bytes, deep: bool, as_ids: bool = False) -> Image.Image | Samples:
     raw, key = raw_mode(image.tile[0]) if image.tile else "", image.info.get("transparency")
     if image.mode == "RGB" and _ppm_white(image) > 255:
@@ -204,8 +217,7 @@ def _orientation(image: Image.Image) -> int:
     return 1
 
 
-def jpeg_orientation(metadata: dict[str, bytes]) -> int:
-    """The EXIF orientation that a JPEG's "exif" and "xmp" segments give, as `JpegHeader.metadata` has them."""
+def _jpeg_orientation(metadata: dict[str, bytes]) -> int:
     if not metadata:
         return 1
     holder = Image.Image()
@@ -219,8 +231,10 @@ def decode(data: bytes, format: str | None, deep: bool) -> Decoded:
         if format != "labels" and (jpeg := _ordinary_jpeg(data)):
             channels = 3 if format in ("rgb", "bgr") else jpeg.components
             if (format != "gray" or channels == 1) and (pixels := jpeg_files.decode(data, jpeg, channels)) is not None:
-                return Decoded(Samples(pixels, 8), jpeg_orientation(jpeg.metadata), turned=False)
+                return Decoded(Samples(pixels, 8), _jpeg_orientation(jpeg.metadata), turned=False)
         image = _open(data)
+        if image.format in ("JPEG", "MPO") and image.mode == "RGB" and format in (None, "rgb", "bgr"):
+            return Decoded(_jpeg_rgb(image), _orientation(image), turned=False)
         # Pillow turns a TIFF as it loads it, and drops the tag. A PNG may have its EXIF after its pixels.
         tagged = _orientation(image) if isinstance(image, Tiff) else None
         picture = _ids(image, data) if format == "labels" else _picture(image, data, deep)

@@ -93,6 +93,8 @@ def _decoded(source: Any, spec: Input, format: str | None, memory: NewPixels | N
             file = read_bytes(source)
             name, background = file.name, None if spec.opaque_files else spec.background
             picture, orientation, is_turned = picture_files.decode(file.data, format, deep=spec.dtype != "uint8")
+            if spec.opaque_files == "unless_keyed" and (keyed := pixels.with_clear_colour(picture)):
+                picture, background = keyed, spec.background
         if format == "gray" and spec.format is None:
             picture = pixels.plain_numbers(picture, spec.dtype)
         found = pixels.converted(picture, format, spec.dtype, background)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -34,15 +34,20 @@ def new_array(shape: Shape) -> Array:
     return memory(shape) if memory else np.empty(shape, np.uint8)
 
 
+def shared_image(image: Image.Image) -> tuple[Any, Array]:
+    """Pixel memory like an image's, for Pillow to write into, and the array that it is. RGB has a fourth byte."""
+    mode = "RGBX" if image.mode == "RGB" else image.mode
+    array = new_array((image.height, image.width, len(mode)))
+    return Image.frombuffer(mode, image.size, array, "raw", mode, 0, 1).im, array[..., : len(image.mode)]
+
+
 def _array(image: Image.Image) -> Array:
     """One copy that other threads can run beside. `numpy.asarray` makes two, under the GIL."""
     if 0 in image.size:
         return np.empty((image.height, image.width, len(image.mode)), np.uint8)
-    # Pillow gives RGB four bytes a pixel.
-    mode = "RGBX" if image.mode == "RGB" else image.mode
-    array = new_array((image.height, image.width, len(mode)))
-    Image.frombuffer(mode, image.size, array, "raw", mode, 0, 1).im.paste(image.im, (0, 0, *image.size))
-    return array[..., : len(image.mode)]
+    memory, array = shared_image(image)
+    memory.paste(image.im, (0, 0, *image.size))
+    return array
 
 
 def keyed(values: Array, transparent: int | tuple[int, ...] | None, bits: int = 16) -> Samples:
@@ -51,6 +56,13 @@ def keyed(values: Array, transparent: int | tuple[int, ...] | None, bits: int = 
         return Samples(values, bits)
     alpha = (values != transparent).any(axis=2) * values.dtype.type((1 << bits) - 1)
     return Samples(np.dstack([_with_channels(values, "rgb", 0), alpha]), bits)
+
+
+def with_clear_colour(picture: Image.Image | Samples) -> Image.Image | None:
+    """As RGB, if one of its colours stands for transparency, which `convert` carries over."""
+    if isinstance(picture, Samples) or not isinstance(picture.info.get("transparency"), int | tuple):
+        return None
+    return picture.convert("RGB")
 
 
 def of_image(image: Image.Image, bits: int = 16) -> Image.Image | Samples:
