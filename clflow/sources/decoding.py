@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -15,8 +16,7 @@ from clflow.sources.tracks import FRAME_PER_PACKET, Track, pyav
 if TYPE_CHECKING:
     import av
 
-# MPEG-TS flags a packet up to this far before the place where its count of packets breaks.
-_FLAG_LEAD = 3
+_MISSING = "some of its data is missing"
 _MOST_HELD = 8
 _B_FRAME = 3
 _log = logging.getLogger("clflow")
@@ -24,29 +24,26 @@ _log = logging.getLogger("clflow")
 
 class _Damage(NamedTuple):
     cause: str
-    # Whether every frame before it is known to be whole, and how many older frames the decoder still holds.
-    follows_whole_frames: bool = False
+    # The packets that were kept from the decoder. If there are any, each frame before them is whole.
+    packets: int = 0
+    # How many frames from before it the decoder still holds. A key frame among them mends nothing.
     held: int = 0
 
 
-def _checked(packets: Iterator[av.Packet]) -> Iterator[av.Packet | _Damage]:
-    """Marks where the demuxer has found data missing. Just before a key frame, that is only a joint of two files."""
-    suspects: list[av.Packet] = []
+def _checked(track: Track, packets: Iterator[av.Packet]) -> Iterator[av.Packet | _Damage]:
+    """Puts damage in the place of the packets in which the demuxer has found data missing."""
     for packet in packets:
-        if suspects and packet.is_keyframe:
-            yield from suspects
-            suspects = []
-        if not (suspects or packet.is_corrupt):
+        if not packet.is_corrupt:
             yield packet
-            continue
-        suspects.append(packet)
-        if len(suspects) > _FLAG_LEAD:
-            yield _Damage("some of its data is missing", True)
-            yield from suspects
-            suspects = []
-    if suspects:
-        yield _Damage("the file is cut short, in the middle of a frame", True)
-        yield from suspects
+        elif track.demuxer != "mpegts" or not (following := list(itertools.islice(packets, 2))):
+            cause = "the file is cut short, in the middle of a frame" if track.place.size else _MISSING
+            yield _Damage(cause, packets=1)
+        # In MPEG-TS the flag comes early: the break is within the next packet, or just after it.
+        elif len(following) == 2 and following[1].is_keyframe and not any(each.is_corrupt for each in following):
+            # This is how two recordings look where they have been joined.
+            yield from (packet, *following)
+        else:
+            yield from (packet, _Damage(_MISSING, packets=len(following)))
 
 
 class Decoding:
@@ -62,7 +59,9 @@ class Decoding:
         self._track, self._live, self._start, self._on_loss = track, live, start, on_loss
         self._clock, self._error = Clock(track), pyav().FFmpegError
         # A stream that was joined midway cannot be decoded before its first key frame, which is no damage.
-        self._has_begun = False
+        self._has_begun, self._has_sent_key = track.demuxer == "mov", False
+        # A B-frame is made from a frame that comes after it, so it waits here until that one has proved whole.
+        self._held: deque[tuple[av.VideoFrame, float]] = deque()
         self._last: float | None = None
 
     def _decoded(self, packet: av.Packet | None) -> Iterator[av.VideoFrame | _Damage]:
@@ -72,23 +71,25 @@ class Decoding:
             if isinstance(error, MemoryError):
                 raise
             if self._has_begun:
-                self._clock.note_failure()
-                yield _Damage(f"it cannot be decoded: {error.strerror}", held=self._track.decoder.reorder_depth)
+                self._clock.note_loss()
+                held = self._track.decoder.reorder_depth if self._has_sent_key else 0
+                yield _Damage(f"it cannot be decoded: {error.strerror}", held=held)
         else:
             yield from frames
 
     def _frames_and_damage(self) -> Iterator[av.VideoFrame | _Damage]:
         track, clock, awaits_key = self._track, self._clock, False
-        for packet in _checked(packets_from(track, self._start)):
+        for packet in _checked(track, packets_from(track, self._start)):
             if isinstance(packet, _Damage):
                 yield from self._decoded(None)
                 track.decoder.flush_buffers()
                 awaits_key = True
                 yield packet
-            elif awaits_key and (packet.is_corrupt or not packet.is_keyframe):
+            elif awaits_key and not packet.is_keyframe:
                 clock.missed += 1
             else:
                 awaits_key = False
+                self._has_sent_key |= packet.is_keyframe
                 self._has_begun |= packet.is_keyframe
                 if self._has_begun:
                     clock.note(packet)
@@ -99,7 +100,7 @@ class Decoding:
         """What is wrong with the end of a file."""
         track, clock = self._track, self._clock
         if truncation.lacks_bytes(track):
-            return _Damage("the file is cut short", True)
+            return _Damage("the file is cut short")
         # PyAV says nothing of an error among the last frames, and gives only those before it.
         if clock.pending and track.codec in FRAME_PER_PACKET and not (is_interlaced or clock.goes_by_order):
             return _Damage("its last frames cannot be decoded")
@@ -115,54 +116,45 @@ class Decoding:
             raise InputError(f"{message}; errors='skip' or --errors skip would go on without those frames")
         _log.warning("%s; skipping to the next key frame", message)
 
-    def _release(self, held: deque[tuple[av.VideoFrame, float]], keep: int) -> Iterator[tuple[av.VideoFrame, float]]:
-        while len(held) > keep:
-            self._last = held[0][1]
-            yield held.popleft()
+    def _release(self, keep: int) -> Iterator[tuple[av.VideoFrame, float]]:
+        while len(self._held) > keep:
+            self._last = self._held[0][1]
+            yield self._held.popleft()
+
+    def _lose(self, frames: int) -> None:
+        if self._on_loss:
+            self._on_loss(frames + self._clock.missed)
+        self._clock.missed = 0
 
     def __iter__(self) -> Iterator[tuple[av.VideoFrame, float]]:
         track, clock = self._track, self._clock
-        # A B-frame is made from a frame that comes after it, so it waits here until that one has proved whole.
-        held: deque[tuple[av.VideoFrame, float]] = deque()
         is_ruined = is_interlaced = False
         stale = 0
-
-        def lose(frames: int) -> None:
-            if self._on_loss:
-                self._on_loss(frames + clock.missed)
-            clock.missed = 0
-
         for each in self._frames_and_damage():
-            damage = each if isinstance(each, _Damage) else None
             if not isinstance(each, _Damage):
-                held.append((each, clock.time_of(each)))
                 is_interlaced, stale = each.interlaced_frame, stale - 1
-                if each.is_corrupt and not self._has_begun:
-                    held.clear()
+                if not each.is_corrupt and (not is_ruined or (each.key_frame and stale < 0)):
+                    self._held.append((each, clock.time_of(each)))
+                    if is_ruined:
+                        self._lose(0)
+                    is_ruined, self._has_begun, clock.missed = False, True, 0
+                    waits = each.pict_type == _B_FRAME and not self._live and track.decoder.has_b_frames
+                    yield from self._release(_MOST_HELD if waits else 0)
                     continue
-                if each.is_corrupt:
-                    damage = _Damage("a frame is damaged or incomplete")
-                elif not is_ruined:
-                    clock.missed = 0
-                elif each.key_frame and stale < 0:
-                    is_ruined = False
-                    lose(0)
-            if damage:
-                if damage.follows_whole_frames:
-                    yield from self._release(held, 0)
-                if not is_ruined:
-                    self._report(damage)
-                is_ruined, stale = True, damage.held
-            if is_ruined:
-                lose(len(held))
-                held.clear()
-            elif held:
-                self._has_begun = True
-                waits = held[-1][0].pict_type == _B_FRAME and not self._live and track.decoder.has_b_frames
-                yield from self._release(held, _MOST_HELD if waits else 0)
-        yield from self._release(held, 0)
-        if not (is_ruined or self._live) and (damage := self._ending(is_interlaced)):
-            self._report(damage)
+                clock.note_loss()
+                if is_ruined or not self._has_begun:
+                    continue
+            damage = each if isinstance(each, _Damage) else _Damage("a frame is damaged or incomplete")
+            if damage.packets:
+                yield from self._release(0)
+            if not is_ruined:
+                self._report(damage)
+            is_ruined, stale = True, damage.held
+            self._lose(len(self._held) + damage.packets)
+            self._held.clear()
+        yield from self._release(0)
+        if not (is_ruined or self._live) and (ending := self._ending(is_interlaced)):
+            self._report(ending)
             is_ruined = True
         if is_ruined:
-            lose(len(clock.pending))
+            self._lose(len(clock.pending))

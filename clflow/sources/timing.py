@@ -56,9 +56,9 @@ class Clock:
             if not packet.is_discard:
                 self.pending.append(stamp)
 
-    def note_failure(self) -> None:
-        """Where frames have their own timestamps, the gap will show."""
-        if self.goes_by_order or not self.pending:
+    def note_loss(self) -> None:
+        """Call it for a frame that is left out. Where frames have their own timestamps, the gap will show."""
+        if self.goes_by_order or self._latest == -math.inf:
             self.missed += 1
             del self.pending[:1]
 

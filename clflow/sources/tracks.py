@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import itertools
 import logging
 import os
 from collections.abc import Iterator, Mapping
@@ -116,7 +117,7 @@ class Track:
         """From where the container stands. An empty packet only says that the frame before stays on show."""
         index = self.stream.index
         for packet in self.container.demux():
-            if not packet.buffer_ptr:
+            if not packet.buffer_ptr and packet.pts is None:
                 # These are PyAV's own, for the end. It fails on them if a stream has turned up since the start.
                 return
             if (start := packet.dts if packet.pts is None else packet.pts) is not None:
@@ -140,7 +141,11 @@ def _refuse_archive(place: Place) -> None:
 def _refuse_picture(container: av.container.InputContainer, place: Place) -> None:
     """FFmpeg would give one tile of a HEIC file, and other pixels for a JPEG than a picture's reader does."""
     demuxer = container.format.name
-    piped = demuxer.endswith("_pipe") and demuxer not in _JPEG_STREAMS
+    piped = demuxer.endswith("_pipe")
+    if demuxer == "jpeg_pipe":
+        # JPEGs that follow each other are a video, but a photo may have a second one after it, such as a gain map.
+        with opened(place._replace(demuxer=demuxer, hardware=False)) as track:
+            piped = len(list(itertools.islice(track.packets(), 3))) < 3
     if demuxer == "image2" or piped or container.metadata.get("major_brand") in _STILL_BRANDS:
         raise InputError(f"{place.label}: it is a picture, not a video; pass it to a pipeline as it is")
 

@@ -176,6 +176,9 @@ class Video:
         except av.FFmpegError as error:
             # Each demuxer has its own error for having been cut off, so the clock tells.
             timed_out = place.timeout is not None and time.monotonic() - asked >= place.timeout
+            if count and track.is_jpeg_camera and not timed_out:
+                # Such a stream has no other end than the camera's hanging up.
+                return
             cause = f"nothing came for {place.timeout:g} seconds" if timed_out else error.strerror
             # Another try would mend none of these, and a camera may lock out whoever repeats a wrong password.
             lasting = av.error.HTTPUnauthorizedError, av.error.HTTPForbiddenError, av.error.ProtocolNotFoundError

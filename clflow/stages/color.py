@@ -215,7 +215,8 @@ class ConvertColor(Stage):
         def channels(pixel: Indices, readers: Sequence[Reader]) -> Channels:
             samples = _samples(yuv.format, pixel, readers, field_rows)
             if stored == np.uint8:
-                decode = _as_ffmpeg if self.convention == "ffmpeg" else _from_yuv8
+                # FFmpeg takes its quick way only where chroma is shared, and otherwise rounds properly.
+                decode = _as_ffmpeg if self.convention == "ffmpeg" and yuv.format != "i444" else _from_yuv8
                 return {"Y": samples[0], **decode(samples, matrix, range == "full")}
             bits = coding.bits or 10
             if yuv.format != "p010":
