@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, Protocol
 
 from clflow.ir import index as ix
 from clflow.ir import values
-from clflow.ir.box_taps import BoxTaps
 from clflow.ir.expr import Expr
 from clflow.ir.frame_formats import Coding
 from clflow.ir.handwritten import Handwritten
@@ -17,7 +16,6 @@ from clflow.ir.index import Indices
 from clflow.ir.origin import Origin
 from clflow.ir.sizes import least
 from clflow.ir.tensor import Array, Shape, TensorType
-from clflow.ir.warp_matrices import WarpMatrices
 
 Reader = Callable[[Indices], Expr]
 # The start and the stop on each axis.
@@ -117,10 +115,6 @@ class Node:
     label: str = ""
     # The name of the pipeline input that this is.
     input: str | None = None
-    # For the taps of the boxes in its source.
-    box_taps: BoxTaps | None = None
-    # For the matrices in its source, made ready for a warp. The host does that if it has them.
-    matrices: WarpMatrices | None = None
     # For a table, such as the taps of boxes or the inverses of matrices.
     from_host: FromHost | None = None
     fork: Fork | None = None

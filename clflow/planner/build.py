@@ -24,7 +24,7 @@ from clflow.ir import taps
 from clflow.ir.axis_taps import TapTables
 from clflow.ir.handwritten import Handwritten, Program, UserKernel
 from clflow.ir.memory import Memory
-from clflow.ir.node import FromHost, HostTable, Node
+from clflow.ir.node import HostTable, Node
 from clflow.ir.origin import PerBox, WayBack
 from clflow.ir.signature import reach
 from clflow.ir.sizes import as_one, most, roughly
@@ -35,7 +35,6 @@ from clflow.planner import feeds, schedule
 from clflow.planner.destinations import Written, check_destination, route
 from clflow.planner.parts import RECORDS_HEADER, Feed, ImageShape, Output, Request, Slot, Step
 from clflow.planner.plan import Plan
-from clflow.stages.box_tables import box_tables
 
 # Below this many bytes, an event between queues costs more than overlapping the transfers could gain.
 _TINY_TRANSFERS = 16384
@@ -114,12 +113,6 @@ class _Builder:
         """The tables that the host is to make. They then count as inputs, under the name of what each is made from."""
         found = {}
         for node in self.order:
-            if node.matrices:
-                node.from_host = FromHost(node.matrices, node.sources[0], cheap=True)
-            if node.box_taps:
-                new = box_tables(node.sources[0], node.box_taps)
-                node.sources, node.output, node.from_host, node.box_taps = new.sources, new.output, new.from_host, None
-                node.sources[0].label = node.sources[0].sources[0].label = node.label
             if node.from_host is None:
                 continue
             table, source, cheap = node.from_host
