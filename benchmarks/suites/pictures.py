@@ -122,6 +122,6 @@ def jpegs(device):
     for name, (ways, _) in peers.items():
         theirs = min(float(np.median(times[work])) for work in ways)
         table.add(name, theirs * 1e3, own * 1e3, theirs / own)
-        if device.kind == "cpu" and (bound := {"Pillow and numpy": 1.3, "torchvision": 1}.get(name)):
+        if device.kind == "cpu" and (bound := {"Pillow and numpy": 1.3, "torchvision": 1.25}.get(name)):
             table.at_least(f"{COUNT} JPEGs / {name}", theirs / own, bound)
     return table

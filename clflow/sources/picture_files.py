@@ -24,6 +24,7 @@ from clflow.sources.tiff_files import Tiff, raw_mode, unpacked_as
 # Pillow reads more, but some of the rest, such as EPS, run other programs on the file.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "HEIF", "PPM", "JPEG2000", "ICO", "QOI", "TGA")
 _HEIC = re.compile(rb"....ftyp(hei[cxms]|hev[cxms]|m[is]f1(?!.{4,40}avi[fs]))", re.DOTALL)
+_EXIF_ITEM = re.compile(rb"(infe.{8,10})Exif", re.DOTALL)
 _ORIENTATION = 0x0112
 # Pillow stretches greys of so few bits to 255, by these factors.
 _GREY_STEPS = {"1": 255, "L;2": 85, "L;4": 17}
@@ -100,10 +101,16 @@ def _explained(data: bytes) -> Iterator[None]:
 
 
 def _open(data: bytes) -> Any:
-    if not data.startswith(tiff_files.SIGNATURES):
-        image = Image.open(io.BytesIO(data), formats=_heif_format() if _HEIC.match(data) else _formats())
-    else:
-        image = Tiff(io.BytesIO(data))
+    try:
+        if not data.startswith(tiff_files.SIGNATURES):
+            image = Image.open(io.BytesIO(data), formats=_heif_format() if _HEIC.match(data) else _formats())
+        else:
+            image = Tiff(io.BytesIO(data))
+    except (ValueError, UnidentifiedImageError):
+        # libavif refuses a file whose EXIF is broken, but passes over an item of a type that it does not know.
+        if format_of(data) != "AVIF" or not _EXIF_ITEM.search(data):
+            raise
+        image = Image.open(io.BytesIO(_EXIF_ITEM.sub(rb"\1Skip", data, 1)), formats=["AVIF"])
     _check_size(image.height, image.width)
     if data.startswith(jpeg_files.SIGNATURE):
         if not image.tile:

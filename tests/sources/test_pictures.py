@@ -208,6 +208,14 @@ def test_a_picture_with_broken_exif_is_read_as_stored(kind, exif):
     assert_same(image(encoded(RGB, kind, exif=b"Exif\0\0" + exif)), expected)
 
 
+def test_an_avif_whose_exif_libavif_refuses():
+    if not PILLOW_13:
+        pytest.skip("an older Pillow may lack AVIF")
+    (exif := Image.Exif())[0x010F] = "a maker"
+    data = encoded(RGB, "AVIF", exif=exif)
+    assert_same(image(data.replace(b"MM\0*", bytes(4))), np.asarray(Image.open(io.BytesIO(data))))
+
+
 def test_a_heic_picture(monkeypatch):
     pytest.importorskip("pi_heif")
     pytest.importorskip("av")
