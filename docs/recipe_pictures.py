@@ -39,6 +39,17 @@ def sliced(made):
     return [field]
 
 
+def detections(made):
+    scene, candidates = Image.fromarray(made.photo), made.head[:4, made.head[4:].any(axis=0)].T
+    corners = np.tile(candidates[:, :2], 2) + np.tile(candidates[:, 2:], 2) * [-0.5, -0.5, 0.5, 0.5]
+    for box in corners * made.scale + made.shift:
+        ImageDraw.Draw(scene).rectangle(box.tolist(), outline="yellow")
+    for box in made.detected["boxes"][:3]:
+        ImageDraw.Draw(scene).rectangle(box.tolist(), outline="cyan", width=3)
+    crops = (made.detected["crops"][:3].transpose(0, 2, 3, 1) * 255).round().astype("uint8")
+    return scene, Image.fromarray(np.vstack(crops))
+
+
 def overlay(made):
     palette = np.uint8(made.overlay["stages"][2]["table"])
     decode = {"inputs": {"frame": {"format": "nv12"}}, "stages": [{"op": "convert_color", "to": "rgb"}]}
@@ -58,7 +69,7 @@ def main():
     with contextlib.chdir(DOCS.parent):
         made = pages.run(str(DOCS / "vision-recipes.md"))
     (DOCS / "vision").mkdir(exist_ok=True)
-    for draw in (faces, document, camera, sliced, overlay):
+    for draw in (faces, document, camera, sliced, detections, overlay):
         side_by_side(draw(made)).save(DOCS / "vision" / f"{draw.__name__}.jpg", quality=80, optimize=True)
 
 

@@ -37,10 +37,13 @@ def _pictures(x: Node) -> Sequence[Node]:
     """The sources that the grey comes through. Others, such as a gain or a picture's mean, keep their values."""
     if x.input is not None and x.type.dtype.name in ("uint16", "int16"):
         raise Misfit(f"{x.input!r} is {x.type.dtype}, in which a grey could pass for a reading; give fill", DTYPE)
-    if x.type.dtype == "uint8" or (x.value is None and x.origin.lost):
+    if x.type.dtype == "uint8":
         return ()
+    if x.output:
+        # Hand-written kernels cannot be run on one pixel. Those that keep a tensor's form are taken to be filters.
+        return [y for y in x.sources[0].sources[:1] if (y.type.dtype, y.type.rank) == (x.type.dtype, x.type.rank)]
     if _moves_pixels(x):
-        return (x.sources[0] if x.output else x).sources[:1]
+        return x.sources[:1]
     pictures = [source for source in x.sources if len(_sides(source.type)) == 2]
     varying = [each for each in pictures if not all(same(each.type.shape[axis], 1) for axis in _sides(each.type))]
     return varying or pictures or x.sources[:1]
@@ -52,8 +55,8 @@ def _untouched(x: Node) -> Node:
 
 def _carried(x: Node, before: Node) -> Node:
     """The pixel `before`, with the axes and the dtype of `x`."""
-    letters = before.type.layout or "?" * before.type.rank
-    axes = [x.type.find(letter) for letter in letters]
+    by_letter = x.type.layout and before.type.layout
+    axes = [x.type.find(letter) for letter in before.type.layout or ""] if by_letter else range(before.type.rank)
 
     def value(index: Indices, read: Reader) -> Expr:
         at = (ix.fixed(0) if a is None else ix.clamp(index[a], size) for a, size in zip(axes, before.type.shape))

@@ -16,6 +16,7 @@ from clflow.ir.index import Index, Indices
 from clflow.ir.node import Node, Reader
 from clflow.ir.ops import Op
 from clflow.ir.origin import Following
+from clflow.ir.sizes import same
 from clflow.ir.tables import position
 from clflow.ir.tensor import DTYPE, SIZES, Misfit
 from clflow.ir.types import Type
@@ -41,12 +42,13 @@ class Offset(NamedTuple):
 
     def place(self, read: Reader, highest: int) -> Index:
         """The nearest position from 0 to `highest`."""
+        if same(highest, 0):
+            return ix.fixed(0)
         bits = numbers.encode(numbers.decode(read(self.at), self.tensor.type.dtype), Type.I32.dtype)
-        low, high, start = (
-            values.of_index(ix.fixed(n), Type.I32) for n in (-self.start, highest - self.start, self.start)
-        )
+        ends = -self.start, highest - self.start
+        low, high = (values.of_index(ix.fixed(end), Type.I32) for end in ends)
         inside = values.apply(Op.MIN, values.apply(Op.MAX, values.reinterpret(bits, Type.I32), low), high)
-        return position(values.add(inside, start), 0, highest)
+        return position(inside, *ends) + self.start
 
 
 def read_offsets(field: str, given: Sequence[int | str], count: int, named: Iterator[Node]) -> list[int | Offset]:

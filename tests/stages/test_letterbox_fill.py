@@ -32,10 +32,11 @@ def test_the_order_of_letterbox_and_arithmetic_makes_no_difference(engine, befor
     assert_same(run(engine, [*before, LETTERBOX]), reference.chain(before, PADDED, "HWC"))
 
 
-def test_the_grey_passes_resizes_and_other_padding_unchanged(engine):
+def test_the_grey_passes_filters_and_other_padding_unchanged(engine):
     between = [
         {"op": "pad", "axes": {"H": [9, 0], "W": [9, 9]}, "fill": 5},
         {"op": "resize", "height": 6, "width": 12, "convention": "pillow"},
+        {"op": "blur", "size": 3},
     ]
     assert_same(run(engine, [NORMALIZE, *between, LETTERBOX])[:3], reference.chain([NORMALIZE], PADDED, "HWC")[:3])
 

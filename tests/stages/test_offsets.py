@@ -7,7 +7,9 @@ import clflow
 from benchmarks.peers import layouts
 from tests.support import reference
 from tests.support.common import assert_same, engine_with, noise, pipeline, to_device
+from tests.support.generate import random_graph
 
+SWEEP = pytest.mark.heavy, pytest.mark.exhaustive
 APPEND = {"op": "blit", "input": "new", "into": "cache", "target_offset": [0, "at", 0]}
 
 
@@ -86,6 +88,30 @@ def test_in_place_where_the_target_is_also_read_or_is_in_blocks(engine):
     engine.run_sync(blocked, {"new": expected[:, :2], "cache": cache, "at": 3}, out={"output": cache})
     x[:, 3:5] = expected[:, :2]
     assert_same(cache.get(), layouts.blocked(x, 4))
+
+
+def with_offsets_as_data(seed):
+    """A random pipeline that has a slice or a blit, with an input for each of their offsets."""
+    rng = np.random.default_rng(seed)
+    while True:
+        described, inputs, expected = random_graph(rng, 5, 0.6)
+        count = len(inputs)
+        for stage in described["stages"]:
+            own = {"offset": [0] * len(stage["axes"])} if stage["op"] == "slice" else {}
+            for field in ("source_offset", "target_offset") if stage["op"] == "blit" else own:
+                name = f"{stage['name']}_{field}"
+                inputs[name], described["inputs"][name], stage[field] = np.int32((stage | own)[field]), {}, name
+        if len(inputs) > count:
+            return described, inputs, expected
+
+
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=SWEEP if seed else ()) for seed in range(11)])
+def test_random_pipelines(engine, seed):
+    described, inputs, expected = with_offsets_as_data(seed)
+    with engine_with({"kind": ("gpu", "cpu")[seed % 2], "specialise_after": 0, "specialise_from": 0}) as specialised:
+        for result in (engine.run_sync(described, inputs), specialised.run_sync(described, inputs)):
+            for name, array in expected.items():
+                assert_same(result[name], array, (name, described))
 
 
 @pytest.mark.parametrize(
