@@ -177,12 +177,11 @@ class TapTables:
             facts["FLAGS"] = int(axis.horizontal) + 2 * axis.corners + 4 * axis.summed
             numbers |= {f"AXIS{at}_{name}": number for name, number in facts.items()}
             columns += axis.count
-        method, *others = {axis.method for axis, _ in self.tables}
-        each_axis = " ".join(f"step({at})" for at in range(len(self.tables)))
+        lists = {"AXIS": range(len(self.tables)), "METHOD": sorted({int(axis.method) for axis, _ in self.tables})}
         return Program(
             ["taps", "axis_taps"],
             [Launch("axis_tables", ceil_div(columns, group), group)],
-            defines={"METHOD": -1 if others else method, "EACH_AXIS(step)": each_axis},
+            defines={f"EACH_{name}(step)": " ".join(f"step({at})" for at in own) for name, own in lists.items()},
             numbers=numbers | {"COLUMNS": columns},
             doubles=True,
         )

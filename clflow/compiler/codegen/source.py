@@ -121,10 +121,11 @@ class SourceWriter:
         """Names for the skeleton whose values are arguments."""
         self.define_text(**{name: self.scalar(name, value, type) for name, value in sizes.items()})
 
-    def function(self, result: str, name: str, parameters: str, body: Sequence[str]) -> None:
+    def function(self, result: str, name: str, parameters: str, body: Sequence[str], inline: bool = True) -> None:
+        kind = "INLINE" if inline else "static __attribute__((noinline))"
         self._lines += [
             "",
-            f"INLINE {result} {name}(PARAMETERS{', ' * bool(parameters)}{parameters}) {{",
+            f"{kind} {result} {name}(PARAMETERS{', ' * bool(parameters)}{parameters}) {{",
             *(f"    {line}" for line in body),
             "}",
         ]

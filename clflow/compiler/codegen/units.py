@@ -14,6 +14,7 @@ from clflow.ir.expr import Expr
 from clflow.ir.index import Variable
 
 _PLACE = "const idx piece, const idx y, idx x"
+_LONG_FUNCTION = 250
 
 
 def coordinates(source: SourceWriter, number: str, digits: Sequence[Digit]) -> tuple[list[str], dict[Expr, str], str]:
@@ -68,9 +69,11 @@ class RowFunctions:
         start = f"return {past or 'false'} ? ROW_LENGTH : {bound[piece]} * PIECE_LENGTH;"
         source.function("idx", "piece_start", "const idx piece", [*self._lines, start])
 
-    def define_one(self, nest: Nest) -> None:
+    def define_one(self, nest: Nest, seldom: bool) -> None:
         lines = _statements(nest, Body(self._source, self._bound))
-        self._source.function("void", "one", _PLACE, [*self._lines, *lines])
+        # Intel's compiler can crash on what it would hoist from two long functions at once.
+        inline = not seldom or len(lines) < _LONG_FUNCTION
+        self._source.function("void", "one", _PLACE, [*self._lines, *lines], inline)
 
     def define_many(self, nest: Nest, width: int, count: int, stream: bool, ahead: Ahead) -> None:
         """One iteration of this nest's first loop stores `count` vectors of each row."""

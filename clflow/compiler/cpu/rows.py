@@ -99,7 +99,7 @@ def rows(nest: Nest, target: Target) -> Kernel:
     (source.define_sizes if inside else source.define)(ROWS=inside.extent if inside else 1)
     source.define_sizes(BATCH=batch, PIECES=pieces, PIECE_LENGTH=length, ROW_LENGTH=lane.extent)
     functions = RowFunctions(source, lane, inside, piece, digits)
-    functions.define_one(passes.run(passes.FOR_ITEMS if nest.uses_images else passes.FOR_ELEMENTS, nest))
+    functions.define_one(passes.run(passes.FOR_ITEMS if nest.uses_images else passes.FOR_ELEMENTS, nest), width > 1)
     if width > 1:
         vectors = passes.run(passes.FOR_VECTORS, _side_by_side(nest, width, count))
         functions.define_many(vectors, width, count, streams, _ahead(nest, streams, inside is not None))
