@@ -10,6 +10,7 @@ from clflow.compiler import passes
 from clflow.compiler.cpu import blocks, rows, transposing
 from clflow.compiler.fusion import Fuser
 from clflow.compiler.gpu import boxes, direct, margins, spans, tile
+from clflow.compiler.gpu.any_tile import any_tile
 from clflow.compiler.gpu.sector_copy import sector_copy
 from clflow.compiler.gpu.sector_nest import sector_nest
 from clflow.compiler.kernel import Kernel
@@ -82,7 +83,10 @@ def lower(node: Node, fuser: Fuser, storage: Storage, target: Target, *, in_plac
     if not target.doubles:
         nest = passes.run(passes.WITHOUT_DOUBLES, nest)
     if target.general:
-        nest = passes.run((*passes.SIMPLIFY, *passes.UNROLL), nest)
+        nest = passes.run(passes.SIMPLIFY, nest)
+        if target.kind == "gpu" and (copy := as_permutation(nest)) and (kernel := any_tile(copy, target)):
+            return kernel
+        nest = passes.run(passes.UNROLL, nest)
     if target.general or not specialised:
         return _in_vectors(nest, target) if target.kind == "cpu" else direct.direct(nest, target)
 

@@ -11,9 +11,11 @@ from clflow.compiler.nest import Nest
 from clflow.ir import values
 from clflow.ir.access import Read
 from clflow.ir.expr import Expr, walk
+from clflow.ir.index import UNIT
 from clflow.ir.memory import Memory
 from clflow.ir.ops import ARITHMETIC, Op
 from clflow.ir.signature import reach
+from clflow.ir.sizes import roughly
 from clflow.ir.tensor import Shape
 from clflow.ir.values import Constant, Within
 
@@ -84,15 +86,15 @@ def as_permutation(nest: Nest) -> Permutation | None:
     source, *others = [expr for expr in parts if not (expr.op in ARITHMETIC or isinstance(expr, Constant))] or [value]
     if others or not (isinstance(source, Read) and source.memory.holds_tensor):
         return None
-    loops = [loop for loop in nest.loops if loop.extent > 1]
-    if not loops or not source.offset.args or not {*source.offset.args, *target.offset.args} <= set(nest.loops):
+    loops = [loop for loop in nest.loops if roughly(loop.extent) > 1]
+    if not loops or not source.variables or not {*source.offset.args, *target.offset.args} <= {*nest.loops, UNIT}:
         return None
     return Permutation(
         tuple(CopyAxis(loop.extent, source.offset.stride(loop), target.offset.stride(loop)) for loop in loops),
         source.memory,
         target.memory,
-        source.offset.constant,
-        target.offset.constant,
+        source.offset.constant + source.offset.stride(UNIT),
+        target.offset.constant + target.offset.stride(UNIT),
         source.memory.itemsize,
         target.memory.itemsize,
         None if value is source else (source, value),

@@ -18,7 +18,7 @@ from clflow.ir import index as ix
 from clflow.ir.access import Read
 from clflow.ir.index import Index, Variable
 from clflow.ir.ops import Op
-from clflow.ir.sizes import is_known, most
+from clflow.ir.sizes import is_known, least, most, roughly
 from clflow.ir.tensor import ceil_div
 
 _MAX_STORES = 64
@@ -93,9 +93,9 @@ def _repeat(nest: Nest, loop: Variable, target: Target) -> tuple[Nest, Variable]
     count = min(target.tuning.flight_bytes // (elements * itemsize), 8, _MAX_STORES // elements)
     # An item that narrows its elements has enough in flight already, in its reads.
     narrows = max((read.memory.itemsize for read in nest.reads), default=0) * elements >= 2 * target.tuning.flight_bytes
-    if count < 2 or nest.gathers or nest.folds or narrows or loop.extent < 16 * count:
+    if count < 2 or nest.gathers or nest.folds or narrows or roughly(loop.extent) < 16 * count:
         return nest, loop
-    return spread(nest, loop, count, ceil_div(loop.extent, count * 2) * 2)
+    return spread(nest, loop, count, least(ceil_div(loop.extent, count * 2) * 2, loop.extent))
 
 
 def _several_each(nest: Nest, loop: Variable, count: int, apart: int = 1) -> tuple[Nest, Variable]:
@@ -268,6 +268,8 @@ def _digits(nest: Nest, target: Target) -> tuple[Nest, list[Digit]]:
         return nest, remaining_digits(nest.loops, [])
     nest = _share_taps(nest)
     if target.general:
+        if not nest.uses_images:
+            nest = _repeat(nest, max(nest.loops, key=lambda loop: roughly(loop.extent)), target)[0]
         crossing = crossing_loop(nest)
         return nest, remaining_digits(nest.loops, [(nest.loops[0], 8), (crossing, 32)] if crossing else [])
     nest, inner = _lay_out(nest, target)
