@@ -56,9 +56,14 @@ def _kept_narrow(dtype: DType, operands: Sequence[Value]) -> DType:
     return _FLOAT32 if dtype == _FLOAT64 and firm and max(firm) < 8 else dtype
 
 
+def _in_numpy(function: str) -> Any:
+    """numpy has no sigmoid, but its exp takes the same dtypes, and is true or false alike."""
+    return getattr(np, "exp" if function == "sigmoid" else function)
+
+
 def _loop(function: str, operands: Sequence[Value]) -> list[DType]:
     """The dtypes of the operands in which numpy works the function out."""
-    ufunc = getattr(np, "exp" if function == "sigmoid" else function)
+    ufunc = _in_numpy(function)
     all_plain = all(each.plain for each in operands)
     given = [(float if e.dtype.kind == "f" else int) if e.plain and not all_plain else e.dtype for e in operands]
     try:
@@ -183,7 +188,7 @@ def _plain_value(term: Term, given: Mapping[Any, int | float]) -> Any:
     """What a term of plain numbers comes to."""
     if not term.operands:
         return given.get(term.value, term.value)
-    return getattr(np, str(term.value))(*(_plain_value(operand, given) for operand in term.operands))
+    return _in_numpy(str(term.value))(*(_plain_value(operand, given) for operand in term.operands))
 
 
 def check_fit(term: Term, dtype: DType, names: Sequence[str], *given: int | float) -> None:

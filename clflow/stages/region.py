@@ -1,4 +1,4 @@
-"""Stages that cut, extend, mirror or turn a tensor."""
+"""Stages that cut, extend, mirror or rotate a tensor."""
 
 from __future__ import annotations
 
@@ -310,14 +310,14 @@ class Flip(Stage):
 
 
 class Rotate(Stage):
-    """Turn the picture clockwise. The layout stays as it is, so a quarter turn swaps the sizes of H and W."""
+    """Rotate the picture clockwise. The layout stays as it is, so 90 degrees swap the sizes of H and W."""
 
     op: Literal["rotate"] = "rotate"
     degrees: Annotated[int, Field(ge=-limits.EXTENT, le=limits.EXTENT, multiple_of=90), Number] = Field(
         description="A multiple of 90."
     )
     only: Annotated[Literal["landscape", "portrait"], Word] | None = Field(
-        None, description="Turn only a picture that is wider than high, or higher than wide, and leave others alone."
+        None, description="Rotate only a picture that is wider than high, or higher than wide, and leave others alone."
     )
 
     def build(self, *tensors: Node) -> Node:
