@@ -105,7 +105,7 @@ def with_offsets_as_data(seed):
             return described, inputs, expected
 
 
-@pytest.mark.parametrize("seed", [pytest.param(seed, marks=SWEEP if seed else ()) for seed in range(11)])
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=SWEEP if seed else ()) for seed in range(40)])
 def test_random_pipelines(engine, seed):
     described, inputs, expected = with_offsets_as_data(seed)
     with engine_with({"kind": ("gpu", "cpu")[seed % 2], "specialise_after": 0, "specialise_from": 0}) as specialised:
