@@ -13,7 +13,8 @@
 #define COUNTER(copy, channel) (counts + ((copy) % COPIES * CHANNELS + (channel)) * (SLICE + 8))
 
 INLINE void count_bin(__local uint *counter, const uint bin) {
-    if ((sizeof(X_TYPE) == 1 && SLICE == 256) || bin < SLICE)
+    const bool any_byte = (sizeof(X_TYPE) == 1) & (SLICE == 256);
+    if (any_byte || bin < SLICE)
         COUNT_ONE(counter + bin);
 }
 

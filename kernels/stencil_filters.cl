@@ -4,7 +4,12 @@
 // window; its `filter` then reads those results as `middle`.
 
 #define ACROSS(dx) (((dx) - ANCHOR_X) * CHANNELS)
-#define EACH_ROW EACH_TAP for (int dy = 0; dy < ROWS; dy++)
+#if UNROLLED
+#define EACH_ROW _Pragma("unroll") for (int dy = 0; dy < ROWS; dy++)
+#else
+// A compiler that unrolled the rows of a large window would take minutes.
+#define EACH_ROW _Pragma("unroll 1") for (int dy = 0; dy < ROWS; dy++)
+#endif
 #define EACH_COLUMN EACH_TAP for (int dx = 0; dx < COLUMNS; dx++)
 
 #if defined(GAUSSIAN_BYTES) || defined(BOX_BYTES)
@@ -101,13 +106,15 @@ INLINE Values filter(PARAMETERS, const Place place) {
     return best;
 }
 #else
-// RUNS has a RUN for each row of the shape.
-#define RUN(dy, start, stop) \
-    EACH_TAP for (int dx = start; dx < stop; dx++) best = extreme(best, cell(place, dy, ACROSS(dx)));
+// Where each row of the shape starts and stops.
+__constant uchar runs[2 * ROWS] = {RUNS};
 
 INLINE Values filter(PARAMETERS, const Place place) {
     Values best = (Values)((Cell)(OUTSIDE));
-    RUNS
+    EACH_ROW {
+        EACH_TAP for (int dx = runs[2 * dy]; dx < runs[2 * dy + 1]; dx++)
+            best = extreme(best, cell(place, dy, ACROSS(dx)));
+    }
     return best;
 }
 #endif
@@ -144,8 +151,7 @@ INLINE Values filter(PARAMETERS, const Place place) {
     for (int bit = 128; bit; bit >>= 1) {
         const Values trial = median | (Values)((Cell)bit);
         Counts below = 0;
-#pragma unroll 1
-        for (int dy = 0; dy < ROWS; dy++) {
+        EACH_ROW {
             Values in_row = 0;
 #pragma unroll
             for (int dx = 0; dx < COLUMNS; dx++)

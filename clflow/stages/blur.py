@@ -13,11 +13,15 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from clflow import limits
 from clflow.fields import Real, Word, pair
+from clflow.ir import index as ix
 from clflow.ir import numbers, values
 from clflow.ir.expr import Expr
-from clflow.ir.node import Node
+from clflow.ir.index import Indices
+from clflow.ir.node import Node, Reader
 from clflow.ir.ops import Op
+from clflow.ir.tables import Constants, position
 from clflow.ir.tensor import DTYPE, Array, Misfit
+from clflow.ir.types import Type
 from clflow.stages.base import Stage
 from clflow.stages.plain_nodes import cast
 from clflow.stages.stencil import (
@@ -40,8 +44,8 @@ _Kind = Annotated[
 ]
 # OpenCV's weights where no sigma is given, up to the middle one, in 256ths.
 _SMALL_GAUSSIANS = {3: (64, 128), 5: (16, 64, 96), 7: (8, 28, 56, 72), 9: (4, 13, 30, 51, 60)}
-# The longest side of a median that is found by sorting.
-_SORTED_SIDE = 5
+# The most taps of a median that is found by sorting.
+_SORTED_TAPS = 25
 
 
 def _gaussian(size: int, sigma: float, convention: str) -> Array:
@@ -92,6 +96,31 @@ def _box_of_bytes(area: int) -> dict[str, int]:
 def _changed(x: Node, change: Callable[[Expr], Expr]) -> Node:
     dtype = x.type.dtype
     return Node(x.type, (x,), lambda at, read: numbers.encode(change(numbers.decode(read(at), dtype)), dtype), x.origin)
+
+
+def _means(sums: Node, area: int, of_bytes: bool) -> Node:
+    """OpenCV scales sums in float32, but the bytes after a row's last whole eight in float64.
+
+    For some areas, that rounds a few means the other way. It goes by the sums at which the float64 means step up.
+    """
+    levels, type = np.arange(257), sums.type
+    halfway = np.ceil((levels - 0.5) * area)
+    steps = (halfway + (np.rint(halfway * (1 / area)) < levels)).astype(np.float32)
+    means = _changed(sums, lambda total: values.multiply(total, values.real(1 / area)))
+    if not of_bytes or all(np.array_equal(np.rint((steps - n) * np.float32(1 / area)), levels - n) for n in (0, 1)):
+        return means
+    table, w = Constants(steps), type.axis("W")
+    row = type.shape[w:] if type.layout and type.layout.endswith("WC") else type.shape[w : w + 1]
+
+    def value(index: Indices, read_mean: Reader, read_sum: Reader) -> Expr:
+        mean, total = (numbers.decode(read(index), type.dtype) for read in (read_mean, read_sum))
+        below = values.apply(Op.FLOOR, mean)
+        step = values.reinterpret(table.bits(position(values.convert(below, Type.I32), 0, 255) + 1), Type.F32)
+        exact = values.apply(Op.IF_LESS, total, step, below, values.add(below, 1))
+        in_eights = values.within(ix.ravel(index[w:], row), math.prod(row) // 8 * 8)
+        return numbers.encode(values.select(in_eights, mean, exact), type.dtype)
+
+    return Node(type, (means, sums), value, sums.origin)
 
 
 def _sorting_network(count: int) -> Iterator[tuple[int, int]]:
@@ -164,16 +193,17 @@ class Blur(Stage):
         area, border = math.prod(self.size), self.border or "reflect"
         if x.type.dtype != np.uint8 or area > 256:
             down, across = (np.ones(side, np.float32) for side in self.size)
-            return _changed(weighted(x, down, across, border), lambda n: values.multiply(n, values.real(1 / area)))
+            return _means(weighted(x, down, across, border), area, of_bytes=x.type.dtype == np.uint8)
         return filtered(x, Stencil(_box_of_bytes(area), self.size, border, separable=True, widens=True))
 
     def _median(self, x: Node) -> Node:
         assert self.size is not None
-        if max(self.size) <= _SORTED_SIDE:
+        if math.prod(self.size) <= _SORTED_TAPS:
             exchanges = " ".join(f"EXCHANGE({a}, {b})" for a, b in _sorting_network(math.prod(self.size)))
             defines: dict[str, int | str] = {"EXCHANGES": exchanges}
         elif x.type.dtype == np.uint8:
             defines = {"MEDIAN_BYTES": 1}
         else:
-            raise Misfit(f"a median larger than {_SORTED_SIDE} works on uint8, not {x.type.dtype}", DTYPE)
-        return cast(filtered(comparable(x), Stencil(defines, self.size, self.border or "edge")), x.type.dtype)
+            raise Misfit(f"a median of over {_SORTED_TAPS} values works on uint8, not {x.type.dtype}", DTYPE)
+        stencil = Stencil(defines, self.size, self.border or "edge", most_unrolled=(_SORTED_TAPS, _SORTED_TAPS))
+        return cast(filtered(comparable(x), stencil), x.type.dtype)

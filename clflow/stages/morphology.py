@@ -33,6 +33,10 @@ def _runs(shape: str, rows: int, columns: int) -> list[tuple[int, int]]:
     return [(across - reach(row), min(across + reach(row) + 1, columns)) for row in range(rows)]
 
 
+def _defined(runs: list[tuple[int, int]]) -> dict[str, str]:
+    return {"RUNS": ", ".join(f"{start}, {stop}" for start, stop in runs)}
+
+
 class Morphology(Stage):
     """Take the greatest value (`dilate`) or the least (`erode`) under a shape, or one and then the other.
 
@@ -71,15 +75,14 @@ class Morphology(Stage):
     def _stencils(self) -> list[Stencil]:
         runs = _runs(self.shape, *self.size)
         if set(runs) != {(0, self.size[1])}:
-            text = " ".join(f"RUN({row}, {start}, {stop})" for row, (start, stop) in enumerate(runs))
-            return [Stencil({"RUNS": text}, self.size, self.border)] * self.iterations
+            return [Stencil(_defined(runs), self.size, self.border, most_unrolled=(81, 225))] * self.iterations
         # As in OpenCV, a repeated rectangle is one larger rectangle.
         rows, columns = ((side - 1) * self.iterations + 1 for side in self.size)
         above, before = (side // 2 * self.iterations for side in self.size)
         if max(rows, columns) <= ONE_PASS_SIDE:
             return [Stencil({}, (rows, columns), self.border, separable=True, anchor=(above, before))]
         return [
-            Stencil({"RUNS": f"EACH_ROW RUN(dy, 0, {size[1]})"}, size, self.border, anchor=anchor)
+            Stencil(_defined(_runs("rect", *size)), size, self.border, anchor=anchor)
             for size, anchor in (((rows, 1), (above, 0)), ((1, columns), (0, before)))
             if size != (1, 1)
         ]

@@ -57,6 +57,8 @@ class Stencil:
     outside: str = "0"
     # Whether bytes are widened to 16 bits between the two passes of a separable filter.
     widens: bool = False
+    # The most taps that are worth unrolling, on a GPU and on a CPU, if the filter is not separable.
+    most_unrolled: tuple[int, int] = (49, 49)
     weights: Mapping[str, Array | Node] = field(default_factory=dict)
 
     @property
@@ -64,10 +66,9 @@ class Stencil:
         rows, columns = (side if is_known(side) else limits.SEPARABLE_FILTER_SIDE for side in self.size)
         return rows, columns
 
-    @property
-    def unrolled(self) -> bool:
+    def unrolled(self, kind: str) -> bool:
         rows, columns = self.largest
-        return max(rows, columns) <= 15 if self.separable else rows * columns <= 49
+        return max(rows, columns) <= 15 if self.separable else rows * columns <= self.most_unrolled[kind == "cpu"]
 
 
 class _Shapes(NamedTuple):
@@ -101,7 +102,7 @@ def _gpu_tile(shapes: _Shapes) -> dict[str, int] | None:
     if not costs:
         return None
     width, height = min(costs, key=costs.__getitem__)
-    share, depth = (4, 4) if shapes.stencil.unrolled else (1, 1)
+    share, depth = (4, 4) if shapes.stencil.unrolled("gpu") else (1, 1)
     sizes = {"TILE_WIDTH": width, "TILE_HEIGHT": height, "LEAD": lead, "PITCH": width + 2 * lead}
     return sizes | {"SHARE": share, "DEPTH": depth}
 
@@ -142,7 +143,7 @@ def _program(stencil: Stencil, planes: Planes, device: DeviceFacts, needed: Boxe
         "BORDER": stencil.border.upper(),
         "OUTSIDE": stencil.outside,
         "SEPARABLE": stencil.separable,
-        "UNROLLED": stencil.unrolled,
+        "UNROLLED": stencil.unrolled(device.kind),
         "MIDDLE": "ushort" if stencil.widens else "X_TYPE",
     }
     return Program(

@@ -10,6 +10,7 @@ from tests.support.common import assert_same, noise, pick, pipeline
 from tests.support.filters import BORDERS, FILTERS, by_opencv, picture
 from tests.support.generate import random_graph
 from tests.support.oclgrind import run_under_oclgrind
+from tests.support.warps import without_ipp
 
 _CHANNELS = [(), (), (1,), (2,), (3,), (3,), (4,), (5,)]
 _DILATE = {"op": "morphology", "kind": "dilate"}
@@ -88,6 +89,13 @@ def test_every_border_of_a_picture_smaller_than_the_filter(either, border):
 def test_the_largest_sizes(either, stage):
     x = picture(np.random.default_rng(1), (4,), [70, 150])
     assert_same(_run(either, [stage], x), by_opencv(stage, x))
+
+
+@pytest.mark.heavy
+def test_a_large_box_rounds_as_opencv_does_at_the_end_of_a_row(engine):
+    x = noise((3000, 13, 3), "uint8")
+    with without_ipp():
+        assert_same(_run(engine, [{"op": "blur", "kind": "box", "size": 28}], x), cv2.blur(x, (28, 28)))
 
 
 @pytest.mark.heavy

@@ -47,10 +47,14 @@ def by_opencv(stage, array, layout=None):
     """The stage's result, one plane at a time, with IPP off. By default the layout is HW or HWC."""
     layout = layout or "HWC"[: array.ndim]
     axes = layout.index("H"), layout.index("W")
-    planes = np.moveaxis(array, axes, (-2, -1))
+    if stage.get("kind") == "box" and layout.endswith("WC"):
+        # How OpenCV rounds a mean can depend on its place in a row of interleaved channels.
+        axes += (len(layout) - 1,)
+    last = range(-len(axes), 0)
+    planes = np.moveaxis(array, axes, last)
     with without_ipp():
-        found = [_of_plane(stage, plane.copy()) for plane in planes.reshape(-1, *planes.shape[-2:])]
-    return np.moveaxis(np.reshape(found, planes.shape), (-2, -1), axes)
+        found = [_of_plane(stage, plane.copy()) for plane in planes.reshape(-1, *planes.shape[-len(axes) :])]
+    return np.moveaxis(np.reshape(found, planes.shape), last, axes)
 
 
 def picture(rng, channels=(), sides=_SIDES):
@@ -72,7 +76,7 @@ def _gaussian(rng):
 
 
 def _box(rng):
-    size = _size(rng, [1, 2, 3, 3, 4, 5, 6, 7, 9, 15, 16, 17, 18, 31, 50])
+    size = _size(rng, [1, 2, 3, 3, 4, 5, 6, 7, 9, 15, 16, 17, 18, 28, 31, 50])
     return {"op": "blur", "kind": "box", "size": size, "border": pick(rng, list(BORDERS))}
 
 
