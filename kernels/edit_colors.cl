@@ -1,27 +1,26 @@
-// For edits.cl: how a group shares a picture, and the edits that change each pixel's colour.
+// For edits.cl, after teamwork.cl: how a group shares a picture, and the edits that change each pixel's colour.
 
 #define USES(edit) (USED >> edit & 1)
 
+// The items of a group also read what the others wrote to global memory.
 #if GROUP > 1
-#define MEMBER ((int)get_local_id(0))
 #define SYNC barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
-#define COUNT_ONE(bin) atomic_inc(&(bin))
 #else
-// On a CPU a group is one work-item. The loops below are then plain ones, which the compiler turns into vectors.
-#define MEMBER 0
 #define SYNC
-#define COUNT_ONE(bin) (bin)++
 #endif
+
 // Goes before a loop that gathers, which a CPU's compiler would think better done one pixel at a time.
 #if GROUP == 1 && defined(__clang__) && !defined(__NV_CL_C_VERSION)
 #define IN_VECTORS _Pragma("clang loop vectorize(assume_safety) vectorize_width(16) interleave_count(1)")
 #else
 #define IN_VECTORS
 #endif
+
+// On a CPU these are plain loops, which the compiler turns into vectors.
 #define ROW_LANES MIN(GROUP, 32)
-#define EACH(at, count) for (idx at = MEMBER; at < (count); at += GROUP)
-#define EACH_ROW(y, count) for (int y = MEMBER / ROW_LANES; y < (count); y += GROUP / ROW_LANES)
-#define EACH_COLUMN(x, start, stop) for (int x = (start) + MEMBER % ROW_LANES; x < (stop); x += ROW_LANES)
+#define EACH(at, count) for (idx at = ITEM; at < (count); at += GROUP)
+#define EACH_ROW(y, count) for (int y = ITEM / ROW_LANES; y < (count); y += GROUP / ROW_LANES)
+#define EACH_COLUMN(x, start, stop) for (int x = (start) + ITEM % ROW_LANES; x < (stop); x += ROW_LANES)
 
 // A pixel is one word.
 #define RED(pixel) ((int)((pixel) & 255))
@@ -62,11 +61,11 @@ INLINE int mean_gray(__global const uint *from, const idx count, __local ulong *
     ulong sum = 0;
     EACH(at, count)
         sum += (uint)gray(from[at]);
-    sums[MEMBER] = sum;
+    sums[ITEM] = sum;
     for (int apart = GROUP / 2; apart > 0; apart /= 2) {
         SYNC;
-        if (MEMBER < apart)
-            sums[MEMBER] += sums[MEMBER + apart];
+        if (ITEM < apart)
+            sums[ITEM] += sums[ITEM + apart];
     }
     SYNC;
     return (int)((2 * sums[0] + count) / (2 * (ulong)count));
@@ -144,9 +143,9 @@ INLINE void spread_levels(PICTURES, const idx count, const bool equalize, __loca
     SYNC;
     EACH(at, count) {
         const uint pixel = from[at];
-        COUNT_ONE(table[RED(pixel)]);
-        COUNT_ONE(table[256 + GREEN(pixel)]);
-        COUNT_ONE(table[512 + BLUE(pixel)]);
+        COUNT_ONE(&table[RED(pixel)]);
+        COUNT_ONE(&table[256 + GREEN(pixel)]);
+        COUNT_ONE(&table[512 + BLUE(pixel)]);
     }
     SYNC;
     EACH(channel, 3)

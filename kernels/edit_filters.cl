@@ -29,7 +29,7 @@ INLINE int gaussian_weights(__local float *weights, const float decay, const int
     for (; reach < radius && (weight *= ratio) > 0x1p-20f; reach++, ratio *= decay * decay)
         sum += 2 * weight;
     weight = divide(1.0f, sum), ratio = decay;
-    for (int tap = 0; MEMBER == 0 && tap <= reach; tap++, weight *= ratio, ratio *= decay * decay)
+    for (int tap = 0; ITEM == 0 && tap <= reach; tap++, weight *= ratio, ratio *= decay * decay)
         weights[tap] = weight;
     return reach;
 }
@@ -72,10 +72,10 @@ INLINE void gaussian_blur(PICTURES, const int height, const int width, const flo
     __local float *const across = weights + radius_down + 1;
     const int reach_down = gaussian_weights(weights, decay, radius_down);
     const int reach = gaussian_weights(across, decay, radius_across);
-    __global float *const line = work + (idx)(MEMBER / ROW_LANES) * 2 * (width + reach) + reach;
+    __global float *const line = work + (idx)(ITEM / ROW_LANES) * 2 * (width + reach) + reach;
     SYNC;
     for (int top = 0; top < height; top += GROUP / ROW_LANES) {
-        const int y = top + MEMBER / ROW_LANES;
+        const int y = top + ITEM / ROW_LANES;
         for (int shift = 0; shift < 24; shift += 8) {
             if (y < height)
                 blur_down(from, line, y, height, width, shift, weights, reach_down);

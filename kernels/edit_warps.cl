@@ -44,7 +44,7 @@ INLINE void warp_nearest(PICTURES, const Warp *warp, __global int *restrict work
     const double a = warp->a, b = warp->b, c = warp->c, d = warp->d, e = warp->e, f = warp->f;
     const int height = warp->height, width = warp->width;
     const bool upright = b == 0 && d == 0;
-    if (upright && MEMBER == 0) {
+    if (upright && ITEM == 0) {
         tabulate(work, c + a * 0.5, a, width, warp->source_width);
         tabulate(work + width, f + e * 0.5, e, height, warp->source_height);
     }
@@ -68,7 +68,7 @@ INLINE void warp_nearest(PICTURES, const Warp *warp, __global int *restrict work
         for (int y = 0; y < height; y++, left += b, top += e) {
             double column = left, row = top;
             IN_ORDER
-            for (int x = 0; y % GROUP == MEMBER && x < width; x++, column += a, row += d)
+            for (int x = 0; y % GROUP == ITEM && x < width; x++, column += a, row += d)
                 to[(idx)y * width + x] = pixel_or_fill(from, warp, pixel_at(row, warp->source_height),
                                                        pixel_at(column, warp->source_width));
         }
@@ -76,7 +76,7 @@ INLINE void warp_nearest(PICTURES, const Warp *warp, __global int *restrict work
 }
 
 // The value `past` the second of four samples. A line needs only the middle two.
-#define BETWEEN(cubic, v0, v1, v2, v3, past)                                                                        \
+#define BETWEEN(cubic, v0, v1, v2, v3, past) \
     (cubic ? v1 + past * ((v2 - v0) + past * ((2 * (v0 - v1) + v2 - v3) + past * (v1 - v0 - v2 + v3))) \
            : v1 + (v2 - v1) * past)
 
@@ -94,7 +94,7 @@ INLINE Color along_line(__global const uint *from, const idx start, const int st
     return color;
 }
 
-// Without `across`, every place is in the middle of a column, and without `down`, of a row. That saves most of the taps.
+// Without `across`, each place is in the middle of a column, and without `down`, of a row. That saves most taps.
 INLINE void interpolate(PICTURES, const Warp *warp, const bool cubic, const bool across, const bool down) {
     const int height = warp->source_height, width = warp->source_width;
     EACH_ROW(y, warp->height)

@@ -1,19 +1,20 @@
 // Runs a list of edits, such as a blend, a lookup or a warp, on 8-bit pictures with Pillow's arithmetic. The list is
 // data, so each item of a batch has its own, and an edit that was not drawn costs nothing. See stages/chance/edits.py.
 //
-// One work-group takes a picture through all its steps. A barrier is then enough between a histogram and its use, and on
-// a CPU the picture stays in one core's cache. The edits themselves are in edit_colors.cl, edit_filters.cl and
+// One work-group takes a picture through all its steps. A barrier is then enough between a histogram and its use, and
+// on a CPU the picture stays in one core's cache. The edits themselves are in edit_colors.cl, edit_filters.cl and
 // edit_warps.cl.
 
 // The words of a step. CONSTANT is a warp's fill, or a blur's radii.
 enum { KIND, VALUE, CONSTANT, MATRIX, WORDS = MATRIX + 6 };
 
+// Not a GROUP_KERNEL, whose hint would keep a CPU's compiler from turning the loops into vectors.
 __kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void edit(KERNEL_PARAMETERS) {
     READ_RECORD;
     __local long steps[STEPS][WORDS];
     __local ulong sums[GROUP];
     __local uint table[3 * 256];
-    if (MEMBER == 0) {
+    if (ITEM == 0) {
         WRITE_STEPS(steps);
     }
     SYNC;

@@ -65,7 +65,7 @@ IDENTITY = np.array([1.0, 0, 0, 0, 1, 0])
 LONGEST_RADIUS = 255
 # In one launch. This bounds the kernel's local memory and its arguments.
 _MOST_STEPS = 16
-_FILES = ("edit_colors", "edit_filters", "edit_warps", "edits")
+_FILES = ("teamwork", "edit_colors", "edit_filters", "edit_warps", "edits")
 
 
 def single_bits(numbers: Array) -> Array:
