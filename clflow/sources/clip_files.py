@@ -27,9 +27,9 @@ class Contents:
     """What is known of a file. That is a timeline to seek by, or else the time of every frame."""
 
     def __init__(self, track: Track, in_order: bool) -> None:
-        self.tick, self.aspect, self._origin = track.tick, track.aspect, track.origin
+        self.tick, self._origin = track.tick, track.origin
         self.timeline = None if in_order else Timeline(track)
-        self._times = [seconds for _, seconds in _in_order(track)] if in_order else []
+        self._times = [seconds for *_, seconds in _in_order(track)] if in_order else []
         self.count = self.timeline.count if self.timeline else len(self._times)
         if not self.count:
             raise InputError(f"{track.place.label}: the video has no frames")
@@ -40,37 +40,41 @@ class Contents:
             return [self._times[index] for index in indices]
         return [self.timeline.stamp(track, index) * self.tick - self._origin for index in indices]
 
-    def frames(self, track: Track, indices: Sequence[int]) -> list[av.VideoFrame]:
+    def frames(self, track: Track, indices: Sequence[int]) -> list[tuple[av.VideoFrame, float]]:
+        """Each comes with its aspect."""
         if self.timeline:
             found = _by_seeking(track, self.timeline, indices)
             return [found[self.timeline.stamp(track, index)] for index in indices]
         wanted = set(indices)
         frames = itertools.islice(_in_order(track), max(wanted) + 1)
-        found = {index: frame for index, (frame, _) in enumerate(frames) if index in wanted}
+        found = {index: (frame, aspect) for index, (frame, aspect, _) in enumerate(frames) if index in wanted}
         if len(found) < len(wanted):
             raise InputError(f"{track.place.label}: the file has changed since its frames were counted")
         return [found[index] for index in indices]
 
 
-def _in_order(track: Track) -> Iterator[tuple[av.VideoFrame, float]]:
-    """It reads the file afresh, as not every demuxer can go back to its start."""
+def _in_order(track: Track) -> Iterator[tuple[av.VideoFrame, float, float]]:
+    """Each frame, its aspect and its time. The file is opened afresh, as not every demuxer can go back to its start."""
     with tracks.opened(track.place) as own:
         own.start_decoder()
-        yield from Decoding(own)
+        for frame, seconds in Decoding(own):
+            yield frame, own.aspect, seconds
 
 
-def _by_seeking(track: Track, timeline: Timeline, indices: Sequence[int]) -> dict[int, av.VideoFrame]:
+def _by_seeking(track: Track, timeline: Timeline, indices: Sequence[int]) -> dict[int, tuple[av.VideoFrame, float]]:
     """Decoders work side by side, each on one stretch after another."""
     stretches = sorted(timeline.stretches(track, indices).items(), key=lambda stretch: timeline.length(*stretch))
     decoders = min(len(stretches), cores(), _MOST_DECODERS)
-    found: dict[int, av.VideoFrame] = {}
+    found: dict[int, tuple[av.VideoFrame, float]] = {}
 
     def work(lent: Track | None) -> None:
         try:
-            with contextlib.nullcontext(lent) if lent else tracks.opened(track.place, quietly=True) as own:
+            with (
+                contextlib.nullcontext(lent) if lent else tracks.opened(track.place, to_seek=True, quietly=True) as own
+            ):
                 own.start_decoder(threads=0 if decoders == 1 else min(2 * cores() // decoders, 16))
                 while stretch := _next(stretches):
-                    found.update(timeline.decode(own, *stretch))
+                    found.update({at: (frame, own.aspect) for at, frame in timeline.decode(own, *stretch).items()})
         finally:
             # After an error, the others have no need to go on.
             stretches.clear()
@@ -104,7 +108,7 @@ class ClipFile:
         """Call `work` on the open file. If seeking proves unsound, it is called again, for decoding in order."""
         error = tracks.pyav().FFmpegError
         try:
-            with tracks.opened(self.place) as track:
+            with tracks.opened(self.place, to_seek=True) as track:
                 if self._contents is None or self._contents.timeline:
                     with contextlib.suppress(Irregular, error):
                         self._contents = self._contents or Contents(track, in_order=False)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 import os
 from collections.abc import Iterable, Sequence
@@ -134,7 +133,9 @@ class Clip:
             chosen = [index for index, seconds in enumerate(times) if selection.takes(seconds, contents.tick)]
         elif sampling:
             chosen = sampling.indices(count, contents.rate)
-        return tuple(_evenly(chosen, self._max_frames) if len(chosen) > (self._max_frames or math.inf) else chosen)
+        return tuple(
+            _evenly(chosen, self._max_frames) if self._max_frames and len(chosen) > self._max_frames else chosen
+        )
 
     def decoded(self, sampling: FrameSampling | None = None) -> Frames:
         """Decode the frames now, on this thread and its helpers. The result is an input too, for any number of runs."""
@@ -143,14 +144,18 @@ class Clip:
             indices = self._chosen(contents, track, sampling)
             if len(indices) > MOST_FRAMES:
                 raise InputError(f"a clip of {len(indices):,} frames is past the limit of {MOST_FRAMES:,}")
-            return list(zip(contents.frames(track, indices), contents.times(track, indices)))
+            return [
+                (*each, time) for each, time in zip(contents.frames(track, indices), contents.times(track, indices))
+            ]
 
         found, reading = self._file.read(decode), self._reading
         # Broadcasts switch between interlaced and progressive, while one kernel reads all of a clip alike.
-        if len({(each.format.name, each.interlaced_frame, each.colorspace, each.color_range) for each, _ in found}) > 1:
+        if (
+            len({(each.format.name, each.interlaced_frame, each.colorspace, each.color_range) for each, *_ in found})
+            > 1
+        ):
             reading = reading._replace(as_rgb=True)
-        aspect = self._file.contents().aspect
-        return _stacked([described(frame, reading, seconds, aspect) for frame, seconds in found])
+        return _stacked([described(frame, reading, seconds, aspect) for frame, aspect, seconds in found])
 
 
 def clip(
@@ -175,6 +180,7 @@ def clip(
     pyav()
     if sum(each is not None for each in (frames, fps, indices)) > 1:
         raise InputError("give at most one of frames, fps and indices")
+    address: str | bytes
     if isinstance(source, str | os.PathLike):
         if not os.path.isfile(source):
             raise InputError(f"{os.fspath(source)}: no such file")

@@ -6,7 +6,7 @@ import itertools
 import logging
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from clflow.errors import InputError
 from clflow.sources import truncation
@@ -30,7 +30,7 @@ class _Damage(NamedTuple):
     held: int = 0
 
 
-def _checked(track: Track, packets: Iterator[av.Packet]) -> Iterator[av.Packet | _Damage]:
+def _checked(track: Track, packets: Iterator[av.Packet[Any]]) -> Iterator[av.Packet[Any] | _Damage]:
     """Puts damage in the place of the packets in which the demuxer has found data missing."""
     for packet in packets:
         if not packet.is_corrupt:
@@ -64,7 +64,7 @@ class Decoding:
         self._held: deque[tuple[av.VideoFrame, float]] = deque()
         self._last: float | None = None
 
-    def _decoded(self, packet: av.Packet | None) -> Iterator[av.VideoFrame | _Damage]:
+    def _decoded(self, packet: av.Packet[Any] | None) -> Iterator[av.VideoFrame | _Damage]:
         try:
             frames = self._track.decode(packet)
         except self._error as error:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
+from collections.abc import Iterator
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -33,19 +35,51 @@ def checked_choice(hardware: bool | str) -> bool | str:
 
 
 @cache
-def accelerator(hardware: bool | str) -> Any:
-    """PyAV's `HWAccel` for the device that is named, or for the first that works. None if none does."""
+def _primary_context(device: int) -> Any:
+    """The CUDA context that torch and clflow use, which stays open from now on. None if there is no such GPU."""
+    from cuda.bindings import driver
+
+    with contextlib.suppress(RuntimeError, OSError):
+        if not driver.cuInit(0)[0] and not (found := driver.cuDeviceGet(device))[0]:
+            status, context = driver.cuDevicePrimaryCtxRetain(found[1])
+            return None if status else context
+    return None
+
+
+@contextlib.contextmanager
+def _offering(name: str) -> Iterator[Any]:
+    from av.codec.hwaccel import HWAccel
+
+    kind, _, device = name.partition(":")
+    if not (kind == "cuda" and shares_with_cuda() and (context := _primary_context(int(device or 0)))):
+        yield HWAccel(kind, device or None)
+        return
+    from cuda.bindings import driver
+
+    # Asked for the primary context, FFmpeg refuses one that another library has opened. It does take the current one.
+    driver.cuCtxPushCurrent(context)
+    try:
+        yield HWAccel(kind, device or None, options={"primary_ctx": "0", "current_ctx": "1"}, is_hw_owned=True)
+    finally:
+        driver.cuCtxPopCurrent()
+
+
+@cache
+def working_device(hardware: bool | str) -> str | None:
+    """The device that is named, if it works, or the first that does."""
     import av
-    from av.codec.hwaccel import HWAccel, hwdevices_available
+    from av.codec.hwaccel import hwdevices_available
 
     # NVIDIA's comes first, as only its frames can stay where they are.
     names = [hardware] if isinstance(hardware, str) else sorted(hwdevices_available(), key=lambda kind: kind != "cuda")
     for name in names:
-        kind, _, device = name.partition(":")
-        try:
-            found = HWAccel(kind, device or None, is_hw_owned=kind == "cuda" and shares_with_cuda())
-            if av.CodecContext.create("h264", "r", hwaccel=found).is_hwaccel:
-                return found
-        except (av.FFmpegError, ValueError):
-            continue
+        with contextlib.suppress(av.FFmpegError, ValueError), _offering(name) as accelerator:
+            if av.CodecContext.create("h264", "r", hwaccel=accelerator).is_hwaccel:
+                return name
     return None
+
+
+def opening(hardware: bool | str) -> contextlib.AbstractContextManager[Any]:
+    """A block in which to open a file, and the `hwaccel` to open it with, which may be None."""
+    name = hardware and working_device(hardware)
+    return _offering(name) if name else contextlib.nullcontext()

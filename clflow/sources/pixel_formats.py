@@ -38,7 +38,7 @@ _CODES = {matrix: code for code, matrix in _MATRICES.items() if matrix}
 # FCC and SMPTE 240M, which FFmpeg's scaler knows and no kernel does, and what it turns each into.
 SCALER_MATRICES = {4: "bt601", 7: "bt709"}
 TRANSFERS = {16: "pq", 18: "hlg"}
-_UNSPECIFIED, _LIMITED, _FULL = 2, 1, 2
+_LIMITED, _FULL = 1, 2
 _RANGES = {_LIMITED: "limited", _FULL: "full"}
 # The scaler's flags for bilinear chroma, rounded properly. By default it truncates, which darkens by about 2.
 _EXACT_SCALING = 0x2 | 0x2000 | 0x40000
@@ -139,11 +139,8 @@ def converted(
         full = range == "full"
     if not is_yuv(name) or name.startswith("yuvj"):
         range = "full"
-    # The scaler goes by the frame's tags, and PyAV 17 passes on no `src_colorspace` of BT.2020. It also lets the
-    # scaler refuse curves and primaries, although neither is to be converted.
-    tags = frame.colorspace, frame.color_trc, frame.color_primaries
-    frame.colorspace = frame.colorspace if remixed else _CODES[matrix]
-    frame.color_trc = frame.color_primaries = _UNSPECIFIED
+    # The scaler goes by the frame's tag, and not every release of PyAV passes on a `src_colorspace` of BT.2020.
+    tagged, frame.colorspace = frame.colorspace, frame.colorspace if remixed else _CODES[matrix]
     try:
         scaled = frame.reformat(
             format=name,
@@ -155,5 +152,5 @@ def converted(
     except OSError as error:
         raise InputError(f"FFmpeg cannot convert the pixel format {own.name} to {name}: {error.strerror}") from None
     finally:
-        frame.colorspace, frame.color_trc, frame.color_primaries = tags
+        frame.colorspace = tagged
     return scaled, matrix, range

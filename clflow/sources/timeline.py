@@ -81,7 +81,7 @@ class _Packet:
     is_discard: bool
 
 
-def _summaries(packets: Iterable[av.Packet]) -> Iterator[_Packet]:
+def _summaries(packets: Iterable[av.Packet[Any]]) -> Iterator[_Packet]:
     for packet in packets:
         if packet.pts is None or packet.is_corrupt:
             raise Irregular
@@ -125,12 +125,12 @@ def _may_skip_frames(track: Track) -> bool:
     return track.codec in ("h264", "mpeg1video", "mpeg2video") or (track.codec == "hevc" and has_one_layer)
 
 
-def _needed(track: Track, packets: Iterator[av.Packet], wanted: Set[int]) -> Iterator[av.Packet]:
+def _needed(track: Track, packets: Iterator[av.Packet[Any]], wanted: Set[int]) -> Iterator[av.Packet[Any]]:
     """The packets up to the last that is wanted. The decoder is told to skip those that no frame is made from."""
     unsent, may_skip, latest = set(wanted), _may_skip_frames(track), -math.inf
     # A careless muxer stamps B-frames in the order of storage. Until the timestamps are seen to be reordered, nothing
     # is skipped and one more packet is sent, so that such frames come out of order and are noticed.
-    is_trusted = not track.decoder.has_b_frames
+    is_trusted = False
     for packet in packets:
         if packet.pts is None:
             raise Irregular
@@ -156,7 +156,7 @@ class Timeline:
             raise Irregular
         self._stamps(track, len(self._groups) - 1)
 
-    def _packets(self, track: Track, number: int) -> Iterator[av.Packet]:
+    def _packets(self, track: Track, number: int) -> Iterator[av.Packet[Any]]:
         """From the key frame of a group on."""
         group = self._groups[number]
         mark, wanted = ("pts", group.key) if group.position is None else ("pos", group.position)

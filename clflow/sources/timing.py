@@ -42,7 +42,7 @@ class Clock:
         """Whether frames are reordered but timestamps are not, as in AVI. The nth frame then takes the nth of them."""
         return not self._reordered and self._track.decoder.has_b_frames
 
-    def note(self, packet: av.Packet) -> None:
+    def note(self, packet: av.Packet[Any]) -> None:
         """Call it just before the packet is decoded."""
         if self._track.is_jpeg_camera:
             now = time.monotonic()
@@ -119,9 +119,9 @@ def _latest(seconds: float, tick: float) -> float:
     return seconds + (tick / 2 if tick <= 1e-3 else 0) + 1e-9
 
 
-def _skipped_to(aim: int, packets: Iterator[av.Packet]) -> Iterator[av.Packet]:
+def _skipped_to(aim: int, packets: Iterator[av.Packet[Any]]) -> Iterator[av.Packet[Any]]:
     """The packets from the last key frame before a timestamp. Those before it are read, but not decoded."""
-    kept: list[av.Packet] = []
+    kept: list[av.Packet[Any]] = []
     latest = -math.inf
     for packet in packets:
         stamp = packet.pts
@@ -134,7 +134,7 @@ def _skipped_to(aim: int, packets: Iterator[av.Packet]) -> Iterator[av.Packet]:
     return iter(kept)
 
 
-def packets_from(track: Track, start: float | None) -> Iterator[av.Packet]:
+def packets_from(track: Track, start: float | None) -> Iterator[av.Packet[Any]]:
     """Enough packets to decode the frames from that time on, and the one before, by which `fps` goes."""
     if not start or track.is_jpeg_camera or (track.demuxer == "avi" and track.decoder.has_b_frames):
         return track.packets()

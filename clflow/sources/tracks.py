@@ -67,23 +67,28 @@ class Track:
 
     def __init__(self, container: av.container.InputContainer, place: Place, quietly: bool) -> None:
         self.container, self.place = container, place
-        self.stream: Any = container.streams.best("video")
-        if self.stream is None or self.stream.codec_context is None:
+        stream = container.streams.best("video")
+        if stream is None or stream.codec_context is None:
             raise InputError(f"{place.label}: it holds no video that FFmpeg can decode")
-        self.decoder = self.stream.codec_context
+        self.stream: Any = stream
+        self.decoder: Any = stream.codec_context
         self.demuxer, self.codec = container.format.name.partition(",")[0], self.decoder.codec.canonical_name
         self.tick, self.origin = float(self.stream.time_base), (container.start_time or 0) / 1e6
         # The container's start is rounded to a microsecond.
         if self.stream.start_time is not None and abs(self.stream.start_time * self.tick - self.origin) < 1e-6:
             self.origin = self.stream.start_time * self.tick
         self.rate = float(self.stream.average_rate or self.stream.guessed_rate or 0) or None
-        self.aspect = float(self.stream.sample_aspect_ratio or 1)
         self.may_jump = bool(container.format.flags & _TIMESTAMPS_MAY_JUMP)
         # JPEGs that follow each other with no end carry no times, and FFmpeg would assume 25 a second.
         self.is_jpeg_camera = place.is_remote and self.demuxer in _JPEG_STREAMS and (container.size or 0) <= 0
         # The seconds that the packets of all streams reach so far, as the sound may outlast the pictures.
         self.end = 0.0
         self._told_of_software = quietly or not place.hardware
+
+    @property
+    def aspect(self) -> float:
+        """A pixel's width over its height. The container's word wins over that of the frames decoded so far."""
+        return float(self.stream.sample_aspect_ratio or self.decoder.sample_aspect_ratio or 1)
 
     def start_decoder(self, live: bool = False, threads: int = 0) -> None:
         """With no number of threads, FFmpeg chooses."""
@@ -101,19 +106,19 @@ class Track:
             self.decoder.options = {**self.decoder.options, "err_detect": "explode"}
         self.decoder.open()
 
-    def decode(self, packet: av.Packet | None) -> list[av.VideoFrame]:
+    def decode(self, packet: av.Packet[Any] | None) -> list[av.VideoFrame]:
         """With no packet, it gives the frames that the decoder still holds."""
         frames: list[av.VideoFrame] = self.decoder.decode(packet)
         if frames and not self._told_of_software:
             self._told_of_software = True
             # A profile or a size that the hardware lacks shows only now.
             if not self.decoder.is_hwaccel or self.decoder.pix_fmt == (self.decoder.sw_format or frames[0].format).name:
-                has_none = hardware.accelerator(self.place.hardware) is None
+                has_none = hardware.working_device(self.place.hardware) is None
                 cause = "no hardware decoder works here" if has_none else f"the hardware lacks this {self.codec}"
                 _log.warning("%s: it is decoded in software, as %s", self.place.label, cause)
         return frames
 
-    def packets(self) -> Iterator[av.Packet]:
+    def packets(self) -> Iterator[av.Packet[Any]]:
         """From where the container stands. An empty packet only says that the frame before stays on show."""
         index = self.stream.index
         for packet in self.container.demux():
@@ -131,13 +136,6 @@ class Track:
         self.decoder.flush_buffers()
 
 
-def _refuse_archive(place: Place) -> None:
-    with place.open() as file:
-        head = file.read(512)
-    if any(head.startswith(mark, at) for mark, at in _ARCHIVES.items()):
-        raise InputError(f"{place.label}: it is an archive, not a video")
-
-
 def _refuse_picture(container: av.container.InputContainer, place: Place) -> None:
     """FFmpeg would give one tile of a HEIC file, and other pixels for a JPEG than a picture's reader does."""
     demuxer = container.format.name
@@ -151,7 +149,7 @@ def _refuse_picture(container: av.container.InputContainer, place: Place) -> Non
 
 
 @contextlib.contextmanager
-def opened(place: Place, quietly: bool = False) -> Iterator[Track]:
+def opened(place: Place, to_seek: bool = False, quietly: bool = False) -> Iterator[Track]:
     """Raises PyAV's errors. Opened `quietly`, a track does not log that it lacks the hardware that was asked for."""
     av, options = pyav(), dict(place.options)
     if place.demuxer:
@@ -160,19 +158,24 @@ def opened(place: Place, quietly: bool = False) -> Iterator[Track]:
         except ValueError:
             raise InputError(f"this FFmpeg has no demuxer {place.demuxer!r}") from None
     if is_guessed := not place.demuxer and place.size is not None:
-        _refuse_archive(place)
+        with place.open() as start:
+            head = start.read(512)
+        if any(head.startswith(mark, at) for mark, at in _ARCHIVES.items()):
+            raise InputError(f"{place.label}: it is an archive, not a video")
+        if to_seek and head.startswith(b"ftyp", 4):
+            # FFmpeg would decode the first frames to learn about them, but an MP4's header says all that seeking needs.
+            options["skip_frame"] = "all"
     if isinstance(place.address, bytes):
         # They may be a stranger's playlist, which names files and URLs to open.
         options["protocol_whitelist"] = "none"
-    with av.open(
-        place.open() if isinstance(place.address, bytes) else place.address,
-        format=place.demuxer,
-        options=options,
-        timeout=place.timeout,
-        hwaccel=hardware.accelerator(place.hardware) if place.hardware else None,
-        # Before version 19, PyAV by default refuses a file whose title is not UTF-8.
-        **{"metadata_errors": "replace"} if int(av.__version__.partition(".")[0]) < 19 else {},
-    ) as container:
+    # Before version 19, PyAV by default refuses a file whose title is not UTF-8.
+    lenient = {"metadata_errors": "replace"} if int(av.__version__.partition(".")[0]) < 19 else {}
+    file = place.open() if isinstance(place.address, bytes) else place.address
+    with hardware.opening(place.hardware) as accelerator:
+        container = av.open(
+            file, format=place.demuxer, options=options, timeout=place.timeout, hwaccel=accelerator, **lenient
+        )
+    with container:
         if is_guessed:
             _refuse_picture(container, place)
         yield Track(container, place, quietly)

@@ -150,6 +150,12 @@ def test_the_facts_of_the_file(file, tmp_path):
     assert (sideways.height, sideways.width) == (64, 48)
 
 
+@pytest.mark.parametrize("name", ["a.mp4", "bare.h264"])
+def test_an_aspect_that_only_the_frames_state(tmp_path, name):
+    path = h264("sar=4/3")(tmp_path / name)
+    assert [frame.aspect for frame in sources.clip(path, 3).decoded().data] == [4 / 3] * 3
+
+
 def test_damage_fails_only_a_clip_that_needs_the_ruined_frames(tmp_path):
     path = h264()(tmp_path / "a.mp4")
     expected = np.stack(clips.lumas(path))
