@@ -3,6 +3,9 @@
 // It keeps the last ROWS rows of its source in a ring in the cache, each with its border. So the stages before are
 // worked out once for each element, and the filter needs no test at the picture's edges.
 
+// For loops of a few turns, which a compiler would make slower with vectors.
+#define SINGLY IN_ORDER _Pragma("unroll 1")
+
 typedef VECTOR(X_TYPE, 16) __attribute__((aligned(1))) Sixteen;
 
 typedef union {
@@ -11,40 +14,40 @@ typedef union {
     Sixteen parts[(LANES + 15) / 16];
 } Parts;
 
-INLINE Cells read_cells(PARAMETERS, const Plane plane, const idx y, const idx i) {
+INLINE Cells read_cells(PARAMETERS, const Plane plane, const idx y, const idx left, const int i) {
 #if LANES == 1
-    return READ(plane, y, i);
+    return READ(plane, y, left + i);
 #elif defined(X_AT)
-    return *(__global const Cells *)READ_AT(plane, y, i);
+    return *(__global const Cells *)(READ_AT(plane, y, left) + i);
 #else
     Parts cells;
 #pragma unroll
     for (int part = 0; part < LANES / 16; part++)
-        cells.parts[part] = READ_16(plane, y, i + part * 16);
+        cells.parts[part] = READ_16(plane, y, left + i + part * 16);
     return cells.all;
 #endif
 }
 
-INLINE void write_cells(PARAMETERS, const Plane plane, const idx y, const idx i, const Cells values) {
+INLINE void write_cells(PARAMETERS, const Plane plane, const idx y, const idx left, const int i, const Cells values) {
 #if LANES == 1
-    WRITE(plane, y, i, values);
+    WRITE(plane, y, left + i, values);
 #elif defined(Y_AT)
-    *(__global Cells *)WRITE_AT(plane, y, i) = values;
+    *(__global Cells *)(WRITE_AT(plane, y, left) + i) = values;
 #else
     const Parts cells = {values};
 #pragma unroll
     for (int part = 0; part < LANES / 16; part++)
-        WRITE_16(plane, y, i + part * 16, cells.parts[part]);
+        WRITE_16(plane, y, left + i + part * 16, cells.parts[part]);
 #endif
 }
 
 // Fetching the next rows early overlaps the wait for memory with the arithmetic. Any address may be prefetched.
-INLINE void fetch_ahead(PARAMETERS, const Plane plane, const idx y, const idx i) {
+INLINE void fetch_ahead(PARAMETERS, const Plane plane, const idx y, const idx left, const int i) {
 #if LANES > 1 && defined(X_AT) && defined(Y_AT)
 #pragma unroll
     for (int line = 0; line < LANES; line += 64 / sizeof(Cell)) {
-        PREFETCH(READ_AT(plane, y + ROWS - 1 - ANCHOR_Y, i + line));
-        PREFETCH(WRITE_AT(plane, y, i + line));
+        PREFETCH(READ_AT(plane, y + ROWS - 1 - ANCHOR_Y, left) + i + line);
+        PREFETCH(WRITE_AT(plane, y, left) + i + line);
     }
 #endif
 }
@@ -59,13 +62,11 @@ INLINE void stage_row(PARAMETERS, const Plane plane, const idx wanted, const idx
     // The last vector steps back and repeats a few elements, rather than run over.
     for (int next = 0; next < inside; next += LANES) {
         const int i = start + MIN(next, inside - LANES);
-        *(Cells *)(row + i) = read_cells(ARGUMENTS, plane, y, left + i);
+        *(Cells *)(row + i) = read_cells(ARGUMENTS, plane, y, left, i);
     }
-#pragma unroll 1
-    for (int i = -BEFORE; i < start; i++)
+    SINGLY for (int i = -BEFORE; i < start; i++)
         row[i] = bordered_cell(ARGUMENTS, plane, y, left + i);
-#pragma unroll 1
-    for (int i = start + inside; i < count + AFTER; i++)
+    SINGLY for (int i = start + inside; i < count + AFTER; i++)
         row[i] = bordered_cell(ARGUMENTS, plane, y, left + i);
 }
 
@@ -101,14 +102,13 @@ void stencil(KERNEL_PARAMETERS) {
 #pragma unroll 1
         for (int next = 0; next < count; next += LANES) {
             const int i = MAX(MIN(next, count - LANES), 0);
-            fetch_ahead(ARGUMENTS, plane, y + 1, left + i);
+            fetch_ahead(ARGUMENTS, plane, y + 1, left, i);
             const Cells results = filter(ARGUMENTS, PLACE(i));
             if (count >= LANES) {
-                write_cells(ARGUMENTS, plane, y, left + i, results);
+                write_cells(ARGUMENTS, plane, y, left, i, results);
             } else {
                 const Parts few = {results};
-#pragma unroll 1
-                for (int lane = 0; lane < count; lane++)
+                SINGLY for (int lane = 0; lane < count; lane++)
                     WRITE(plane, y, left + lane, few.each[lane]);
             }
         }

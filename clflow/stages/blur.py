@@ -51,7 +51,7 @@ _SORTED_TAPS = 25
 def _gaussian(size: int, sigma: float, convention: str) -> Array:
     if not sigma and convention == "opencv" and size in _SMALL_GAUSSIANS:
         half = _SMALL_GAUSSIANS[size]
-        return np.array([*half, *half[-2::-1]]) / 256
+        return np.array([part / 256 for part in (*half, *half[-2::-1])])
     # Any narrower, and all the weight is on the middle tap just the same.
     sigma = max(sigma or 0.15 * size + 0.35, 0.01)
     bell: Array = np.exp(-0.5 * ((np.arange(size) - size // 2) / sigma) ** 2)
