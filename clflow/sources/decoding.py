@@ -50,13 +50,20 @@ class Decoding:
     """Iterates over the whole frames and their times.
 
     Damage ruins each frame up to the next key frame. It raises InputError in their place, unless there is an `on_loss`
-    to tell how many were lost.
+    to tell how many were lost. A live source is read for as long as `is_wanted` holds, even if no frame is whole.
     """
 
     def __init__(
-        self, track: Track, live: bool = False, start: float | None = None, on_loss: Callable[[int], None] | None = None
+        self,
+        track: Track,
+        start: float | None = None,
+        on_loss: Callable[[int], None] | None = None,
+        is_wanted: Callable[[], bool] | None = None,
     ) -> None:
-        self._track, self._live, self._start, self._on_loss = track, live, start, on_loss
+        self._track, self._live, self._on_loss = track, is_wanted is not None, on_loss
+        self._packets = (
+            itertools.takewhile(lambda _: is_wanted(), track.packets()) if is_wanted else packets_from(track, start)
+        )
         self._clock, self._error = Clock(track), pyav().FFmpegError
         # A stream that was joined midway cannot be decoded before its first key frame, which is no damage.
         self._has_begun, self._has_sent_key = track.demuxer == "mov", False
@@ -79,7 +86,7 @@ class Decoding:
 
     def _frames_and_damage(self) -> Iterator[av.VideoFrame | _Damage]:
         track, clock, awaits_key = self._track, self._clock, False
-        for packet in _checked(track, packets_from(track, self._start)):
+        for packet in _checked(track, self._packets):
             if isinstance(packet, _Damage):
                 yield from self._decoded(None)
                 track.decoder.flush_buffers()

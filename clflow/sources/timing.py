@@ -136,7 +136,7 @@ def _skipped_to(aim: int, packets: Iterator[av.Packet[Any]]) -> Iterator[av.Pack
 
 def packets_from(track: Track, start: float | None) -> Iterator[av.Packet[Any]]:
     """Enough packets to decode the frames from that time on, and the one before, by which `fps` goes."""
-    if not start or track.is_jpeg_camera or (track.demuxer == "avi" and track.decoder.has_b_frames):
+    if not start or (track.demuxer == "avi" and track.decoder.has_b_frames):
         return track.packets()
     aim = math.floor((start + track.origin) / track.tick) - 1
     # Seeking goes by timestamps, which say nothing of the place in a file where they may jump.

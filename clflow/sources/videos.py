@@ -156,8 +156,8 @@ class Video:
         self.rate = min(filter(None, [not track.is_jpeg_camera and track.rate, selection.fps]), default=None)
         skips = self._errors == "skip" or (self._errors is None and self.live)
         track.start_decoder(self.live)
-        start = None if self.live else selection.start
-        for frame, seconds in Decoding(track, self.live, start, self._count_loss if skips else None):
+        on_loss = self._count_loss if skips else None
+        for frame, seconds in Decoding(track, selection.start, on_loss, self._is_wanted if self.live else None):
             self._closed |= selection.has_ended(seconds, track.tick)
             wanted = selection.takes(seconds, track.tick) and not self._closed
             yield described(frame, self._reading, seconds, track.aspect) if wanted else None

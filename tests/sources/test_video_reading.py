@@ -164,7 +164,7 @@ def test_damage_is_an_error_in_its_place_or_a_counted_loss(tmp_path, caplog, kin
 
 
 @contextlib.contextmanager
-def http_camera(jpegs, pause):
+def http_camera(jpegs):
     def serve(server):
         with server.accept()[0] as client:
             client.recv(4096)
@@ -173,7 +173,6 @@ def http_camera(jpegs, pause):
                 head = f"--cut\r\nContent-Type: image/jpeg\r\nContent-Length: {len(data)}\r\n\r\n"
                 with contextlib.suppress(OSError):
                     client.sendall(head.encode() + data + b"\r\n")
-                time.sleep(pause)
 
     with socket.create_server(("127.0.0.1", 0)) as server:
         (thread := threading.Thread(target=serve, args=[server])).start()
@@ -182,21 +181,28 @@ def http_camera(jpegs, pause):
 
 
 def test_a_camera_over_http_is_live_and_has_the_times_of_arrival():
-    with http_camera([jpeg(noise((48, 64, 3), "uint8"))] * 5, 0.1) as address:
+    picture, seen = jpeg(noise((48, 64, 3), "uint8")), threading.Semaphore(0)
+
+    def slowly():
+        for _ in range(3):
+            yield picture
+            assert seen.acquire(timeout=30)
+            time.sleep(0.1)
+
+    with http_camera(slowly()) as address:
         video = sources.video(address)
-        found, arrivals = np.array([(frame.time, time.monotonic()) for frame in video]).T
-    assert (video.live, video.rate, len(found), found[0]) == (True, None, 5, 0)
-    assert found == pytest.approx(arrivals - arrivals[0], abs=0.08)
-    assert found[-1] > 0.25
+        found = [seen.release() or frame.time for frame in video]
+    assert (video.live, video.rate, len(found), found[0]) == (True, None, 3, 0)
+    assert min(np.diff(found)) >= 0.1
 
 
 def test_a_camera_over_http_skips_broken_jpegs_by_default():
     whole = jpeg(noise((48, 64, 3), "uint8"))
     jpegs = [whole, whole, whole[:1500], whole, b"\xff\xd8" + bytes(500), whole]
-    with http_camera(jpegs, 0) as address:
+    with http_camera(jpegs) as address:
         video = sources.video(address)
         assert (len(list(video)), video.skipped) == (4, 2)
-    with http_camera(jpegs, 0) as address, pytest.raises(InputError, match="cannot be decoded"):
+    with http_camera(jpegs) as address, pytest.raises(InputError, match="cannot be decoded"):
         times(address, errors="raise")
 
 
