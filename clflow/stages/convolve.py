@@ -16,7 +16,7 @@ from clflow.stages.base import Stage
 from clflow.stages.listed import ListOrName, as_array
 from clflow.stages.numeric import RealDType
 from clflow.stages.plain_nodes import cast
-from clflow.stages.stencil import Border, Stencil, check_dtype, filtered
+from clflow.stages.stencil import Border, Stencil, check_dtype, filtered, in_floats
 
 _FLOAT32 = np.dtype("float32")
 
@@ -64,4 +64,4 @@ class Convolve(Stage):
             weights = as_array(self.weights, "float32", "weights")
             shape = weights.shape
         stencil = Stencil({"WEIGHTED": 1}, (shape[0], shape[1]), self.border, weights={"WEIGHTS": weights})
-        return cast(filtered(cast(x, _FLOAT32), stencil), np.dtype(self.dtype or x.type.dtype))
+        return cast(filtered(in_floats(x), stencil), np.dtype(self.dtype or x.type.dtype))

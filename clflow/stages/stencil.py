@@ -189,6 +189,12 @@ def check_dtype(dtype: np.dtype[Any]) -> None:
         raise Misfit(f"works on numbers of up to 32 bits, not {dtype}; cast first", DTYPE)
 
 
+def in_floats(x: Node) -> Node:
+    """A resize or a change of colours is not fused into a filter, and is better stored before it is widened."""
+    x.stored |= x.reads > 1 or x.resamples
+    return cast(x, _FLOAT32)
+
+
 def comparable(x: Node) -> Node:
     """The same values, in a dtype that OpenCL C can compare."""
     dtype = x.type.dtype
@@ -199,7 +205,7 @@ def weighted(x: Node, down: Array | Node, across: Array | Node, border: str) -> 
     """The picture in float32, summed by float32 weights down each column and then across each row."""
     rows, columns = (own.type.shape[0] if isinstance(own, Node) else len(own) for own in (down, across))
     both = Stencil({"WEIGHTED": 1}, (rows, columns), border, separable=True)
-    x = cast(x, _FLOAT32)
+    x = in_floats(x)
     if max(both.largest) <= ONE_PASS_SIDE:
         return filtered(x, replace(both, weights={"WEIGHTS_DOWN": down, "WEIGHTS_ACROSS": across}))
     for size, weights in (((rows, 1), down), ((1, columns), across)):
