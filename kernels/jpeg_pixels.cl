@@ -5,7 +5,7 @@
 // The four samples along one axis from which a tile is made. `smooth` ones are its own two, and one on either side.
 INLINE int4 sample_places(const int start, const int ratio, const bool smooth, const int last) {
     if (smooth)
-        return clamp(start / 2 + (int4)(-1, 0, 1, 2), 0, last);
+        return clamp(start / 2 + (int4)(-1, 0, 1, 2), (int4)0, (int4)last);
     const int4 pixels = start + (int4)(0, 1, 2, 3);
     return ratio == 3 ? pixels / 3 : pixels >> ratio / 2;
 }
@@ -37,6 +37,8 @@ INLINE int16 upsampled(PARAMETERS, const int component, const int x, const int y
     return (tile + (smooth_x ? even_odd.s0123012301230123 : even_odd.s0000111122223333)) >> 4;
 }
 
+INLINE int16 whole_byte(const int16 fixed) { return clamp(fixed >> 16, (int16)0, (int16)255); }
+
 INLINE uint16 tile_colors(PARAMETERS, const int x, const int y) {
     int16 red = upsampled(ARGUMENTS, 0, x, y), green = red, blue = red;
     if (COMPONENTS > 1) {
@@ -45,9 +47,9 @@ INLINE uint16 tile_colors(PARAMETERS, const int x, const int y) {
     }
     if (IS_YCBCR) {
         const int16 luma = red * 65536 + 32768, cb = green - 128, cr = blue - 128;
-        red = clamp((luma + 91881 * cr) >> 16, 0, 255);
-        green = clamp((luma - 22554 * cb - 46802 * cr) >> 16, 0, 255);
-        blue = clamp((luma + 116130 * cb) >> 16, 0, 255);
+        red = whole_byte(luma + 91881 * cr);
+        green = whole_byte(luma - 22554 * cb - 46802 * cr);
+        blue = whole_byte(luma + 116130 * cb);
     }
     return as_uint16(red | green << 8 | blue << 16);
 }

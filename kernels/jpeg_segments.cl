@@ -56,7 +56,7 @@ INLINE Decoder decoder_at(PARAMETERS, const int start, const int state) {
 // The leap of a quick entry, or its first symbol if the block might end or `stop` come before the leap's last.
 INLINE int next_step(const Decoder *decoder, const uint entry, const int stop) {
     const bool fits = decoder->k + SYMBOL_RUN(entry >> 16) % END_OF_BLOCK < 64;
-    return fits & (decoder->bits.position + QUICK_BITS <= stop) ? entry >> 16 : entry & 0xFFFF;
+    return (fits & (decoder->bits.position + QUICK_BITS <= stop)) ? entry >> 16 : entry & 0xFFFF;
 }
 
 // Gives whether the step ends its block.

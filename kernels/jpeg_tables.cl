@@ -121,15 +121,20 @@ __kernel void jpeg_make_tables(KERNEL_PARAMETERS) {
         huffman[table].quick[bits] = SYMBOL_BITS(symbol) - SYMBOL_SIZE(symbol) <= QUICK_BITS ? symbol : 0;
     }
     SYNC();
-    const int table_words = sizeof(HuffmanTable) / 4;
     int differing = 0;
-    for (int at = ME; at < used * table_words; at += GROUP) {
-        const int table = at / table_words, place = at % table_words;
-        uint word = ((__local const uint *)(huffman + table))[place];
-        differing |= word ^ ((__local const uint *)(huffman + table % 2))[place];
-        if (place < 1 << QUICK_BITS)
-            word |= (uint)leap_from(word, huffman + (table | 1), (uint)place << (32 - QUICK_BITS)) << 16;
-        ((__global uint *)PICTURE->huffman)[at] = word;
+    for (int table = 0; table < used; table++) {
+        __local const HuffmanTable *own = huffman + table, *first = huffman + table % 2;
+        __global HuffmanTable *copy = PICTURE->huffman + table;
+        for (int bits = ME; bits < 1 << QUICK_BITS; bits += GROUP) {
+            const uint leap = leap_from(own->quick[bits], huffman + (table | 1), (uint)bits << (32 - QUICK_BITS));
+            copy->quick[bits] = leap << 16 | own->quick[bits];
+        }
+        for (int at = ME; at < 256; at += GROUP)
+            differing |= (copy->values[at] = own->values[at]) ^ first->values[at];
+        for (int at = ME; at < 16; at += GROUP) {
+            differing |= (copy->limits[at] = own->limits[at]) ^ first->limits[at];
+            copy->offsets[at] = own->offsets[at];
+        }
     }
     if (differing)
         atomic_inc(&differences);

@@ -6,24 +6,24 @@
 #define END_OF_IMAGE 0xD9
 #define FIRST_RESTART 0xD0
 
-// Each has a bit for each of the 16 bytes. Any marker but a restart is a stop.
 typedef struct {
-    uchar bytes[16];
+    uint words[4];
+    // These have a bit for each of the 16 bytes. Any marker but a restart is a stop.
     uint kept, restarts, stops;
 } Piece;
 
+#define BYTE_OF(piece, at) ((piece).words[(at) / 4] >> (at) % 4 * 8 & 255)
+
 INLINE Piece read_piece(PARAMETERS, const int start) {
-    Piece piece = {{0}, 0, 0, 0};
-    if (start >= FILE_LENGTH)
-        return piece;
-    const uint4 words = *(__global const uint4 *)(FILE + start);
-    const uint word[4] = {words.x, words.y, words.z, words.w};
+    const bool exists = start < FILE_LENGTH;
+    const uint4 words = exists ? *(__global const uint4 *)(FILE + start) : (uint4)0;
+    Piece piece = {{words.x, words.y, words.z, words.w}, 0, 0, 0};
     // These say whether the byte before, and the one before that, is the scan's and is 0xFF.
-    bool escaped = start > SCAN_START && FILE[start - 1] == 0xFF;
-    bool filled = start - 1 > SCAN_START && FILE[start - 2] == 0xFF;
+    bool escaped = exists && start > SCAN_START && FILE[start - 1] == 0xFF;
+    bool filled = exists && start - 1 > SCAN_START && FILE[start - 2] == 0xFF;
 #pragma unroll
     for (int at = 0; at < 16; at++) {
-        const int byte = piece.bytes[at] = word[at / 4] >> at % 4 * 8;
+        const int byte = BYTE_OF(piece, at);
         const bool inside = start + at >= SCAN_START && start + at < FILE_LENGTH;
         // More 0xFF may fill the gap before a marker. Before a stuffed zero, libjpeg-turbo reads it in two ways.
         const bool marker = inside && escaped && byte != 0xFF && (byte || filled);
@@ -69,7 +69,7 @@ __kernel void jpeg_unstuff(KERNEL_PARAMETERS) {
 #pragma unroll
     for (int at = 0; at < 16; at++)
         if ((piece.kept & ours) >> at & 1)
-            ((__global uchar *)STREAM_WORDS)[length++ ^ 3] = piece.bytes[at];
+            ((__global uchar *)STREAM_WORDS)[length++ ^ 3] = BYTE_OF(piece, at);
 
     int interval = before.y;
     for (uint markers = (piece.restarts | first_stop) & ours; markers; markers &= markers - 1, interval++) {
