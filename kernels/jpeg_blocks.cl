@@ -42,7 +42,8 @@ __kernel void jpeg_list_blocks(KERNEL_PARAMETERS) {
         if (counts & (decoder.k == 0)) {
             const int component = COMPONENT_OF(decoder.block);
             sums += ((int4)(0, 1, 2, 3) == component) & number_of(entry, window);
-            BLOCKS[block] = (int2)(decoder.bits.position, BLOCK_FACTS(component_of_sums(sums, component), sums.w, entry));
+            const int dc = component_of_sums(sums, component);
+            BLOCKS[block] = (int2)(decoder.bits.position, BLOCK_FACTS(dc, sums.w, entry));
         }
         block += take(ARGUMENTS, &decoder, next_step(&decoder, entry, stop));
         if (has_overrun(&decoder)) {
@@ -87,7 +88,7 @@ INLINE void inverse_dct(int *points, const int step, const int shift) {
     const int outer = (c0 + c4) * 8192 + half_unit, inner = (c0 - c4) * 8192 + half_unit;
     const int wide = c2 * 10703 + c6 * 4433, narrow = c2 * 4433 - c6 * 10704;
     const int even[4] = {outer + wide, inner + narrow, inner - narrow, outer - wide};
-    // The odd half's rotations, multiplied out. That is as quick as factoring them where multiply-add is one instruction.
+    // The odd half's rotations, multiplied out. Where multiply-add is one instruction, factoring gains nothing.
     const int c1 = points[step], c3 = points[3 * step], c5 = points[5 * step], c7 = points[7 * step];
     const int odd[4] = {
         c1 * 11363 + c3 * 9633 + c5 * 6437 + c7 * 2260,
@@ -148,7 +149,8 @@ __kernel void jpeg_transform(KERNEL_PARAMETERS) {
         k += SYMBOL_RUN(symbol);
         if (SYMBOL_SIZE(symbol)) {
             // A run past the block's end lands on its last coefficient, as in libjpeg-turbo.
-            const int entry = quantizers[MIN(k, 63)], place = entry & 63, value = number_of(symbol, window) * (entry >> 8);
+            const int entry = quantizers[MIN(k, 63)], place = entry & 63;
+            const int value = number_of(symbol, window) * (entry >> 8);
             ((__local short *)&coefficients[place / 2][ME])[place % 2] = value;
             overflow |= OVERFLOW(value, COEFFICIENT_BITS);
         }

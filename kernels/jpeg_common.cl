@@ -106,7 +106,9 @@ INLINE void skip(BitReader *reader, const int bits) {
 }
 
 // Prefix sums of x, y and z. They start again at a term whose w is set.
-INLINE int4 summed(const int4 before, const int4 term) { return term.w ? term : as_int4(as_uint4(before) + as_uint4(term)); }
+INLINE int4 summed(const int4 before, const int4 term) {
+    return term.w ? term : as_int4(as_uint4(before) + as_uint4(term));
+}
 
 // The sum of the terms of the work-items before this one. Afterwards, `room` ends with the whole group's.
 INLINE int4 group_prefix(int4 sum, __local int4 *room) {

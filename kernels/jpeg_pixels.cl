@@ -24,7 +24,8 @@ INLINE int16 upsampled(PARAMETERS, const int component, const int x, const int y
         return (int16)(ROW(0), ROW(1), ROW(2), ROW(3));
 #undef ROW
     }
-    const int ratio_x = (int)MCU_WIDTH / 8 / BLOCKS_ACROSS(component), ratio_y = (int)MCU_HEIGHT / 8 / BLOCKS_DOWN(component);
+    const int ratio_x = (int)MCU_WIDTH / 8 / BLOCKS_ACROSS(component);
+    const int ratio_y = (int)MCU_HEIGHT / 8 / BLOCKS_DOWN(component);
     const bool smooth_x = ratio_x == 2 && ratio_y <= 2 && WIDTH > 4, smooth_y = ratio_y == 2 && (full_x || smooth_x);
     const int4 columns = sample_places(x, ratio_x, smooth_x, ((int)WIDTH - 1) / 2);
     const int4 rows = sample_places(y, ratio_y, smooth_y, ((int)HEIGHT - 1) / 2);

@@ -1,8 +1,9 @@
 // Finds the decoder's state at the start of every segment of the stream, so that all can be decoded at once.
 //
-// A decoder that starts from a wrong state soon falls into step with the true one. So each segment is first decoded from
-// a guess, and then again, round after round, wherever it did not start as the one before it ended. Once none is left,
-// all are right, since the first is. One kernel does that within each work-group's segments, and the next joins them.
+// A decoder that starts from a wrong state soon falls into step with the true one. So each segment is first decoded
+// as if an MCU began there, and then again, round after round, if it did not start as the one before it ended. Once
+// none is left, all are right, since the first is. One kernel does that within each work-group's segments, and the
+// next joins the groups.
 //
 // Where the bits repeat, as in a page's margins, a wrong decoder may stay wrong, and the truth would gain only one
 // segment a round. So the state in which the first segment of such a run ends is carried over the whole run, by whole
@@ -11,8 +12,13 @@
 // In bits. Two MCUs of this length still fit a segment.
 #define LONGEST_PERIOD (SEGMENT_BITS / 2)
 
+// A round's barriers, and a look at one segment, take about as long as so many of a decoder's steps.
+#define ROUND_COST 24
+#define LOOK_COST 4
+
 // A state is a position from a segment's start, a block in the tables' cycle, and a coefficient in that block.
 #define STATE(offset, block, k) ((offset) * 1024 + (block) * 64 + (k))
+#define STATE_OFFSET(state) ((state) >> 10)
 
 typedef struct {
     int entry, exit;
@@ -25,6 +31,7 @@ typedef struct {
 } Segment;
 
 #define SEGMENTS ((__global Segment *)SEGMENT_WORDS)
+// The terms of prefix sums, one for each segment. RUNS comes to hold how many that repeat lie just before it.
 #define SUMS ((__global int4 *)SUM_WORDS)
 #define RUNS ((__global int4 *)RUN_WORDS)
 
@@ -39,7 +46,7 @@ INLINE int stream_bits(PARAMETERS) { return PICTURE->sound && PICTURE->ended ? I
 INLINE int segment_count(const int bits) { return (bits + SEGMENT_BITS - 1) / SEGMENT_BITS; }
 
 INLINE Decoder decoder_at(PARAMETERS, const int start, const int state) {
-    const int position = start + (state >> 10);
+    const int position = start + STATE_OFFSET(state);
     int low = 0, high = INTERVALS - 1;
     while (low < high) {
         const int middle = (low + high) / 2;
@@ -49,7 +56,8 @@ INLINE Decoder decoder_at(PARAMETERS, const int start, const int state) {
             high = middle;
     }
     const int block = state >> 6 & 15, k = state & 63, table = 2 * COMPONENT_OF(block) + (k > 0);
-    const Decoder decoder = {reader_at(STREAM_WORDS, position), block, k, table, PICTURE->cycle, low, INTERVAL_ENDS[low]};
+    const BitReader bits = reader_at(STREAM_WORDS, position);
+    const Decoder decoder = {bits, block, k, table, PICTURE->cycle, low, INTERVAL_ENDS[low]};
     return decoder;
 }
 
@@ -94,6 +102,7 @@ typedef struct {
 
 // Passes the symbols that start before `stop`, from a state that counts from `start`, and counts its `steps`.
 // This loop is most of the decoder's time, and a branch costs as much as ten sums, so all rare cases share one.
+// Those take twice as long, and so count twice.
 INLINE Walk walk(PARAMETERS, __local const HuffmanTable *huffman, const int start, const int state, const int stop,
                  int *steps) {
     Decoder decoder = decoder_at(ARGUMENTS, start, state);
@@ -108,6 +117,7 @@ INLINE Walk walk(PARAMETERS, __local const HuffmanTable *huffman, const int star
         int step = next_step(&decoder, entry, stop);
         done.stride = starts_mcu ? length : done.stride;
         if (!entry | repeats | has_overrun(&decoder)) {
+            ++*steps;
             if (has_overrun(&decoder)) {
                 if (decoder.interval == INTERVALS - 1)
                     break;
@@ -177,13 +187,15 @@ INLINE void decode_segment(PARAMETERS, __local const HuffmanTable *huffman, cons
     SUMS[at] = (int4)(done.blocks, 0, 0, done.restarted);
 }
 
-// The state that a segment should start in, for all that is known after the round before.
+// The state that a segment should start in, for all that is known after the round before. Inside a run, a neighbour's
+// exit counts only on `release`: until the run's leader is right, it would only keep every segment busy.
 INLINE int proposed_entry(PARAMETERS, __local const HuffmanTable *huffman, const int at, const int round,
                           const bool release, int *steps) {
     const int run = RUNS[at].x, start = at * SEGMENT_BITS;
     __global const Segment *leader = SEGMENTS + at - run;
     if (run && leader->changed == round - 1 && leader->stride) {
-        const int ahead = (run - 1) * SEGMENT_BITS - (leader->exit >> 10), back = ahead < 0 ? ahead : ahead % leader->stride;
+        const int ahead = (run - 1) * SEGMENT_BITS - STATE_OFFSET(leader->exit);
+        const int back = ahead < 0 ? ahead : ahead % leader->stride;
         return walk(ARGUMENTS, huffman, start - back, leader->exit & 1023, start, steps).state;
     }
     return release || run < 2 ? SEGMENTS[at - 1].exit : SEGMENTS[at].entry;
@@ -196,7 +208,7 @@ typedef struct {
 } Room;
 
 // Makes rounds over the segments from `first` up to `last`, and gives whether they agree before the budget is spent.
-// The inside of a run is compared with its neighbours only if `thorough`, and then only once all else has settled.
+// If `thorough`, runs are released whenever all else has settled; if not, their insides may still disagree.
 INLINE bool settle(PARAMETERS, __local const HuffmanTable *huffman, __local Room *room, const int first, const int last,
                    const int bits, const bool thorough, const int budget) {
     for (int at = first + ME; at < last; at += GROUP) {
@@ -210,7 +222,7 @@ INLINE bool settle(PARAMETERS, __local const HuffmanTable *huffman, __local Room
     bool release = false, settled = false;
     for (int round = 1, spent = 0, queued = 0; !settled && spent < budget; round++) {
         int steps = ROUND_COST;
-        for (int at = first + 1 + ME; at < last; at += GROUP, steps += LOOK_COST) {
+        for (int at = first + 1 + ME; at < last && spent + steps < budget; at += GROUP, steps += LOOK_COST) {
             const int entry = proposed_entry(ARGUMENTS, huffman, at, round, release, &steps);
             if (entry != SEGMENTS[at].entry) {
                 SEGMENTS[at].entry = entry;
@@ -219,13 +231,14 @@ INLINE bool settle(PARAMETERS, __local const HuffmanTable *huffman, __local Room
         }
         SYNC();
         const int count = room->queued - queued;
-        for (int at = ME; at < count; at += GROUP)
+        // A work-item always decodes its first, since the next kernel takes a group's exits to follow from its entries.
+        for (int at = ME; at < count && (at == ME || spent + steps < budget); at += GROUP)
             decode_segment(ARGUMENTS, huffman, QUEUE[first + at], bits, round, &steps);
         atomic_max(&room->spent, spent + steps);
         SYNC();
         spent = room->spent;
         queued += count;
-        settled = !count && (release || !thorough);
+        settled = !count && (release || !thorough) && spent < budget;
         release = !count;
     }
     return settled;

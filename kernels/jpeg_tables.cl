@@ -10,8 +10,9 @@
 #define MOST_STEPS 96
 
 // TABLE_CHOICES has 16 bits for each component: its byte of the scan header, then its quantizer's slot.
-#define HUFFMAN_SLOT(table) ((int)(TABLE_CHOICES >> (16 * ((table) / 2) + ((table) & 1 ? 0 : 4))) & 3 | ((table) & 1) << 2)
-#define QUANTIZERS_OF(component) (QUANTIZER_SLOT + ((int)(TABLE_CHOICES >> (16 * (component) + 8)) & 3))
+#define CHOICE(component, shift) ((int)(TABLE_CHOICES >> (16 * (component) + (shift))) & 3)
+#define HUFFMAN_SLOT(table) ((table) % 2 ? 4 + CHOICE((table) / 2, 0) : CHOICE((table) / 2, 4))
+#define QUANTIZERS_OF(component) (QUANTIZER_SLOT + CHOICE(component, 8))
 
 // The host has checked that the segments follow one another up to the scan, but not what is in them.
 INLINE bool find_tables(PARAMETERS, __local int *starts) {
@@ -69,6 +70,7 @@ INLINE int assign_codes(__global const uchar *counts, __local HuffmanTable *tabl
     return fit ? total : -1;
 }
 
+// Adds the AC symbols that follow a first one. The runs before an end of block must sum to less than END_OF_BLOCK.
 INLINE int leap_from(int leap, __local const HuffmanTable *ac, const uint window) {
     while (leap && SYMBOL_BITS(leap) < QUICK_BITS && SYMBOL_RUN(leap) < END_OF_BLOCK - 16) {
         const int symbol = quick_entry(ac, window << SYMBOL_BITS(leap));

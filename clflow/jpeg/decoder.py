@@ -29,11 +29,10 @@ _MOST_BLOCK_GROUP = 128
 # The bits that index a Huffman table's quick entries.
 _QUICK_BITS = 10
 
-# The time that segments get to fall into step, counted in symbols that are decoded one after another. A file that needs
-# more goes to the host, so none can hold the device up. A round's barriers, and a look at a segment, count as so many.
-_GROUP_BUDGET, _PICTURE_BUDGET, _ROUND_COST, _LOOK_COST = 6_000, 20_000, 24, 4
-# The segments that each work-item has, in a large file, add so many symbols each to that.
-_BUDGET_A_SEGMENT = 1024
+# The time that segments get to fall into step, within their work-groups and then across them. It is counted in steps of
+# a decoder that follow one another; an H100 makes about 7,000 in a millisecond. A file that needs more goes to the
+# host, so that none costs the device over ten times what a photo does. A larger file gets more for each work-group.
+_GROUP_BUDGET, _PICTURE_BUDGET, _BUDGET_PER_GROUP = 3_000, 12_000, 384
 
 
 class _Axis(NamedTuple):
@@ -109,7 +108,7 @@ def _program(facts: Facts, device: DeviceFacts, needed: Boxes) -> Program:
         "BOX_TILE_LEFT": tile_left,
         "BOX_TILES_DOWN": tiles_down,
         "BOX_TILES_ACROSS": tiles_across,
-        "PICTURE_BUDGET": _PICTURE_BUDGET + _BUDGET_A_SEGMENT * segment_groups,
+        "PICTURE_BUDGET": _PICTURE_BUDGET + _BUDGET_PER_GROUP * segment_groups,
     }
     defines = {
         "GROUP": group,
@@ -118,8 +117,6 @@ def _program(facts: Facts, device: DeviceFacts, needed: Boxes) -> Program:
         "QUICK_BITS": _QUICK_BITS,
         "BAND": _BAND,
         "GROUP_BUDGET": _GROUP_BUDGET,
-        "ROUND_COST": _ROUND_COST,
-        "LOOK_COST": _LOOK_COST,
         "STANDARD_TABLE_BYTES": STANDARD_HUFFMAN.shape[1],
     }
     scratch = {
