@@ -110,10 +110,13 @@ INLINE Values filter(PARAMETERS, const Place place) {
 __constant uchar runs[2 * ROWS] = {RUNS};
 
 INLINE Values filter(PARAMETERS, const Place place) {
-    Values best = (Values)((Cell)(OUTSIDE));
+    Values best = 0;
     EACH_ROW {
-        EACH_TAP for (int dx = runs[2 * dy]; dx < runs[2 * dy + 1]; dx++)
-            best = extreme(best, cell(place, dy, ACROSS(dx)));
+        // Each run is taken on its own, so that a GPU can share it among the windows that have it.
+        Values of_run = cell(place, dy, ACROSS(runs[2 * dy]));
+        EACH_TAP for (int dx = runs[2 * dy] + 1; dx < runs[2 * dy + 1]; dx++)
+            of_run = extreme(of_run, cell(place, dy, ACROSS(dx)));
+        best = dy ? extreme(best, of_run) : of_run;
     }
     return best;
 }

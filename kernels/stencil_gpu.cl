@@ -4,6 +4,8 @@
 // into a second array. An item works on a block of SHARE elements by DEPTH rows, whose windows overlap.
 
 #define CHUNK (16 / (int)sizeof(Cell))
+#define EACH_IN_BLOCK \
+    _Pragma("unroll") for (int dy = 0; dy < DEPTH; dy++) _Pragma("unroll") for (int lane = 0; lane < SHARE; lane++)
 
 INLINE bool is_aligned(__global const void *address, const int bytes) { return !((size_t)address & (bytes - 1)); }
 
@@ -35,7 +37,7 @@ INLINE uint4 packed(const Values *values, const int count, const int size) {
 
 INLINE uint4 read_chunk(PARAMETERS, const Plane plane, const idx y, const idx i) {
 #ifdef X_AT
-    if (y >= 0) {
+    if (BORDER != CONSTANT || y >= 0) {
         __global const Cell *const from = READ_AT(plane, y, i);
         if (is_aligned(from, 16))
             return *(__global const uint4 *)from;
@@ -50,19 +52,30 @@ INLINE uint4 read_chunk(PARAMETERS, const Plane plane, const idx y, const idx i)
     return packed(values, CHUNK, sizeof(Cell));
 }
 
-INLINE void write_share(PARAMETERS, const Plane plane, const idx y, const idx i, const Values *values) {
+// The first `rows` rows of a block.
+INLINE void write_block(PARAMETERS, const Plane plane, const idx y, const idx i, const int rows,
+                        Values values[DEPTH][SHARE]) {
 #ifdef Y_AT
     __global Cell *const to = WRITE_AT(plane, y, i);
-    if (i + SHARE <= RIGHT && is_aligned(to, SHARE * sizeof(Cell))) {
-        STORE_SHARE(__global, to, values);
+    const long pitch = WRITE_AT(plane, 1, 0) - WRITE_AT(plane, 0, 0);
+    if (rows >= DEPTH && i + SHARE <= RIGHT && is_aligned(to, SHARE * sizeof(Cell)) && pitch % SHARE == 0) {
+#pragma unroll
+        for (int dy = 0; dy < DEPTH; dy++)
+            STORE_SHARE(__global, to + dy * pitch, values[dy]);
         return;
     }
 #endif
-#pragma unroll
-    for (int lane = 0; lane < SHARE; lane++)
-        if (i + lane < RIGHT)
-            WRITE(plane, y, i + lane, (Cell)values[lane]);
+    EACH_IN_BLOCK if (dy < rows && i + lane < RIGHT) WRITE(plane, y + dy, i + lane, (Cell)values[dy][lane]);
 }
+
+#define ROW_CHUNKS (PITCH / CHUNK)
+#define TILE_CHUNKS ((TILE_HEIGHT + MOST_ROWS - 1) * ROW_CHUNKS)
+// An item has this many loads in flight before it waits for any.
+#define BURST MIN((TILE_CHUNKS + GROUP - 1) / GROUP, 6)
+#define EACH_IN_BURST                                                                              \
+    _Pragma("unroll") for (int step = 0, row, i; step < BURST; step++)                             \
+        if (row = (uint)(task + step * GROUP) / ROW_CHUNKS,                                        \
+            i = (task + step * GROUP - row * ROW_CHUNKS) * CHUNK - LEAD, row < rows && i >= first && i < last)
 
 // `tile` is where the element at `left` goes, in the first row of the halo.
 INLINE void load_tile(PARAMETERS, const Plane plane, const idx top, const idx left, __local Cell *tile) {
@@ -75,34 +88,33 @@ INLINE void load_tile(PARAMETERS, const Plane plane, const idx top, const idx le
     int last = MIN((stop + CHUNK - 1) & -CHUNK, may_stop & -CHUNK);
     if (first >= last)
         first = last = start;
-    for (int task = item; task < rows * (PITCH / CHUNK); task += GROUP) {
-        const int row = (uint)task / (PITCH / CHUNK), i = (task - row * (PITCH / CHUNK)) * CHUNK - LEAD;
-        if (i >= first && i < last) {
-            const idx y = bordered(top + row - ANCHOR_Y, HEIGHT, BORDER);
-            *(__local uint4 *)(tile + row * PITCH + i) = read_chunk(ARGUMENTS, plane, y, left + i);
-        }
-    }
     const int at_start = MAX(first - start, 0), at_ends = at_start + MAX(stop - last, 0);
-    for (int task = item; task < rows * at_ends; task += GROUP) {
-        const int row = (uint)task / at_ends, place = task - row * at_ends;
-        const int i = place < at_start ? start + place : last + place - at_start;
-        tile[row * PITCH + i] = bordered_cell(ARGUMENTS, plane, bordered(top + row - ANCHOR_Y, HEIGHT, BORDER), left + i);
+#define SOURCE_ROW(row) bordered(top + (row) - ANCHOR_Y, HEIGHT, BORDER)
+
+#pragma unroll 1
+    for (int task = item; task - item < rows * ROW_CHUNKS; task += BURST * GROUP) {
+        uint4 chunks[BURST];
+        EACH_IN_BURST chunks[step] = read_chunk(ARGUMENTS, plane, SOURCE_ROW(row), left + i);
+        // The ends are fetched while the first burst is on its way.
+        for (int end = item; task == item && end < rows * at_ends; end += GROUP) {
+            const int row = (uint)end / at_ends, place = end - row * at_ends;
+            const int i = place < at_start ? start + place : last + place - at_start;
+            tile[row * PITCH + i] = bordered_cell(ARGUMENTS, plane, SOURCE_ROW(row), left + i);
+        }
+        EACH_IN_BURST *(__local uint4 *)(tile + row * PITCH + i) = chunks[step];
     }
 }
-
-#define EACH_IN_BLOCK \
-    _Pragma("unroll") for (int dy = 0; dy < DEPTH; dy++) _Pragma("unroll") for (int lane = 0; lane < SHARE; lane++)
 
 __kernel __attribute__((reqd_work_group_size(GROUP, 1, 1)))
 void stencil(KERNEL_PARAMETERS) {
     READ_RECORD;
-    __local uint4 cell_words[(TILE_HEIGHT + MOST_ROWS - 1) * PITCH / CHUNK];
+    __local uint4 cell_words[TILE_CHUNKS];
     __local uint4 middle_words[SEPARABLE ? TILE_HEIGHT * PITCH * sizeof(Middle) / 16 : 1];
     __local Cell *const cells = (__local Cell *)cell_words + LEAD;
     __local Middle *const middles = (__local Middle *)middle_words + LEAD;
 #define PLACE(row, i, lane) ((Place){cells + (row) * PITCH + (i), middles + (row) * PITCH + (i), lane})
 
-    const idx band = WORK_GROUP / TILES_ACROSS, number = band / TILES_DOWN;
+    const idx band = (uidx)WORK_GROUP / (uidx)TILES_ACROSS, number = (uidx)band / (uidx)TILES_DOWN;
     const Plane plane = PLANE(number);
     const idx left = LEFT + (WORK_GROUP - band * TILES_ACROSS) * TILE_WIDTH;
     const idx top = TOP + (band - number * TILES_DOWN) * TILE_HEIGHT;
@@ -129,9 +141,6 @@ void stencil(KERNEL_PARAMETERS) {
             continue;
         Values found[DEPTH][SHARE];
         EACH_IN_BLOCK found[dy][lane] = filter(ARGUMENTS, PLACE(row + dy, i, lane));
-#pragma unroll
-        for (int dy = 0; dy < DEPTH; dy++)
-            if (row + dy < rows)
-                write_share(ARGUMENTS, plane, top + row + dy, left + i, found[dy]);
+        write_block(ARGUMENTS, plane, top + row, left + i, rows - row, found);
     }
 }

@@ -133,6 +133,18 @@ def _sorting_network(count: int) -> Iterator[tuple[int, int]]:
                         yield low, low + apart
 
 
+def _median_network(rows: int, columns: int) -> Iterator[tuple[int, int]]:
+    """Exchanges that bring the median to the middle tap. Those within a row are the same for several windows.
+
+    Once rows and columns are sorted, a tap with over half of all on one side of it cannot be the median. As many are
+    ruled out below as above, so the median is that of the rest.
+    """
+    taps, half = np.arange(rows * columns).reshape(rows, columns), (rows * columns + 1) // 2
+    not_above = np.outer(np.arange(rows) + 1, np.arange(columns) + 1)
+    for line in (*taps, *taps.T, taps[(not_above <= half) & (not_above[::-1, ::-1] <= half)]):
+        yield from ((line[a], line[b]) for a, b in _sorting_network(len(line)))
+
+
 class Blur(Stage):
     """Smooth a picture by a Gaussian, by the mean of a box, or by the median. Each channel is on its own."""
 
@@ -199,7 +211,7 @@ class Blur(Stage):
     def _median(self, x: Node) -> Node:
         assert self.size is not None
         if math.prod(self.size) <= _SORTED_TAPS:
-            exchanges = " ".join(f"EXCHANGE({a}, {b})" for a, b in _sorting_network(math.prod(self.size)))
+            exchanges = " ".join(f"EXCHANGE({a}, {b})" for a, b in _median_network(*self.size))
             defines: dict[str, int | str] = {"EXCHANGES": exchanges}
         elif x.type.dtype == np.uint8:
             defines = {"MEDIAN_BYTES": 1}

@@ -36,6 +36,7 @@ _FLOAT32 = np.dtype("float32")
 # Every device has this much local memory, and on a large GPU it leaves room for several groups in each unit.
 _TILE_BYTES = 32768
 _TILE_ELEMENTS = 8192
+_GROUP = 256
 # A CPU's ring should stay in the first cache, and a work-item have enough to do to hide its overhead.
 _RING_BYTES = 32768
 _ITEM_ELEMENTS = 65536
@@ -125,13 +126,14 @@ def _program(stencil: Stencil, planes: Planes, device: DeviceFacts, needed: Boxe
     (top, bottom), (left, right) = box[planes.axes : planes.axes + 2]
     defines, sizes, count = planes.macros(box)
     shapes = _Shapes(stencil, channels, dtype.itemsize)
+    group = min(device.group, _GROUP) if device.kind == "gpu" else 1
     if device.kind == "cpu":
         fixed, tile = _cpu_tile(shapes, (right - left) * channels)
         defines |= {**fixed, "VECTORS": device.vectors}
         sizes |= tile
     else:
         tile = _gpu_tile(shapes) or {}
-        defines |= {**tile, "GROUP": device.group, "VALUE": "X_TYPE" if dtype.itemsize == 4 else "int"}
+        defines |= {**tile, "GROUP": group, "VALUE": "X_TYPE" if dtype.itemsize == 4 else "int"}
     tiles = ceil_div(bottom - top, tile["TILE_HEIGHT"]), ceil_div((right - left) * channels, tile["TILE_WIDTH"])
     sizes |= {"TOP": top, "BOTTOM": bottom, "LEFT": left * channels, "RIGHT": right * channels}
     sizes |= {"TILES_DOWN": tiles[0], "TILES_ACROSS": tiles[1]}
@@ -148,7 +150,7 @@ def _program(stencil: Stencil, planes: Planes, device: DeviceFacts, needed: Boxe
     }
     return Program(
         ["planes", "stencil_cells", "stencil_filters", f"stencil_{device.kind}"],
-        [Launch("stencil", count * tiles[0] * tiles[1], device.group if device.kind == "gpu" else 1)],
+        [Launch("stencil", count * tiles[0] * tiles[1], group)],
         defines={**defines, **stencil.defines},
         numbers=sizes,
         tables={name: own for name, own in stencil.weights.items() if not isinstance(own, Node)},

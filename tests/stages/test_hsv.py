@@ -7,11 +7,15 @@ import pytest
 from tests.support.common import assert_same, noise, pipeline
 from tests.support.warps import without_ipp
 
-_AVX512 = cv2.checkHardwareSupport(256)
-
 
 def _converted(engine, x, source, to):
     return engine.run_sync(pipeline([{"op": "convert_color", "to": to}], x={"format": source}), x)["output"]
+
+
+def _takes_64_at_once():
+    """Whether this OpenCV rounds all of a row of 63, as it does that of one pixel."""
+    row = np.full((1, 63, 3), (43, 1, 1), np.uint8)
+    return (_opencv(row, cv2.COLOR_HSV2RGB) == _opencv(row[:, :1], cv2.COLOR_HSV2RGB)).all()
 
 
 def _opencv(x, code):
@@ -27,7 +31,7 @@ def test_every_colour(engine, step):
         x = colours[: len(colours) // width * width].reshape(-1, width, 3).copy()
         assert_same(_converted(engine, x, "bgr", "hsv"), _opencv(x, cv2.COLOR_BGR2HSV))
         found, expected = _converted(engine, x, "hsv", "rgb"), _opencv(x, cv2.COLOR_HSV2RGB)
-        assert cv2.absdiff(found, expected).max() <= (width == 109 and not _AVX512)
+        assert cv2.absdiff(found, expected).max() <= (width == 109 and not _takes_64_at_once())
 
 
 def test_floats(engine):
