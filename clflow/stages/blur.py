@@ -24,9 +24,9 @@ from clflow.ir.tensor import DTYPE, Array, Misfit
 from clflow.ir.types import Type
 from clflow.stages.base import Stage
 from clflow.stages.plain_nodes import cast
+from clflow.stages.region import PadMode
 from clflow.stages.stencil import (
     ONE_PASS_SIDE,
-    Border,
     Sides,
     Stencil,
     check_dtype,
@@ -157,7 +157,7 @@ class Blur(Stage):
     sigma: _Sigmas | None = Field(
         None, description="A Gaussian's standard deviation, or a pair. If it is left out or 0, it follows from `size`."
     )
-    border: Border | None = Field(
+    border: PadMode | None = Field(
         None, description="What lies outside the picture: by default `reflect`, and for a median `edge`."
     )
     convention: Annotated[Literal["opencv", "torch"], Word] = Field(

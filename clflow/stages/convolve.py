@@ -16,7 +16,8 @@ from clflow.stages.base import Stage
 from clflow.stages.listed import ListOrName, as_array
 from clflow.stages.numeric import RealDType
 from clflow.stages.plain_nodes import cast
-from clflow.stages.stencil import Border, Stencil, check_dtype, filtered, in_floats
+from clflow.stages.region import PadMode
+from clflow.stages.stencil import Stencil, check_dtype, filtered, in_floats
 
 _FLOAT32 = np.dtype("float32")
 
@@ -40,7 +41,7 @@ class Convolve(Stage):
     op: Literal["convolve"] = "convolve"
     weights: ListOrName = Field(description="Rows of numbers, or the name of such a tensor. All channels share them.")
     dtype: RealDType | None = Field(None, description="The result's; by default, the picture's. Integers saturate.")
-    border: Border = Field("reflect", description="What lies outside the picture.")
+    border: PadMode = Field("reflect", description="What lies outside the picture.")
     convention: Annotated[Literal["opencv"], Word] = Field("opencv", description="Whose result to match.")
 
     @model_validator(mode="after")

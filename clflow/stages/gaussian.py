@@ -21,7 +21,7 @@ from clflow.ir.sizes import most, size_rule
 from clflow.ir.tensor import DTYPE, Misfit, TensorType
 from clflow.ir.types import Type
 from clflow.stages.base import Stage, buffer_type
-from clflow.stages.region import reflect
+from clflow.stages.region import extended, reflect
 from clflow.stages.resampling import picture_size, resize, resized_origin
 from clflow.stages.stencil import weighted
 
@@ -58,15 +58,15 @@ def _weights(old: int, new: int, radius: int) -> Node:
 def _blurred_far(x: Node, axis: int, weights: Node) -> Node:
     """For a window that is too long for a stencil's tile, and so is summed straight from memory."""
     (count,), size = weights.type.shape, x.type.shape[axis]
-    tap = ix.variable(count)
+    tap, mirrored = ix.variable(count), extended(x, {axis: (-(count // 2), size + count - 1)}, "reflect")
+    mirrored.stored = True
 
     def value(index: Indices, read: Reader, read_weight: Reader) -> Expr:
-        place = reflect(index[axis] + ix.of(tap) - count // 2, size)
-        bits = read(ix.replaced(index, {axis: place})), read_weight((ix.of(tap),))
+        bits = read(ix.replaced(index, {axis: index[axis] + ix.of(tap)})), read_weight((ix.of(tap),))
         term = values.multiply(*(numbers.to_float(each, _FLOAT32) for each in bits))
         return numbers.encode(values.total(tap, ix.fixed(count), term), _FLOAT32)
 
-    return Node(buffer_type(x), (x, weights), value, x.origin, filters=True)
+    return Node(buffer_type(x), (mirrored, weights), value, x.origin, filters=True)
 
 
 def _zoomed(x: Node, axis: int, new: int) -> Node:

@@ -14,7 +14,8 @@ from clflow.fields import Number, Word
 from clflow.ir.node import Node
 from clflow.stages.base import Stage
 from clflow.stages.plain_nodes import cast
-from clflow.stages.stencil import ONE_PASS_SIDE, Border, Sides, Stencil, check_dtype, comparable, filtered
+from clflow.stages.region import PadMode
+from clflow.stages.stencil import ONE_PASS_SIDE, Sides, Stencil, check_dtype, comparable, filtered
 
 _STEPS = {"dilate": ["MAX"], "erode": ["MIN"], "open": ["MIN", "MAX"], "close": ["MAX", "MIN"]}
 
@@ -50,7 +51,7 @@ class Morphology(Stage):
     iterations: Annotated[int, Field(ge=1, le=limits.MORPHOLOGY_ITERATIONS), Number] = Field(
         1, description="How many times each dilation and each erosion is done."
     )
-    border: Border = Field("constant", description="What lies outside the picture. With `constant`, it is ignored.")
+    border: PadMode = Field("constant", description="What lies outside the picture. With `constant`, it is ignored.")
 
     @model_validator(mode="after")
     def _check_size(self) -> Self:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from pydantic import BeforeValidator, Field
 
 from clflow import limits
-from clflow.fields import Number, pair, word
+from clflow.fields import Number, pair
 from clflow.ir import numbers
 from clflow.ir.handwritten import Boxes, DeviceFacts, Launch, Program
 from clflow.ir.node import Node
@@ -21,11 +21,6 @@ from clflow.stages.base import handwritten
 from clflow.stages.plain_nodes import cast
 from clflow.stages.planes import Planes
 
-_OPENCV_BORDERS = {"reflect_101": "reflect", "reflect101": "reflect", "mirror": "reflect"}
-Border = Annotated[
-    Literal["reflect", "edge", "symmetric", "constant"],
-    BeforeValidator(lambda name: _OPENCV_BORDERS.get(word(name), word(name)) if isinstance(name, str) else name),
-]
 _Side = Annotated[int, Field(ge=1, le=limits.SEPARABLE_FILTER_SIDE), Number]
 Sides = Annotated[tuple[_Side, _Side], BeforeValidator(pair, json_schema_input_type=int | tuple[int, int])]
 
@@ -61,6 +56,11 @@ class Stencil:
     # The most taps that are worth unrolling, on a GPU and on a CPU, if the filter is not separable.
     most_unrolled: tuple[int, int] = (49, 49)
     weights: Mapping[str, Array | Node] = field(default_factory=dict)
+
+    @property
+    def before(self) -> tuple[int, int]:
+        """The taps above the element that is made, and those to its left."""
+        return self.anchor or (self.size[0] // 2, self.size[1] // 2)
 
     @property
     def largest(self) -> tuple[int, int]:
@@ -111,7 +111,7 @@ def _gpu_tile(shapes: _Shapes) -> dict[str, int] | None:
 def _cpu_tile(shapes: _Shapes, length: int) -> tuple[dict[str, int], dict[str, int]]:
     """The defines, and the numbers. A row of `length` is cut into equal strips, as wide as the ring allows."""
     stencil, lead = shapes.stencil, shapes.lead(_LANES)
-    least_pitch = 4 * _LANES + 2 * lead
+    least_pitch = _LANES * (4 if stencil.largest[0] <= limits.FILTER_SIDE else 1) + 2 * lead
     most_pitch = max(_RING_BYTES // 4 // shapes.cell_bytes, least_pitch)
     ring = max(_RING_BYTES // shapes.cell_bytes, stencil.largest[0] * least_pitch)
     widest = (least(ring // stencil.size[0], most_pitch) - 2 * lead) // _LANES * _LANES
@@ -137,8 +137,7 @@ def _program(stencil: Stencil, planes: Planes, device: DeviceFacts, needed: Boxe
     tiles = ceil_div(bottom - top, tile["TILE_HEIGHT"]), ceil_div((right - left) * channels, tile["TILE_WIDTH"])
     sizes |= {"TOP": top, "BOTTOM": bottom, "LEFT": left * channels, "RIGHT": right * channels}
     sizes |= {"TILES_DOWN": tiles[0], "TILES_ACROSS": tiles[1]}
-    anchor = stencil.anchor or (stencil.size[0] // 2, stencil.size[1] // 2)
-    for name, size in zip(("ROWS", "COLUMNS", "ANCHOR_Y", "ANCHOR_X"), (*stencil.size, *anchor)):
+    for name, size in zip(("ROWS", "COLUMNS", "ANCHOR_Y", "ANCHOR_X"), (*stencil.size, *stencil.before)):
         (defines if is_known(size) else sizes)[name] = size
     defines |= {
         "MOST_ROWS": stencil.largest[0],
@@ -163,11 +162,10 @@ def filtered(x: Node, stencil: Stencil) -> Node:
     planes = Planes(x)
     if not _gpu_tile(_Shapes(stencil, planes.channels, x.type.dtype.itemsize)):
         planes = Planes(x, interleave=False)
-    anchor = stencil.anchor or (stencil.size[0] // 2, stencil.size[1] // 2)
 
     def needs(needed: Boxes) -> Boxes:
         box = list(needed["Y"])
-        for axis, side, before in zip((planes.axes, planes.axes + 1), stencil.size, anchor):
+        for axis, side, before in zip((planes.axes, planes.axes + 1), stencil.size, stencil.before):
             # The longer reach is taken on both sides, since a border reflects one into the other.
             reach = most(before, side - 1 - before)
             box[axis] = box[axis][0] - reach, box[axis][1] + reach
