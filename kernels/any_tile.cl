@@ -9,47 +9,53 @@
 
 __kernel void any_tile(KERNEL_PARAMETERS) {
     READ_RECORD;
-    // Offsets in the source and in the target.
-    __local OFFSETS of_row[GROUP], of_column[GROUP];
+    // An item's steps take neighbouring entries of these, which are then loaded as vectors.
+    __local idx from_row[GROUP] __attribute__((aligned(16))), to_row[GROUP] __attribute__((aligned(16)));
+    __local idx from_column[GROUP] __attribute__((aligned(16))), to_column[GROUP];
     const int item = get_local_id(0), row_bits = ROW_BITS, column_bits = COLUMN_BITS;
     idx top, left;
     const OFFSETS start = tile_start(ARGUMENTS, (idx)(get_group_id(0) - FIRST_GROUP), &top, &left);
     const int rows = MIN(ROWS - top, 1 << row_bits), columns = MIN(COLUMNS - left, 1 << column_bits);
-    if (item < rows)
-        of_row[item] = row_offsets(ARGUMENTS, top + item);
-    if (GROUP - 1 - item < columns)
-        of_column[GROUP - 1 - item] = column_offsets(ARGUMENTS, left + GROUP - 1 - item);
+    // Past an edge, entries repeat the last, so that no load needs a test. The two lists go to different items.
+    if (item < 1 << row_bits) {
+        const OFFSETS offsets = row_offsets(ARGUMENTS, top + MIN(item, rows - 1));
+        from_row[item] = offsets.x;
+        to_row[item] = offsets.y;
+    }
+    const int other = GROUP - 1 - item;
+    if (other < 1 << column_bits) {
+        const OFFSETS offsets = column_offsets(ARGUMENTS, left + MIN(other, columns - 1));
+        from_column[other] = offsets.x;
+        to_column[other] = offsets.y;
+    }
     barrier(CLK_LOCAL_MEM_FENCE);
 
     __global const SOURCE_TYPE *source = (__global const SOURCE_TYPE *)SOURCE + start.x;
-    __global TARGET_TYPE *target = (__global TARGET_TYPE *)TARGET + start.y;
-    const int column = item & ((1 << column_bits) - 1), first_row = item >> column_bits, row_step = GROUP >> column_bits;
+    const int column = item & ((1 << column_bits) - 1), first_row = (item >> column_bits) * STEPS;
     HELD_TYPE held[STEPS];
 #if TRANSPOSES
     // An odd pitch keeps a row's items in different memory banks.
     __local HELD_TYPE staged[GROUP * STEPS + GROUP];
-    const int pitch = (1 << row_bits) + 1;
-    const int row = item & ((1 << row_bits) - 1), first_column = item >> row_bits, column_step = GROUP >> row_bits;
-    if (row < rows) {
-        __global const SOURCE_TYPE *from = source + of_row[row].x;
-        EACH if (first_column + step * column_step < columns)
-            held[step] = from[of_column[first_column + step * column_step].x];
-        EACH if (first_column + step * column_step < columns)
-            staged[(first_column + step * column_step) * pitch + row] = held[step];
+    const int pitch = (1 << row_bits) + 1, row = item & ((1 << row_bits) - 1), first_column = (item >> row_bits) * STEPS;
+    if (row < rows && first_column < columns) {
+        __global const SOURCE_TYPE *from = source + from_row[row];
+        EACH held[step] = from[from_column[first_column + step]];
+        EACH staged[(first_column + step) * pitch + row] = held[step];
     }
     barrier(CLK_LOCAL_MEM_FENCE);
 #endif
-    if (column < columns) {
+    if (column < columns && first_row < rows) {
 #if TRANSPOSES
-        EACH if (first_row + step * row_step < rows)
-            held[step] = staged[column * pitch + first_row + step * row_step];
+        EACH held[step] = staged[column * pitch + first_row + step];
 #else
-        __global const SOURCE_TYPE *from = source + of_column[column].x;
-        EACH if (first_row + step * row_step < rows)
-            held[step] = from[of_row[first_row + step * row_step].x];
+        __global const SOURCE_TYPE *from = source + from_column[column];
+        EACH held[step] = from[from_row[first_row + step]];
 #endif
-        __global TARGET_TYPE *to = target + of_column[column].y;
-        EACH if (first_row + step * row_step < rows)
-            to[of_row[first_row + step * row_step].y] = map(ARGUMENTS, (SOURCE_TYPE)held[step]);
+        __global TARGET_TYPE *to = (__global TARGET_TYPE *)TARGET + (start.y + to_column[column]);
+        if (first_row + STEPS <= rows) {
+            EACH to[to_row[first_row + step]] = map(ARGUMENTS, (SOURCE_TYPE)held[step]);
+        } else {
+            EACH if (first_row + step < rows) to[to_row[first_row + step]] = map(ARGUMENTS, (SOURCE_TYPE)held[step]);
+        }
     }
 }

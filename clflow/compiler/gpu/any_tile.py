@@ -22,11 +22,10 @@ _GROUP_BITS, _STEP_BITS = 8, 4
 @column_rule(1, 1 << _GROUP_BITS, takes_ints=True)
 def _sides(rows: int, columns: int, usual_bits: int) -> tuple[int, int, int, int]:
     """A rectangle's height and width, and their logarithms. What a short side leaves spare goes to the other."""
-    most, total = _GROUP_BITS, _GROUP_BITS + _STEP_BITS
-    row_bits = clip(total - bit_length(columns - 1), usual_bits, most)
-    row_bits = clip(bit_length(rows - 1), 1, row_bits)
-    column_bits = clip(total - row_bits, 1, most)
-    return 1 << row_bits, 1 << column_bits, row_bits, column_bits
+    total = _GROUP_BITS + _STEP_BITS
+    row_bits = clip(total - bit_length(columns - 1), usual_bits, _GROUP_BITS)
+    row_bits = clip(bit_length(rows - 1), _STEP_BITS, row_bits)
+    return 1 << row_bits, 1 << total - row_bits, row_bits, total - row_bits
 
 
 def _split(axes: Sequence[CopyAxis]) -> tuple[list[int], list[int]]:
@@ -60,7 +59,7 @@ def any_tile(copy: Permutation, target: Target) -> Kernel | None:
     if (
         len(copy.axes) < 2
         or group > target.max_group
-        or (held_size << _STEP_BITS) * group * 5 // 4 > target.local_bytes
+        or (held_size << _STEP_BITS) * group * 3 // 2 > target.local_bytes
     ):
         return None
     rows, columns = ([copy.axes[at] for at in side] for side in _split(copy.axes))
