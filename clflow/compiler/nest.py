@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TypeVar
 
 from clflow.ir import index as ix
 from clflow.ir import values
 from clflow.ir.access import Read, Write
 from clflow.ir.expr import Expr, walk
-from clflow.ir.index import Clamp, Division, Index, Variable
+from clflow.ir.index import Bordered, Clamp, Division, Index, Variable
 from clflow.ir.memory import Memory
 from clflow.ir.rewrite import substitute
 from clflow.ir.sizes import ceiling, is_known, least, roughly, same
@@ -20,6 +21,8 @@ from clflow.ir.tables import Position
 from clflow.ir.tensor import ceil_div
 from clflow.ir.values import Fold, Within
 
+K = TypeVar("K", bound=Hashable)
+E = TypeVar("E", bound=Expr)
 # An axis this short is unrolled rather than looped over.
 SHORT = 4
 # A loop, and how many of its values one digit of a work-item's number picks among.
@@ -79,6 +82,11 @@ class Nest:
         strides = {loop: abs(roughly(index.stride(loop))) for loop in self.loops}
         return sorted((loop for loop in strides if strides[loop]), key=strides.__getitem__)
 
+    def steps_evenly(self, index: Index) -> bool:
+        """Whether the first loop moves it by a few places at a time, and nothing but the loops moves it."""
+        step = index.stride(self.loops[0])
+        return 0 < abs(roughly(step)) <= SHORT and {*index.args} <= {*self.loops, ix.UNIT}
+
     def storing(self, stores: Iterable[Write]) -> Nest:
         return replace(self, stores=tuple(stores))
 
@@ -99,6 +107,13 @@ class Nest:
         return replace(self, loops=tuple(loops), stores=tuple(stores))
 
 
+def grouped(exprs: Iterable[E], key: Callable[[E], K]) -> dict[K, list[E]]:
+    groups: dict[K, list[E]] = {}
+    for expr in exprs:
+        groups.setdefault(key(expr), []).append(expr)
+    return groups
+
+
 def magnitude(expressions: Iterable[Expr], iterations: int) -> int:
     """A bound on every number that index arithmetic can produce, if any of them may need more than 30 bits."""
     bounds = [iterations]
@@ -106,7 +121,7 @@ def magnitude(expressions: Iterable[Expr], iterations: int) -> int:
         if isinstance(expr, Index):
             terms = (ceiling(factor) * ceiling(atom.high, atom.low, 1) for atom, factor in expr.terms)
             bounds.append(abs(expr.constant) + sum(terms))
-        elif isinstance(expr, Within | Clamp):
+        elif isinstance(expr, Within | Clamp | Bordered):
             bounds.append(expr.size)
         elif isinstance(expr, Division):
             bounds.append(expr.divisor)

@@ -57,6 +57,16 @@ class Permutation:
         sizes = self.axes[but_source].size, self.axes[but_target].size
         return math.gcd(self.source_offset, self.target_offset, *sizes, *strides)
 
+    def forwards(self) -> Permutation:
+        """The same copy, which goes up the source's fastest axis, unless that is the target's fastest too."""
+        at = self.source_order()[0]
+        size, source, target = self.axes[at]
+        if at == 0 or source > 0:
+            return self
+        axes = (*self.axes[:at], CopyAxis(size, -source, -target), *self.axes[at + 1 :])
+        starts = self.source_offset + (size - 1) * source, self.target_offset + (size - 1) * target
+        return replace(self, axes=axes, source_offset=starts[0], target_offset=starts[1])
+
     def widened(self, most_bytes: int) -> Permutation:
         """The same copy in larger elements, where both sides share their fastest axis."""
         first = self.axes[0]

@@ -109,6 +109,16 @@ class Clamp(OfIndex):
 
 
 @dataclass(eq=False, repr=False, slots=True)
+class Bordered(OfIndex):
+    """Its second operand, which is known to equal the first wherever that lies in an axis of `size`."""
+
+    size: int
+
+    def bounds(self) -> tuple[int, int]:
+        return self.args[1].low, self.args[1].high
+
+
+@dataclass(eq=False, repr=False, slots=True)
 class Magnitude(OfIndex):
     def bounds(self) -> tuple[int, int]:
         return 0, most(-self.index.low, self.index.high)
@@ -178,6 +188,15 @@ def clamp(index: Index, size: int) -> Index:
     if lies_in(index, size) and not index.opaque:
         return index
     return of(make(Clamp, Op.CLAMP, Type.INDEX, (index,), size))
+
+
+def bordered(index: Index, size: int, anywhere: Index) -> Index:
+    """`anywhere`, which must equal `index` inside an axis of `size`, as a reflection does. There it costs nothing."""
+    if not index.args:
+        return anywhere
+    if lies_in(index, size) and not index.opaque:
+        return index
+    return of(make(Bordered, Op.BORDERED, Type.INDEX, (index, anywhere), size))
 
 
 def magnitude(index: Index) -> Index:

@@ -20,11 +20,14 @@ class Op(Enum):
     QUOTIENT = auto()
     REMAINDER = auto()
     CLAMP = auto()
+    BORDERED = auto()
     MAGNITUDE = auto()
     LOOKUP = auto()
     POSITION = auto()
     # Conditions
     WITHIN = auto()
+    # For a CPU's vector: whether that holds in every lane.
+    ALL_WITHIN = auto()
     EVERY = auto()
     ANY = auto()
     NOT = auto()

@@ -9,7 +9,7 @@ from typing import TypeVar, cast
 from clflow.ir import index as ix
 from clflow.ir import values
 from clflow.ir.expr import Expr, walk
-from clflow.ir.index import Clamp, Division, Index
+from clflow.ir.index import Bordered, Clamp, Division, Index
 from clflow.ir.ops import Op
 from clflow.ir.values import Within
 from clflow.util.gil import breathe
@@ -64,6 +64,8 @@ def _rebuild(expr: Expr, args: Sequence[Expr]) -> Expr:
             return ix.divide(first, expr.divisor, expr.baked)[expr.op is Op.REMAINDER]
         case Clamp():
             return ix.clamp(first, expr.size)
+        case Bordered():
+            return ix.bordered(first, expr.size, cast(Index, args[1]))
         case Within():
             return values.within(first, expr.size, expr.always)
         case Expr(op=Op.MAGNITUDE):

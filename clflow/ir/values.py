@@ -117,6 +117,10 @@ def within(index: Index, size: int, always: bool = False) -> Expr:
     return FALSE if never_above(size, 0) else make(Within, Op.WITHIN, Type.BOOL, (index,), size, always)
 
 
+def all_within(index: Index, size: int) -> Expr:
+    return make(Within, Op.ALL_WITHIN, Type.BOOL, (index,), size, True)
+
+
 def every(*conditions: Expr) -> Expr:
     parts = dict.fromkeys(
         part for condition in conditions for part in (condition.args if condition.op is Op.EVERY else [condition])

@@ -29,10 +29,10 @@ def streamed(monkeypatch):
     """For each kernel with vectors, how many stores of one iteration go past the cache."""
     counts, function = [], SourceWriter.function
 
-    def noting(self, type, name, parameters, lines):
+    def noting(self, type, name, parameters, lines, *options):
         if name == "put_many" or (name == "many" and "tile" not in parameters):
             counts.append(sum("STREAM(" in line for line in lines))
-        return function(self, type, name, parameters, lines)
+        return function(self, type, name, parameters, lines, *options)
 
     monkeypatch.setattr(SourceWriter, "function", noting)
     return counts
@@ -60,7 +60,7 @@ def streamed(monkeypatch):
         ((128, 37, 3), "uint8", [TURN, FLOATS, HALVES, PLANES], 0),
     ],
 )
-def test_only_whole_lines_are_sent_several_each(cpu, streamed, shape, dtype, stages, stores):
+def test_only_whole_lines_are_sent_alternately(cpu, streamed, shape, dtype, stages, stores):
     x = noise(shape, dtype)
     actual = cpu.run_sync(pipeline(stages, x={"layout": "HWC"}), x)["output"]
     assert_same(actual, reference.chain(stages, x, "HWC"))

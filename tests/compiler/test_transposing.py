@@ -53,7 +53,7 @@ def on_pictures(*stages):
         # Padded last, the tile holds floats.
         ("uint8", 3, [{"op": "rotate", "degrees": 270}, SCALE, BORDER]),
         ("uint16", 2, [TURN, {"op": "pad", "axes": {"C": [0, 1]}, "fill": 7}]),
-        ("int64", 1, [TURN, {"op": "flip", "axes": ["H"]}]),
+        ("int64", 1, [TURN, {"op": "slice", "axes": {"H": [None, None, -2]}}]),
     ],
 )
 def test_pictures_of_one_tile_and_of_many(cpu, dtype, channels, stages):

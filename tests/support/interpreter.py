@@ -27,6 +27,7 @@ _OTHERS = {
     Op.UNIT: lambda e: 1,
     Op.MAGNITUDE: lambda e, a: abs(a),
     Op.LOOKUP: lambda e, a: a - (a >> 31 << 32),
+    Op.BORDERED: lambda e, index, anywhere: anywhere,
     Op.POSITION: lambda e, a: a,
     Op.EVERY: lambda e, *parts: all(parts),
     Op.ANY: lambda e, *parts: any(parts),
@@ -38,7 +39,7 @@ _OTHERS = {
 _SIZED = {
     Op.LINEAR: lambda e, number, *atoms: e.constant + sum(map(operator.mul, atoms, map(number, e.factors))),
     Op.CLAMP: lambda e, number, a: min(max(a, 0), number(e.size) - 1),
-    Op.WITHIN: lambda e, number, a: 0 <= a < number(e.size),
+    **dict.fromkeys((Op.WITHIN, Op.ALL_WITHIN), lambda e, number, a: 0 <= a < number(e.size)),
     # As in C, which truncates.
     Op.QUOTIENT: lambda e, number, a: int(a / number(e.divisor)),
     Op.REMAINDER: lambda e, number, a: a - int(a / number(e.divisor)) * number(e.divisor),

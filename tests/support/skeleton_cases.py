@@ -40,7 +40,7 @@ CASES = [
     Case("shared short axis", (37, 41, 7), "uint8", _permute(1, 0, 2), "sectors", "rows"),
     Case("shared odd rows", (5, 7, 301), "uint8", _permute(1, 0, 2), "sectors", "rows"),
     Case("transposed and cast", (49, 70), "float32", [*_permute(1, 0), _HALF], "sectors", "blocks"),
-    Case("reversed", (40, 70), "float32", [{"op": "flip", "axes": [1]}, *_permute(1, 0)], "tile", "transposing"),
+    Case("reversed", (40, 70), "float32", [{"op": "flip", "axes": [1]}, *_permute(1, 0)], "tile", "blocks"),
     Case(
         "turned pixels",
         (37, 41, 3),

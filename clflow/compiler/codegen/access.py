@@ -3,34 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Iterator, Sequence
 
 from clflow.compiler.codegen.body import Body, Wide
 from clflow.compiler.codegen.prefetches import Ahead, scatters
 from clflow.compiler.codegen.spelling import ELEMENTS, WORDS
 from clflow.compiler.growth import growth
-from clflow.compiler.nest import alignment
+from clflow.compiler.nest import alignment, grouped
 from clflow.ir import index as ix
 from clflow.ir.access import Access, Read, Write
-from clflow.ir.expr import Expr
 from clflow.ir.index import Index
 from clflow.ir.memory import Memory
 from clflow.ir.sizes import either, is_known, least, most, never_above, roughly, same
 from clflow.ir.types import BITS, Type
 
-K = TypeVar("K", bound=Hashable)
-E = TypeVar("E", bound=Expr)
-
 # A CPU vector whose elements are at most this far apart is loaded whole and shuffled, not gathered.
 _NEAR = 8
-
-
-def grouped(exprs: Iterable[E], key: Callable[[E], K]) -> dict[K, list[E]]:
-    groups: dict[K, list[E]] = {}
-    for expr in exprs:
-        groups.setdefault(key(expr), []).append(expr)
-    return groups
 
 
 class _Run:
@@ -131,7 +119,7 @@ class Accesses:
             vector, start = body.ctype(word, True), first + min(step * (width - 1), 0)
             span = (max(together) - first) // count + abs(apart) * (width - 1) + 1
             pointer = body.declare(f"__global {run.ctype} *", self._address(run.memory, run.at(start)))
-            self._ahead.of_span(body, run.first, pointer, span * count if step > 0 else 0)
+            self._ahead.of_span(body, run.first, pointer, span * count if step > 0 or self._ahead.rows else 0)
             starts = [min(at, span - width) for at in range(0, span, width)]
             chunks = [
                 body.declare(vector, f"*(__global const {body.source.loose(vector)} *)({pointer} + {at * count})")
@@ -204,34 +192,58 @@ class Accesses:
         return pointer, offsets, lanes
 
     def _gather(self, run: _Run) -> None:
-        """Lanes that lie anywhere. Small neighbours, such as U and V, are fetched as one word."""
-        body, size = self._body, run.memory.itemsize
-        left = dict(run.by_offset)
+        """Lanes that lie anywhere. Each lane's neighbours, such as U and V or a few pixels, are fetched together."""
+        size, left = run.memory.itemsize, dict(run.by_offset)
         while left:
             start, count = next(iter(left)), 1
-            while (count + 1) * size <= 4 and start + count in left:
+            while (count + 1) * size <= (16 if size <= 4 else size) and start + count in left:
                 count += 1
-            piece, word = [left.pop(start + at) for at in range(count)], BITS.get(size * count, Type.U32)
-            if count == 3:
-                # An RGB pixel is fetched with the byte after it, so lanes near the buffer's end go singly.
-                room = self._all_have_room if scatters(body, run.first) else self._has_room
-                body.give_up_if(f"!({room(run, start + 3)})")
-            pointer, offsets, addresses = self._lanes(run, start)
-            if offsets and start == next(iter(run.by_offset)):
-                self._ahead.of_lanes(body, run.first, addresses)
-            # Volatile, or a compiler may join them into a gather instruction, which is slower on many processors.
-            type = f"__global const volatile {body.source.loose(body.ctype(word, False))}"
-            lanes = ", ".join(f"*({type} *)({at})" for at in addresses)
-            text = f"({body.ctype(word, True)})({lanes})"
-            if near := self._are_near(run, start, count):
-                body.source.include("windows")
-                if (key := ("windows", offsets)) not in body.names:
-                    body.names[key] = body.declare("Windows", f"WINDOWS_AT({offsets})")
-                picked = f"pick_words({pointer}, {body.names[key]})"
-                word, text = Type.U32, f"WINDOWS && {near} ? {picked} : convert_uint16({text})"
-            words = body.declare(word, text, True)
-            for at, load in enumerate(piece):
-                self._take(load, words, word, at)
+            self._gather_piece(run, start, [left.pop(start + at) for at in range(count)])
+
+    def _gather_piece(self, run: _Run, start: int, piece: Sequence[Access]) -> None:
+        body, size = self._body, run.memory.itemsize
+        fetched = 1 << (len(piece) * size - 1).bit_length()
+        word = BITS[max(min(fetched, 4), size)]
+        per_word = word.dtype.itemsize // size
+        firsts = range(start, start + len(piece), per_word)
+        if fetched > len(piece) * size:
+            # An RGB pixel is fetched with the byte after it, so lanes near the buffer's end go singly.
+            room = self._all_have_room if fetched > 4 or scatters(body, run.first) else self._has_room
+            body.give_up_if(f"!({room(run, start + fetched // size - 1)})")
+        pointer, offsets, addresses = self._lanes(run, start)
+        if offsets and start == next(iter(run.by_offset)):
+            self._ahead.of_lanes(body, run.first, addresses)
+        if near := self._are_near(run, firsts[-1], min(len(piece), 4)):
+            body.source.include("windows")
+            if (key := ("windows", offsets)) not in body.names:
+                body.names[key] = body.declare("Windows", f"WINDOWS_AT({offsets})")
+            words = [body.declare(Type.U32, "0", True, qualifier="") for _ in firsts]
+            with body.block(f"if (WINDOWS && {near})"):
+                for name, first in zip(words, firsts):
+                    body.line(f"{name} = pick_words({pointer} + {first - start}, {body.names[key]});")
+            with body.block("else"):
+                for name, own in zip(words, self._lane_by_lane(addresses, word, fetched)):
+                    body.line(f"{name} = convert_uint16({own});")
+            word = Type.U32
+        else:
+            words = [own for _, own in zip(firsts, self._lane_by_lane(addresses, word, fetched))]
+        for at, load in enumerate(piece):
+            self._take(load, words[at // per_word], word, at % per_word)
+
+    def _lane_by_lane(self, addresses: Sequence[str], word: Type, nbytes: int) -> Iterator[str]:
+        """From so many bytes at each lane's address: a vector of their first words, one of the second, and so on."""
+        body, count = self._body, nbytes // word.dtype.itemsize
+        vector, per_chunk = body.ctype(word, True), body.width // count
+        # Volatile, or a compiler may join them into a gather instruction, which is slower on many processors.
+        type = f"__global const volatile {body.source.loose(body.source.ctype(word, count))}"
+        loads = [f"*({type} *)({at})" for at in addresses]
+        chunks = [
+            body.declare(vector, f"({vector})({', '.join(loads[at : at + per_chunk])})")
+            for at in range(0, body.width, per_chunk)
+        ]
+        for number in range(count):
+            places = (divmod(lane * count + number, body.width) for lane in range(body.width))
+            yield self._shuffled(vector, [(chunks[chunk], place) for chunk, place in places])
 
     def _are_near(self, run: _Run, start: int, count: int) -> str | None:
         """The condition under which 16 bytes hold what four lanes want, or None if they never could."""

@@ -6,9 +6,9 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import cast
 
 from clflow.compiler.codegen import spelling
-from clflow.compiler.codegen.access import Accesses, grouped
+from clflow.compiler.codegen.access import Accesses
 from clflow.compiler.codegen.body import Body, Wide
-from clflow.compiler.nest import Nest
+from clflow.compiler.nest import Nest, grouped
 from clflow.ir import index as ix
 from clflow.ir import values
 from clflow.ir.access import PixelLane, Read, Write
@@ -44,13 +44,18 @@ class Emitter:
     def stretch(self, nest: Nest, advance: str = "") -> None:
         """A loop that stores a vector, and more up to the one that starts at `last`. `advance` ends each iteration.
 
+        Tests that step evenly along the row are made once, and the loop ends where an answer would change.
         Where one condition chooses all the values, as at a border, each side of it has a loop of its own. A compiler
         will not move what a row has in common, such as its taps, out of a loop that only sometimes needs it.
         """
         body = self._body
+        stop = body.declare(Type.INDEX, "last", qualifier="")
+        for test in (expr for expr in nest.expressions if isinstance(expr, Within) and nest.steps_evenly(expr.index)):
+            self.write([test])
+            body.line(f"{stop} = MIN({stop}, {self._holds_until(test)});")
         condition, *others = {own.args[0] if own.op is Op.SELECT else None for at in nest.stores for own in at.values}
         if condition is None or others:
-            self._loop(nest, advance)
+            self._loop(nest, advance, stop)
             return
         holds = body.declare(Type.BOOL, "false", qualifier="")
         with body.block():
@@ -58,9 +63,19 @@ class Emitter:
             body.line(f"{holds} = {body.names[condition]};")
         for side, opening in ((1, f"if ({holds})"), (2, "else")):
             with body.block(opening):
-                self._loop(nest, advance, (condition, side))
+                self._loop(nest, advance, stop, (condition, side))
 
-    def _loop(self, nest: Nest, advance: str, branch: tuple[Expr, int] | None = None) -> None:
+    def _holds_until(self, test: Within) -> str:
+        """The start of the last vector in this row that is sure to give the answer that this one gave."""
+        body, step = self._body, test.index.stride(cast(Expr, self._body.lane))
+        first, size = body.first_lane(test.index, "within"), self._size_of(test)
+        # How far the first lane has come, counted from the border that it meets first.
+        come = body.declare(Type.INDEX, first if step > 0 else f"{size} - 1 - ({first})")
+        room = f"({come} < 0 ? -1 : {size} - 1) - {come}"
+        until = f"{body.names[body.lane]} + ({room}) / {abs(step)} - {body.width - 1}"
+        return body.declare(Type.INDEX, f"{come} < {size} ? {until} : last")
+
+    def _loop(self, nest: Nest, advance: str, stop: str, branch: tuple[Expr, int] | None = None) -> None:
         body, lane = self._body, self._body.names[self._body.lane]
         body.line("#pragma unroll 1")
         with body.block("for (;;)"):
@@ -70,7 +85,7 @@ class Emitter:
                 self.stores(nest)
                 self._sides = {}
             body.line(f"{lane} += {body.width}; {advance}".rstrip())
-            body.give_up_if(f"{lane} > last")
+            body.give_up_if(f"{lane} > {stop}")
             if branch:
                 with body.block():
                     self.write(branch[:1])
@@ -83,7 +98,9 @@ class Emitter:
             found = [found[self._sides.get(found[0], 0)]]
         elif isinstance(expr, Fold):
             found = found[:1]
-        elif expr.op in (Op.LOAD, Op.WITHIN):
+        elif expr.op is Op.BORDERED:
+            found = found[1:]
+        elif expr.op in (Op.LOAD, Op.WITHIN, Op.ALL_WITHIN):
             found = found[0].args
         elif isinstance(expr, Write) and expr.op is Op.STORE:
             found = [expr.guard, *expr.offset.args, *expr.values]
@@ -165,6 +182,8 @@ class Emitter:
                 return self._source.scalar(expr, expr.bits, expr.type)
             case Expr(op=Op.UNIT):
                 return "1"
+            case Expr(op=Op.BORDERED):
+                return body.name(expr.args[1], vector)
             case Within():
                 return self._within(expr)
             case Index():
@@ -231,9 +250,11 @@ class Emitter:
             return quotient
         return f"{dividend} - {quotient} * {source.scalar((key, 'divisor'), divisor)}"
 
+    def _size_of(self, test: Within) -> str:
+        return self._source.scalar((test.index.terms, test.size, test.always), test.size)
+
     def _within(self, expr: Within) -> str:
-        body, index = self._body, expr.index
-        size = self._source.scalar((index.terms, expr.size, expr.always), expr.size)
+        body, index, size = self._body, expr.index, self._size_of(expr)
         if not body.varies(expr):
             return body.declare(Type.BOOL, f"(uidx)({body.first_lane(index, 'within')}) < (uidx){size}")
         _, uneven, step = body.split(index)
@@ -246,7 +267,8 @@ class Emitter:
         span = self._source.scalar((expr, "reach"), abs(reach))
         low, high = (first, f"{first} + {span}") if reach > 0 else (f"{first} - {span}", first)
         inside = body.declare(Type.BOOL, f"{low} >= 0 && {high} < {size}")
-        body.give_up_if(f"!{inside} && {high} >= 0 && {low} < {size}")
+        if expr.op is Op.WITHIN:
+            body.give_up_if(f"!{inside} && {high} >= 0 && {low} < {size}")
         return inside
 
 

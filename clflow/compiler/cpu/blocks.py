@@ -52,7 +52,7 @@ def _side(length: int, most: int, unit: int) -> int:
 
 def blocks(copy: Permutation, target: Target) -> Kernel | None:
     """None unless the target has runs of 16 bytes of the source, and the source has runs of 32, on other axes."""
-    copy, tuning = copy.widened(8), target.tuning
+    copy, tuning = copy.forwards().widened(8), target.tuning
     lanes, elements = 16 // copy.source_size, math.prod(axis.size for axis in copy.axes)
     large = elements * copy.target_size >= target.stream_from
     block_bytes = tuning.block_bytes if large else min(tuning.block_bytes, _SMALL_BLOCK_BYTES)

@@ -66,6 +66,10 @@ def _patch_rows(nest: Nest) -> Variable | None:
 
 
 def _ahead(nest: Nest, streams: bool, in_patches: bool) -> Ahead:
+    steps = (roughly(read.offset.stride(loop)) for read in nest.reads for loop in nest.loops[:2])
+    if len(nest.loops) > 1 and not (nest.gathers or in_patches) and min(steps, default=0) < 0:
+        # Where rows, or the elements in each, go backwards, a core loses track at the end of every row.
+        return Ahead(rows=nest.loops[1])
     if streams:
         # The work on each line would leave a core too few of them in flight.
         return Ahead(read_bytes=2048)

@@ -13,9 +13,11 @@ from clflow.compiler.passes.guard_reads import guard_reads
 from clflow.compiler.passes.guard_values import guard_values
 from clflow.compiler.passes.into_branches import into_branches
 from clflow.compiler.passes.join_borders import join_borders
+from clflow.compiler.passes.join_guards import join_guards
 from clflow.compiler.passes.merge_loops import merge_loops
 from clflow.compiler.passes.narrow_doubles import narrow_doubles
 from clflow.compiler.passes.pair_chroma import pair_chroma
+from clflow.compiler.passes.split_interior import split_interior
 from clflow.compiler.passes.split_loops import split_loops
 from clflow.compiler.passes.unroll_short import unroll_short
 from clflow.util.gil import breathe
@@ -29,7 +31,7 @@ UNROLL = (unroll_short,)
 # One of these comes last: for a GPU's work-item, for single elements on a CPU, or for its vectors.
 FOR_ITEMS = (guard_reads, guard_values)
 FOR_ELEMENTS = (guard_values,)
-FOR_VECTORS = (pair_chroma, join_borders, into_branches, clamp_in_pairs, guard_values)
+FOR_VECTORS = (pair_chroma, join_borders, into_branches, clamp_in_pairs, join_guards, guard_values, split_interior)
 
 
 def run(passes: Iterable[Pass], nest: Nest) -> Nest:
