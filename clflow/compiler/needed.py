@@ -3,20 +3,21 @@ the positions along each axis, such as every third row."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from functools import partial
+from typing import cast
 
 import numpy as np
 
 from clflow.ir import index as ix
 from clflow.ir import values
 from clflow.ir.expr import Expr
-from clflow.ir.index import Clamp, Division, Index, Indices, Variable
+from clflow.ir.index import Bordered, Clamp, Division, Index, Indices, Variable
 from clflow.ir.node import Box, Node, whole
 from clflow.ir.ops import Op
 from clflow.ir.sizes import as_one, either, least, most, same
 from clflow.ir.tables import Constants, TableEntry
-from clflow.ir.tensor import Array, distinct
+from clflow.ir.tensor import Array, ceil_div, distinct
 from clflow.ir.types import BITS
 from clflow.util.gil import breathe
 
@@ -88,8 +89,13 @@ def _boxes_asked_for(node: Node, boxes: Mapping[Node, Box]) -> list[tuple[Node, 
     return found
 
 
-def needed_boxes(order: list[Node], stored: set[Node], outputs: Iterable[Node]) -> dict[Node, Box]:
-    """Tensors of which no part can reach an output are left out."""
+def needed_boxes(
+    order: list[Node], stored: set[Node], outputs: Iterable[Node], in_pairs: Container[Node] = ()
+) -> dict[Node, Box]:
+    """Tensors of which no part can reach an output are left out.
+
+    The boxes of those `in_pairs` start and end at even places, as a kernel is slow on pixels that part a chroma sample.
+    """
     boxes: dict[Node, Box] = {}
 
     def need(node: Node, box: Box) -> None:
@@ -101,6 +107,10 @@ def needed_boxes(order: list[Node], stored: set[Node], outputs: Iterable[Node]) 
     for node in reversed(order):
         if node not in boxes:
             continue
+        if node in in_pairs:
+            boxes[node] = tuple(
+                (a // 2 * 2, least(ceil_div(b, 2) * 2, n)) for (a, b), n in zip(boxes[node], node.type.shape)
+            )
         boxes[node] = tuple((start, start + as_one(stop - start)) for start, stop in boxes[node])
         if node.from_host or (node in stored and (node.type.block or node.type.packing)):
             boxes[node] = whole(node.type.shape)
@@ -119,6 +129,8 @@ def _of_atom(atom: Expr, known: Mapping[Expr, Positions]) -> Positions:
     if isinstance(atom, TableEntry) and isinstance(atom.table, Constants) and (at := _of(atom.at, known)) is not None:
         entries = atom.table.entries
         return entries[at[(at >= 0) & (at < len(entries))]].astype(np.int64)
+    if isinstance(atom, Bordered):
+        return _of(cast(Index, atom.args[1]), known)
     if isinstance(atom, Division | Clamp) and (inner := _of(atom.index, known)) is not None:
         if isinstance(atom, Clamp):
             return np.clip(inner, 0, atom.size - 1)

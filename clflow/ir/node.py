@@ -117,6 +117,8 @@ class Node:
     input: str | None = None
     # For a table, such as the taps of boxes or the inverses of matrices.
     from_host: FromHost | None = None
+    # For a padded tensor: outside this box, each element equals the nearest one inside it.
+    varies: Box | None = None
     fork: Fork | None = None
     yuv: Yuv | None = None
     patch: Patch | None = None

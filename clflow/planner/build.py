@@ -12,6 +12,7 @@ import numpy as np
 
 from clflow.compiler import fusion, handwritten
 from clflow.compiler.codegen.accessors import Accessor, Pointer
+from clflow.compiler.cuts import cuts_by_cost
 from clflow.compiler.handwritten import runs_straight
 from clflow.compiler.kernel import Kernel
 from clflow.compiler.lower import lower
@@ -57,7 +58,7 @@ def _is_users(node: Node) -> bool:
 
 
 class _Builder:
-    def __init__(self, graph: Graph, request: Request, target: Target, fuse: bool) -> None:
+    def __init__(self, graph: Graph, request: Request, target: Target, fuse: bool, frugal: bool) -> None:
         self.graph, self.request, self.target = graph, request, target
         self.tensors: list[Slot] = []
         self.steps: list[Step] = []
@@ -90,6 +91,9 @@ class _Builder:
         self.kept = {*results} if fuse else {*results, *graph.results}
         self.stored = fusion.stored_nodes(self.order, self.kept)
         self.boxes = needed_boxes(self.order, self.stored, results)
+        if not frugal and (cuts := cuts_by_cost(self.order, self.stored, self.boxes, target)):
+            self.stored |= cuts
+            self.boxes = needed_boxes(self.order, self.stored, results, in_pairs=cuts)
         self.positions = cache(partial(needed_positions, self.order, self.boxes, results))
         self.fuser = fusion.Fuser(self.storages, self.boxes)
 
@@ -343,9 +347,13 @@ def build_plan(
     compute_queues: int = 2,
     fuse: bool = True,
     trace: Trace | None = None,
+    frugal: bool = False,
 ) -> Plan:
-    """With a `trace`, whose symbols the graph was built on, the plan is a general one."""
-    builder = _Builder(graph, request, replace(target, general=True) if trace else target, fuse)
+    """With a `trace`, whose symbols the graph was built on, the plan is a general one.
+
+    A `frugal` plan takes less memory: it stores no tensor only to save time.
+    """
+    builder = _Builder(graph, request, replace(target, general=True) if trace else target, fuse, frugal)
     if trace:
         builder.add_records()
         if TapTables.of(trace).tables:

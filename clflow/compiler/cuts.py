@@ -1,0 +1,86 @@
+"""Ends fusion wherever a tensor is cheaper to store than to work out again for each read of it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from clflow.compiler import cost
+from clflow.compiler.fusion import Fuser
+from clflow.compiler.storage import BufferStorage
+from clflow.compiler.target import Target
+from clflow.ir import index as ix
+from clflow.ir.memory import Memory
+from clflow.ir.node import Box, Node
+from clflow.ir.sizes import is_known
+from clflow.ir.symbols import example
+
+# All three are a fused kernel's time, in hundredths of the time after a cut.
+# From here a cut is made. Estimates are rough, and a stored tensor takes memory.
+_WORTH = 115
+# Where pictures of any size become one size, the better choice depends on the picture, and would split a list.
+_WORTH_FOR_ANY_SIZE = 250
+# A general plan serves sizes down to the first of these if it has the cut, and up to the second if it has not.
+_TOLERATED = 70, 300
+# A cut may take this many times the memory that its kernel reads and writes, or else this many bytes.
+_MOST_GROWTH, _ALWAYS_FITS = 4, 32 << 20
+
+
+def _bytes(nodes: Iterable[Node], boxes: Mapping[Node, Box]) -> int:
+    return sum(math.prod(stop - start for start, stop in boxes[x]) * x.type.dtype.itemsize for x in nodes)
+
+
+def _leaves(members: list[Node], stored: set[Node], boxes: Mapping[Node, Box]) -> list[Node]:
+    return [*dict.fromkeys(x for member in members for x in member.sources if x in stored and x in boxes)]
+
+
+def _storages(stored: set[Node]) -> dict[Node, BufferStorage]:
+    """Every tensor is taken to lie in C order."""
+
+    def storage(node: Node) -> BufferStorage:
+        memory = Memory(node.type.dtype.itemsize, made=bool(node.from_host))
+        return BufferStorage.dense(replace(node.type, block=0, packing=None), memory)
+
+    return {node: storage(node) for node in stored}
+
+
+def kernel_work(root: Node, stored: set[Node], boxes: Mapping[Node, Box]) -> cost.Work:
+    fuser, loops = Fuser(_storages(stored), boxes), [ix.variable(stop - start) for start, stop in boxes[root]]
+    value = fuser.compute(root, tuple(ix.of(loop) + start for loop, (start, _) in zip(loops, boxes[root])))
+    read = _bytes(_leaves(fuser.members(root), stored, boxes), boxes)
+    return cost.work(value, loops[::-1], root.type.dtype.itemsize, read)
+
+
+def _candidates(root: Node, stored: set[Node], boxes: Mapping[Node, Box], target: Target) -> list[Node]:
+    """Between stages that each read one element in its place, a cut could only lose."""
+    members = Fuser(_storages(stored), boxes).members(root)
+    crosses = len(members) > 1 and example(kernel_work(root, stored, boxes).crossed)
+    uneven = [node for node in members if crosses or node.resamples or node.filters]
+    found = {each for node in uneven for each in (*node.sources, node) if not (each.type.block or each.type.packing)}
+    touched = example(_bytes([root, *_leaves(members, stored, boxes)], boxes))
+    room = min(max(_MOST_GROWTH * touched, _ALWAYS_FITS), target.max_allocation)
+    return [node for node in members[:-1] if node in found and example(_bytes([node], boxes)) <= room]
+
+
+def _pays(fused: int, apart: int, one_size: bool) -> bool:
+    """The sizes at hand decide. With symbols, the last comparison becomes the plan's guard."""
+    worth = _WORTH_FOR_ANY_SIZE if one_size and not is_known(fused, apart) else _WORTH
+    return fused > apart * _TOLERATED[example(fused) <= example(apart) * worth]
+
+
+def cuts_by_cost(order: list[Node], stored: set[Node], boxes: Mapping[Node, Box], target: Target) -> set[Node]:
+    """The tensors that it pays to store, besides those that are."""
+    cuts: set[Node] = set()
+
+    def time(root: Node, *cut: Node) -> int:
+        return cost.time(kernel_work(root, stored | cuts | {*cut}, boxes), target.kind)
+
+    for root in (node for node in reversed(order) if node in boxes and node.value):
+        while (root in stored or root in cuts) and (candidates := _candidates(root, stored | cuts, boxes, target)):
+            apart = {node: time(root, node) + time(node) for node in candidates}
+            best = min(apart, key=lambda node: example(apart[node]))
+            if not _pays(100 * time(root), apart[best], is_known(*root.type.shape)):
+                break
+            cuts.add(best)
+    return cuts
