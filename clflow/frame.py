@@ -104,6 +104,11 @@ class _Dense(NamedTuple):
     row_bytes: list[int]
 
 
+def is_sideways(orientation: int) -> bool:
+    """Whether height and width swap on the way upright."""
+    return orientation > 4
+
+
 def frame_planes(format: str, height: int, width: int) -> list[Shape]:
     return [(height, width, len(COLORS[format]))] if format in COLORS else plane_shapes(format, height, width)
 
@@ -184,7 +189,7 @@ def _checked(declared: str | None, held: np.dtype[Any], convention: str, *fields
         raise InputError(f"the frame's `interlaced` must be true or false, not {interlaced!r}")
     dtype, bits = _depth(format, bits, held)
     coding = Coding(bits, known_transfer(transfer) or "sdr", bool(interlaced), convention)
-    aspect = 1 / float(aspect) if ORIENTATIONS[orientation][1] % 180 else float(aspect)
+    aspect = 1 / float(aspect) if is_sideways(orientation) else float(aspect)
     shapes = frame_planes(format, height, width)
     *offsets, size = itertools.accumulate(map(math.prod, shapes), initial=0)
     pitches = tuple(math.prod(shape[1:]) for shape in shapes)

@@ -12,7 +12,7 @@ from pydantic import Field, model_validator
 from clflow import limits
 from clflow.errors import InputError, MismatchError
 from clflow.fields import Colour, DType, Layout, Model, NumberOrName, PackingName, Positive, Size, Word
-from clflow.frame import ORIENTATIONS, frame_planes, sample_dtypes
+from clflow.frame import frame_planes, is_sideways, sample_dtypes
 from clflow.ir.frame_formats import BAYER_FORMATS, YUV_FORMATS, FrameFacts, array_shape, plane_shapes
 from clflow.ir.node import Node, Yuv
 from clflow.ir.origin import Origin
@@ -330,8 +330,7 @@ def _yuv(name: str, spec: Input, signature: Signature, sizes: dict[str, int]) ->
 def match_frame(spec: Input, signature: Signature, facts: FrameFacts, sizes: dict[str, int]) -> None:
     """Check a frame, once upright, against the shape that a YUV input declares for its arrays."""
     if spec.shape is not None:
-        sideways = ORIENTATIONS[facts.orientation][1] % 180
-        height, width = (facts.width, facts.height) if sideways else (facts.height, facts.width)
+        height, width = (facts.width, facts.height) if is_sideways(facts.orientation) else (facts.height, facts.width)
         declared = spec.format or (facts.format if facts.format in BAYER_FORMATS else "nv12")
         match_shape(spec, (*signature.shape[:-1], *array_shape(declared, height, width)), sizes)
 

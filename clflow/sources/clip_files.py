@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     import av
 
 T = TypeVar("T")
-# Each has a file open and holds about ten frames.
-_MOST_DECODERS = 8
+# Each has a file open and holds about ten frames. One in hardware is also slow to set up.
+_MOST_DECODERS, _MOST_IN_HARDWARE = 8, 3
 
 
 class Contents:
@@ -64,7 +64,7 @@ def _in_order(track: Track) -> Iterator[tuple[av.VideoFrame, float, float]]:
 def _by_seeking(track: Track, timeline: Timeline, indices: Sequence[int]) -> dict[int, tuple[av.VideoFrame, float]]:
     """Decoders work side by side, each on one stretch after another."""
     stretches = sorted(timeline.stretches(track, indices).items(), key=lambda stretch: timeline.length(*stretch))
-    decoders = min(len(stretches), cores(), _MOST_DECODERS)
+    decoders = min(len(stretches), cores(), _MOST_IN_HARDWARE if track.decoder.is_hwaccel else _MOST_DECODERS)
     found: dict[int, tuple[av.VideoFrame, float]] = {}
 
     def work(lent: Track | None) -> None:

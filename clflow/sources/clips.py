@@ -12,7 +12,7 @@ from typing import IO, Any
 import numpy as np
 
 from clflow.errors import InputError
-from clflow.frame import ORIENTATIONS, Frame, Frames
+from clflow.frame import Frame, Frames, is_sideways
 from clflow.inputs import Input, takes_clips
 from clflow.ir.tensor import Array
 from clflow.sampling import FrameSampling
@@ -102,7 +102,7 @@ class Clip:
     @cached_property
     def _size(self) -> tuple[int, int]:
         first = self.take([0]).decoded()
-        return (first.width, first.height) if ORIENTATIONS[first.orientation][1] % 180 else (first.height, first.width)
+        return (first.width, first.height) if is_sideways(first.orientation) else (first.height, first.width)
 
     @property
     def indices(self) -> tuple[int, ...]:

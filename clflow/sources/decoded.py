@@ -19,17 +19,6 @@ from clflow.sources.pixel_formats import PIXEL_FORMATS, rows, sample_bits, sampl
 if TYPE_CHECKING:
     import av
 
-__all__ = [
-    "PIXEL_FORMATS",
-    "DecodedFrame",
-    "Reading",
-    "as_frame",
-    "described",
-    "is_video_frame",
-    "sample_bits",
-    "sample_dtype",
-]
-
 _ORIENTATION_CODES = {shown: code for code, shown in ORIENTATIONS.items()}
 
 

@@ -45,30 +45,6 @@ def _locate(source: str | int | os.PathLike[str]) -> tuple[str, str | None, bool
     return name, None, False
 
 
-def located(
-    source: str | int | os.PathLike[str],
-    demuxer: str | None = None,
-    options: Mapping[str, str] | None = None,
-    timeout: float | None = None,
-    hardware: bool | str = False,
-) -> tuple[tracks.Place, bool]:
-    """The place, and whether its frames are known to come in real time."""
-    tracks.pyav()
-    address, implied, live = _locate(source)
-    demuxer, options, remote = demuxer or implied, dict(options or {}), "://" in address
-    live |= demuxer in _CAMERA_DEMUXERS
-    if not (remote or demuxer or os.path.exists(address)):
-        raise InputError(f"{address}: no such file or camera")
-    if address.lower().startswith("rtsp"):
-        # Over UDP, a busy host loses packets, and with them each frame up to the next key frame.
-        options.setdefault("rtsp_transport", "tcp")
-    # Camera addresses often hold a password, which must stay out of logs.
-    label = re.sub(r"(?<=://).*@|\?.*", "", address) if remote else str(source)
-    return tracks.Place(
-        address, label, demuxer, options, timeout if remote or live else None, checked_choice(hardware)
-    ), live
-
-
 def is_connected_to(source: str | int | os.PathLike[str], demuxer: str | None) -> bool:
     """Whether it is a camera or a URL, which may be lost and come back."""
     address, _, live = _locate(source)
@@ -97,7 +73,7 @@ class Video:
         reconnect: bool,
     ) -> None:
         self._place, self._reading, self._selection, self._errors = place, reading, selection, errors
-        self.live = live or reconnect
+        self.live = live
         self.frames: int | None = None
         self.rate: float | None = None
         self.skipped = self.reconnects = 0
@@ -224,10 +200,23 @@ def video(
 
     Every frame has memory of its own, so `stream(..., copy=False)` is safe.
     """
-    place, live = located(source, demuxer, options, timeout, hardware)
+    tracks.pyav()
+    address, implied, live = _locate(source)
+    demuxer, options, remote = demuxer or implied, dict(options or {}), "://" in address
+    live |= demuxer in _CAMERA_DEMUXERS or reconnect
+    if not (remote or demuxer or os.path.exists(address)):
+        raise InputError(f"{address}: no such file or camera")
     if errors not in (None, "raise", "skip"):
         raise InputError(f"errors is 'raise' or 'skip', not {errors!r}")
     if reconnect and not is_connected_to(source, demuxer):
         raise InputError(f"{source}: reconnect is for cameras and live streams, and would play a file for ever")
+    if address.lower().startswith("rtsp"):
+        # Over UDP, a busy host loses packets, and with them each frame up to the next key frame.
+        options.setdefault("rtsp_transport", "tcp")
+    # Camera addresses often hold a password, which must stay out of logs.
+    label = re.sub(r"(?<=://).*@|\?.*", "", address) if remote else str(source)
+    place = tracks.Place(
+        address, label, demuxer, options, timeout if remote or live else None, checked_choice(hardware)
+    )
     reading = Reading.checked(matrix, range, transfer, upright, convert)
     return Video(place, live, reading, Selection(fps, start, end), errors, reconnect)
