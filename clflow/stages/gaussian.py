@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Literal
 
@@ -17,11 +18,11 @@ from clflow.ir.expr import Expr
 from clflow.ir.index import Index, Indices
 from clflow.ir.node import Node, Reader
 from clflow.ir.ops import Op
-from clflow.ir.sizes import most, size_rule
+from clflow.ir.sizes import least, most, size_rule
 from clflow.ir.tensor import DTYPE, Misfit, TensorType
 from clflow.ir.types import Type
-from clflow.stages.base import Stage, buffer_type
-from clflow.stages.region import extended, reflect
+from clflow.stages.base import Stage, buffer_type, moved
+from clflow.stages.region import Spans, extended, reflect
 from clflow.stages.resampling import picture_size, resize, resized_origin
 from clflow.stages.stencil import weighted
 
@@ -83,6 +84,20 @@ def _zoomed(x: Node, axis: int, new: int) -> Node:
     return Node(x.type.resized({axis: new}), (x,), value, reads=2)
 
 
+def _without_padding(x: Node, radii: Mapping[int, int]) -> tuple[Node, Spans]:
+    """The part of a padded picture that a blur can change, and the spans that give it its size again.
+
+    A thin picture that was padded to a square is nearly all padding, where every blurred pixel is the same.
+    """
+    if x.varies is None:
+        return x, {}
+    starts = {axis: most(x.varies[axis][0] - radius, 0) for axis, radius in radii.items()}
+    stops = {axis: least(x.varies[axis][1] + radius, x.type.shape[axis]) for axis, radius in radii.items()}
+    kept = x.type.resized({axis: most(stops[axis] - starts[axis], 1) for axis in radii})
+    part = moved(x, kept, lambda index: ix.replaced(index, {a: index[a] + starts[a] for a in radii}), x.origin)
+    return part, {axis: (-starts[axis], x.type.shape[axis]) for axis in radii}
+
+
 class GaussianResize(Stage):
     """Blur a float32 picture by a Gaussian of sigma (reduction - 1) / 2, and then scale it linearly."""
 
@@ -101,10 +116,12 @@ class GaussianResize(Stage):
         axes = x.type.axis("H"), x.type.axis("W")
         sizes = zip(picture_size(x.type, "linear"), (self.height, self.width))
         down, across = (_weights(old, new, _radius(old, new, self.convention)) for old, new in sizes)
+        x, back = _without_padding(x, {axis: own.type.shape[0] // 2 for axis, own in zip(axes, (down, across))})
         if most(*down.type.shape, *across.type.shape) <= limits.SEPARABLE_FILTER_SIDE:
             x = weighted(x, down, across, "reflect")
         else:
             x = _blurred_far(_blurred_far(x, axes[0], down), axes[1], across)
+        x = replace(extended(x, back, "edge"), origin=tensors[0].origin) if back else x
         if self.convention == "torch":
             return resize(x, self.height, self.width, "linear", "torch", antialias=False)
         y = _zoomed(_zoomed(x, axes[0], self.height), axes[1], self.width)
