@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import functools
 import math
+from typing import Any
 
 import numpy as np
 
 from clflow.ir import filters, taps
-from clflow.ir.sizes import size_rule
+from clflow.ir.columns import clip
+from clflow.ir.sizes import column_rule
 from clflow.ir.tensor import Array
 
 # For any ratio above 1, an antialiased axis's largest weight times that ratio lies between these.
 _PEAK_RANGE = 0.85, 1.15
+_STEEP = 64
 
 
 def scale(size: int, count: int, corners: bool) -> float:
@@ -58,9 +61,10 @@ def window(size: int, count: int, filter: str, antialias: bool, corners: bool, b
     return taps.TapWindow(first, taps.whole_weights(dense, bits) if bits else dense).rows()
 
 
-def _bits_for(peak: float) -> int:
+def _bits_for(peak: Any) -> Any:
     """The most fractional bits with which a weight, once rounded, fits an int16."""
-    return min(15 - math.frexp(peak * (32768 / 32767.5))[1], taps.WEIGHT_BITS)
+    exponent = (np.frexp if type(peak) is np.ndarray else math.frexp)(peak * (32768 / 32767.5))[1]
+    return clip(15 - exponent, 0, taps.WEIGHT_BITS)
 
 
 def searched_precision(size: int, count: int, filter: str, antialias: bool, corners: bool) -> int:
@@ -111,13 +115,9 @@ def _peak_bounds(size: int, count: int, filter: str, antialias: bool) -> tuple[f
     return high if nearest_output < count - edge else at_edge, high
 
 
-@size_rule(1, taps.WEIGHT_BITS)
 @functools.lru_cache(1024)
-def precision(size: int, count: int, filter: str, antialias: bool, corners: bool) -> int:
-    """The fractional bits of an axis's uint8 weights, which torch takes from the largest of them.
-
-    This runs for each new size, so it looks at every weight only where a few of them leave the answer open.
-    """
+def _precision(size: int, count: int, filter: str, antialias: bool, corners: bool) -> int:
+    """This runs for each new size, so it looks at every weight only where a few of them leave the answer open."""
     if not (antialias and corners):
         if corners or size <= count:
             return _bits_for(1)
@@ -126,3 +126,30 @@ def precision(size: int, count: int, filter: str, antialias: bool, corners: bool
             if (bits := _bits_for(low * (1 - 1e-9))) == _bits_for(high * (1 + 1e-9)):
                 return bits
     return searched_precision(size, count, filter, antialias, corners)
+
+
+def _settled_together(size: Array, count: Array, filter: str) -> Array:
+    """For antialiased axes that shrink: the bits where the bounds of `_peak_bounds` agree on them, and else 0."""
+    ratio, edge = size / count, int(filters.SUPPORT[filter])
+    # The outputs at the edge, and then one that lies on a pixel's centre, which no other inside can beat.
+    centres = np.array([*((at + 0.5) * ratio for at in range(edge)), np.ceil(edge * ratio) + 0.5]).reshape(-1)
+    ratios = np.tile(ratio, edge + 1)
+    ends = centres - edge * ratios, centres + edge * ratios
+    peaks = taps.normalised(1 << 62, filter, centres, *ends, 1 / ratios)[1].max(axis=0).reshape(edge + 1, -1)
+    bits = _bits_for(peaks[:-1].max(axis=0) * (1 - 1e-9))
+    return np.where((bits == _bits_for(peaks.max(axis=0) * (1 + 1e-9))) & (count > 2 * edge), bits, 0)
+
+
+@column_rule(1, taps.WEIGHT_BITS, takes_ints=True)
+def precision(size: Any, count: Any, filter: str, antialias: bool, corners: bool) -> Any:
+    """The fractional bits of an axis's uint8 weights, which torch takes from the largest of them."""
+    if np.ndarray not in (type(size), type(count)):
+        return _precision(size, count, filter, antialias, corners)
+    size, count = np.broadcast_arrays(size, count)
+    bits = np.where((size <= count) & (not corners), _bits_for(1), 0)
+    # A steep shrink would make every row of the batch's arrays as long as its own.
+    if antialias and not corners and (usual := (size > count) & (size < _STEEP * count)).any():
+        bits[usual] = _settled_together(size[usual], count[usual], filter)
+    for row in np.flatnonzero(bits == 0).tolist():
+        bits[row] = _precision(int(size[row]), int(count[row]), filter, antialias, corners)
+    return bits

@@ -15,7 +15,7 @@ from clflow.ir.expr import Expr
 from clflow.ir.index import Index, Indices
 from clflow.ir.node import Node, Reader
 from clflow.ir.ops import Op
-from clflow.ir.sizes import either, is_known, least, most, size_rule
+from clflow.ir.sizes import column_rule, either, is_known, least, most
 from clflow.ir.types import Type
 from clflow.stages import sampling
 from clflow.stages.one_pass import axis_taps, one_pass
@@ -70,13 +70,13 @@ def _cubic(x: Node, down: AxisTaps, across: AxisTaps) -> Node:
     return _one_axis(lines, "H", down, partial(mix, single, dtype), dtype.name, 4)
 
 
-@size_rule(0, 1)
+@column_rule(0, 1, takes_ints=True)
 def _area_kind(old_height: int, old_width: int, height: int, width: int, channels: int) -> tuple[int, int]:
     """Whether OpenCV finds both ratios to be whole, and whether it then rounds ties up, not to even."""
     # It divides twice, and so misses some, such as 49.
     ratios = 1 / (height / old_height), 1 / (width / old_width)
-    whole = all(ratio.is_integer() for ratio in ratios) and ratios[0] * ratios[1] < 1 << 24
-    return int(whole), int(ratios == (2, 2) and channels in (1, 3, 4))
+    whole = (ratios[0] % 1 == 0) & (ratios[1] % 1 == 0) & (ratios[0] * ratios[1] < 1 << 24)
+    return whole * 1, ((ratios[0] == 2) & (ratios[1] == 2) & (channels != 2) & (channels < 5)) * 1
 
 
 def _block_means(x: Node, rows: int, columns: int, ties_up: bool) -> Node:
