@@ -16,7 +16,7 @@ from clflow.ir import index as ix
 from clflow.ir import values
 from clflow.ir.expr import Expr
 from clflow.ir.index import Index, Indices
-from clflow.ir.node import Fork, Node, Reader
+from clflow.ir.node import Fork, Node, Reader, whole
 from clflow.ir.numbers import is_float
 from clflow.ir.origin import Entry, Following, Origin
 from clflow.ir.sizes import as_one, either, is_known, least, most, never_above, same
@@ -149,7 +149,12 @@ def window(x: Node, spans: Spans, fill: Fill | Node = 0, always_test: bool = Fal
         inside = values.every(*(values.within(inner[a], x.type.shape[a], always_test) for a in spans))
         return border if inside is values.FALSE else values.select(inside, read(guarded(x, inner)), border)
 
-    return Node(type, sources, value, _window_origin(x, spans, "constant"))
+    varies = list(whole(type.shape))
+    for axis, (start, size) in spans.items():
+        # Each channel may have a fill of its own.
+        if axis != type.find("C"):
+            varies[axis] = least(most(-start - 1, 0), size - 1), most(least(x.type.shape[axis] - start + 1, size), 1)
+    return Node(type, sources, value, _window_origin(x, spans, "constant"), varies=tuple(varies))
 
 
 def first_pixel(type: TensorType, index: Indices) -> Indices:
@@ -187,7 +192,8 @@ def extended(x: Node, spans: Spans, mode: str, fill: Fill = 0) -> Node:
         raise Misfit(f"mode {mode} cannot extend an empty axis of {x.type}", SIZES)
 
     def source_index(index: Indices) -> Indices:
-        return ix.replaced(index, {a: inside(index[a] + start, shape[a]) for a, (start, _) in spans.items()})
+        places = {axis: index[axis] + start for axis, (start, _) in spans.items()}
+        return ix.replaced(index, {a: ix.bordered(at, shape[a], inside(at, shape[a])) for a, at in places.items()})
 
     type = x.type.resized({axis: size for axis, (_, size) in spans.items()})
     return moved(x, type, source_index, _window_origin(x, spans, mode))

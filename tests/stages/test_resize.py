@@ -201,7 +201,7 @@ def test_an_empty_batch(engine):
 @pytest.mark.parametrize(
     ("fields", "shape", "dtype", "cause"),
     [
-        ({"height": 4}, (8, 8, 3), "uint8", "either height and width"),
+        ({"height": 4, "shorter_side": 4}, (8, 8, 3), "uint8", "either height and width"),
         ({"height": 4, "width": 4, "max_side": 9}, (8, 8, 3), "uint8", "max_side goes with"),
         ({"shorter_side": 4, "fit": True}, (8, 8, 3), "uint8", "fit goes with"),
         ({"shorter_side": 4}, (0, 8, 3), "uint8", "resize.*0x8"),
