@@ -10,6 +10,7 @@ from typing import Any, Literal
 from clflow.engine import Engine, retire_if_spent
 from clflow.pipeline.model import PipelineLike
 from clflow.result import Result
+from clflow.runtime.settings import Errors
 from clflow.streaming.multiplex import Multiplex, Overflow
 from clflow.streaming.stream import Stream
 
@@ -43,9 +44,11 @@ async def run(
     on_device: bool | Literal["cuda"] = False,
     out: Mapping[str, Any] | None = None,
     join: bool = True,
+    errors: Errors = "raise",
+    seed: int | None = None,
 ) -> Result:
     """`Engine.run` on the shared engine."""
-    running = default_engine().run(pipeline, inputs, on_device=on_device, out=out, join=join)
+    running = default_engine().run(pipeline, inputs, on_device=on_device, out=out, join=join, errors=errors, seed=seed)
     # A traceback would hold this frame, and so the caller's buffers, long after a cancel.
     del inputs
     return await running
@@ -58,10 +61,14 @@ def run_sync(
     on_device: bool | Literal["cuda"] = False,
     out: Mapping[str, Any] | None = None,
     join: bool = True,
+    errors: Errors = "raise",
+    seed: int | None = None,
 ) -> Result:
     """`Engine.run_sync` on the shared engine."""
     try:
-        return default_engine().run_sync(pipeline, inputs, on_device=on_device, out=out, join=join)
+        return default_engine().run_sync(
+            pipeline, inputs, on_device=on_device, out=out, join=join, errors=errors, seed=seed
+        )
     finally:
         del inputs
 
@@ -74,10 +81,13 @@ def stream(
     copy: bool = True,
     on_device: bool | Literal["cuda"] = False,
     keep_source: bool = False,
+    seed: int | None = None,
 ) -> Stream:
     """`Engine.stream` on the shared engine."""
     engine = default_engine()
-    return engine.stream(pipeline, source, overflow=overflow, copy=copy, on_device=on_device, keep_source=keep_source)
+    return engine.stream(
+        pipeline, source, overflow=overflow, copy=copy, on_device=on_device, keep_source=keep_source, seed=seed
+    )
 
 
 def multiplex(
@@ -92,6 +102,7 @@ def multiplex(
     join: bool = True,
     keep_source: bool = False,
     keep_open: bool = False,
+    seed: int | None = None,
 ) -> Multiplex:
     """`Engine.multiplex` on the shared engine."""
     return default_engine().multiplex(
@@ -105,4 +116,5 @@ def multiplex(
         join=join,
         keep_source=keep_source,
         keep_open=keep_open,
+        seed=seed,
     )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import json
 import math
@@ -12,7 +11,7 @@ import threading
 import time
 import warnings
 import weakref
-from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -29,11 +28,12 @@ from clflow.planner.plan import Plan
 from clflow.result import Result, Stats
 from clflow.runtime.execution.trace import chrome_trace
 from clflow.runtime.opencl import process
-from clflow.runtime.settings import Settings
+from clflow.runtime.settings import Errors, Settings, checked_seed, skips
 from clflow.streaming.multiplex import Multiplex, Overflow
 from clflow.streaming.stream import Stream
 from clflow.util.atomic import replacing
-from clflow.util.event_loop import BUILD, COPY, POLL_SECONDS, QUICK, Signal, in_worker, next_turn
+from clflow.util.event_loop import Flag, in_worker, next_turn
+from clflow.util.workers import hand_over, standing_aside
 
 if TYPE_CHECKING:
     from clflow.runtime.execution.executor import Executor
@@ -41,15 +41,19 @@ if TYPE_CHECKING:
     from clflow.runtime.opencl.handles import Context, DriverDevice, Event, Queue
 
 
+# Waking a thread can take longer than a short run, so a coroutine polls one for this long before it goes to sleep.
+_POLL_SECONDS = 300e-6
+
+
 def _close_all(executors: Sequence[Executor], timeout: float | None = None) -> None:
-    for executor in executors:
-        executor.close(timeout)
+    with standing_aside():
+        for executor in executors:
+            executor.close(timeout)
 
 
 def _close_later(executors: Sequence[Executor]) -> None:
-    """On a thread of its own: the caller may be an event loop, or one of the very threads that closing joins."""
-    with contextlib.suppress(RuntimeError):
-        threading.Thread(target=_close_all, args=(executors, process.DRAIN_SECONDS), name="clflow-close").start()
+    """On a worker: the caller may be an event loop, or one of the very threads that closing joins."""
+    hand_over(_close_all, executors, process.DRAIN_SECONDS)
 
 
 def _abandoned(executors: Sequence[Executor]) -> None:
@@ -69,10 +73,13 @@ class Engine:
     share with your own code.
 
     Per device: `depth` bounds the runs on it at once, and the rest wait their turn. By default it is 4, and on a
-    GPU across a bus up to 16 while the runs total under 128 MiB. `memory_limit` bounds the device memory that the
+    GPU across a bus up to 32 while the runs total under 128 MiB. `memory_limit` bounds the device memory that the
     engine holds (by default, three quarters of the device's), not counting what it has handed to you.
     `pinned_limit` bounds its pool of host blocks (by default, a quarter of the machine's memory up to 4 GiB); past
     that it uses ordinary memory, which is slower.
+
+    `decode` says where JPEG files are decoded: on the "device", on the "host", or by default wherever is faster. The
+    pixels are the same.
 
     The device is opened on first use, or by `with` or `async with`, which also close it.
     """
@@ -88,12 +95,13 @@ class Engine:
         pinned_limit: int | None = None,
         fuse: bool = True,
         profile: bool = False,
+        decode: Literal["auto", "device", "host"] = "auto",
     ) -> None:
-        self._settings = Settings(device, context, compute_queues, depth, memory_limit, pinned_limit, fuse, profile)
+        bounds = depth, memory_limit, pinned_limit
+        self._settings = Settings(device, context, compute_queues, *bounds, fuse, profile, decode)
         # The fields below are written once each, under the lock.
         self._lock = threading.Lock()
         self._executors: list[Executor] = []
-        self._new_job: Callable[..., Job]
         self._closed = False
 
     def _open(self) -> list[Executor]:
@@ -103,10 +111,10 @@ class Engine:
                 if self._closed:
                     raise DeviceError("the engine is closed")
                 if not self._executors:
-                    from clflow.runtime.execution.job import Job
+                    from clflow.runtime import flow
                     from clflow.runtime.open_devices import open_executors
 
-                    self._new_job, self._executors = Job, open_executors(self._settings)
+                    self._flow, self._executors = flow, open_executors(self._settings)
                     weakref.finalize(self, _abandoned, self._executors).atexit = False
         return self._executors
 
@@ -125,10 +133,15 @@ class Engine:
         out: Mapping[str, Any] | None = None,
         wait_for: Sequence[Event] = (),
         join: bool = True,
+        errors: Errors = "raise",
+        seed: int | None = None,
     ) -> Result:
         """Run a pipeline once. `inputs` is a dict by name, or the one input; a list is a batch.
 
         A batch's outputs are joined along N. With `join=False`, each is a list with one array per item.
+
+        With `errors="skip"`, they hold its good items, and the result's `members` and `errors` say which those are.
+        Random stages draw from `seed` and each item's place, and afresh if there is none.
 
         With `on_device`, outputs stay there as pyopencl arrays and images, and with `on_device="cuda"` as CUDA
         arrays. `out` names your own arrays, tensors or images to write outputs into. The run follows its arrays'
@@ -139,24 +152,47 @@ class Engine:
         """
         try:
             ready = at_hand(pipeline) if self._executors and not process.forked else None
-            ready = ready or await in_worker(COPY, partial(self._ready, pipeline))
-            job = self._new_job(self._executors, ready, inputs, None, on_device, out, wait_for)
+            ready = ready or await in_worker(partial(self._ready, pipeline))
+            job = self._job(ready, inputs, on_device, out, wait_for, join, errors, seed)
         finally:
             # A traceback would hold this frame, and so the caller's buffers, long after a cancel or an error.
             del inputs
-        job.polled, job.join = True, join
+        done = Flag()
+        job.polls, job.notify = True, done.set
         try:
-            job.start(QUICK)
-            deadline = time.perf_counter() + POLL_SECONDS
-            await next_turn()
-            while job.poll() and time.perf_counter() < deadline:
+            self._flow.submit_soon(job)
+            if job.polled or job.done:
+                deadline = time.perf_counter() + _POLL_SECONDS
                 await next_turn()
-            if not job.done and job.watch((signal := Signal()).set):
-                await signal.wait()
+                while (polled := job.polled) and polled[0].poll(polled[1]):
+                    if time.perf_counter() > deadline:
+                        polled[0].stop_polling(polled[1])
+                        break
+                    await next_turn()
+            if not done.is_set:
+                await done.wait()
         except BaseException:
             job.cancel()
             raise
         return job.outcome()
+
+    def _job(
+        self,
+        pipeline: Pipeline,
+        inputs: Any,
+        on_device: bool | Literal["cuda"],
+        out: Mapping[str, Any] | None,
+        wait_for: Sequence[Event],
+        join: bool,
+        errors: Errors,
+        seed: int | None,
+    ) -> Job:
+        options = join, errors != "raise" and skips(errors), seed if seed is None else checked_seed(seed)
+        job = self._flow.Job(self._executors, pipeline, inputs, on_device)
+        job.join, job.skips, job.seed = options
+        if out is not None or wait_for != ():
+            job.out, job.wait_for = None if out is None else self._flow.borrow(out), wait_for
+        return job
 
     def run_sync(
         self,
@@ -167,15 +203,16 @@ class Engine:
         out: Mapping[str, Any] | None = None,
         wait_for: Sequence[Event] = (),
         join: bool = True,
+        errors: Errors = "raise",
+        seed: int | None = None,
     ) -> Result:
         """As `run`, but it blocks. It needs no event loop, and works inside one too."""
         try:
             ready = self._ready(pipeline)
-            job: Job = self._new_job(self._executors, ready, inputs, None, on_device, out, wait_for)
+            job = self._job(ready, inputs, on_device, out, wait_for, join, errors, seed)
         finally:
             del inputs
-        job.join = join
-        return job.run_blocking()
+        return self._flow.run_blocking(job)
 
     async def prepare(
         self,
@@ -190,7 +227,7 @@ class Engine:
         With `tune`, a few tile and group sizes are timed. The winner is remembered on disk for this device,
         driver, pipeline and shape, and used from then on by every engine. Cancelling lets the work finish.
         """
-        return await in_worker(BUILD, lambda: self.prepare_sync(pipeline, inputs, on_device=on_device, tune=tune))
+        return await in_worker(lambda: self.prepare_sync(pipeline, inputs, on_device=on_device, tune=tune))
 
     def prepare_sync(
         self,
@@ -215,6 +252,7 @@ class Engine:
         copy: bool = True,
         on_device: bool | Literal["cuda"] = False,
         keep_source: bool = False,
+        seed: int | None = None,
     ) -> Stream:
         """Run a pipeline on each item of `source`. Use it with `with` and `for`, or `async with` and `async for`.
 
@@ -223,7 +261,8 @@ class Engine:
         each frame alone until its result arrives or it is dropped; it is then not copied before the next is read.
         With `keep_source`, each result's `source` is the item that it was made from.
         """
-        return Stream(partial(self._ready_to_stream, pipeline), source, overflow, copy, on_device, keep_source)
+        ready = partial(self._ready_to_stream, pipeline)
+        return Stream(ready, source, overflow, copy, on_device, keep_source, checked_seed(seed))
 
     def multiplex(
         self,
@@ -238,6 +277,7 @@ class Engine:
         join: bool = True,
         keep_source: bool = False,
         keep_open: bool = False,
+        seed: int | None = None,
     ) -> Multiplex:
         """Run a pipeline on several sources, by name, in batches of whichever frames are there. Use it as `stream`.
 
@@ -258,6 +298,7 @@ class Engine:
             join=join,
             keep_source=keep_source,
             keep_open=keep_open,
+            seed=checked_seed(seed),
         )
 
     def _ready_to_stream(self, pipeline: PipelineLike) -> tuple[Pipeline, Sequence[Executor]]:
@@ -320,17 +361,13 @@ class Engine:
 
     async def aclose(self) -> None:
         """As `close`, off the loop. If cancelled, the closing carries on by itself."""
-        signal = Signal()
 
         def close() -> None:
-            try:
+            with standing_aside():
                 self.close()
-            finally:
-                signal.set()
 
-        threading.Thread(target=close, name="clflow-close").start()
         with anyio.CancelScope(shield=True):
-            await signal.wait()
+            await in_worker(close)
 
     def __enter__(self) -> Self:
         self._open()
@@ -340,7 +377,7 @@ class Engine:
         self.close()
 
     async def __aenter__(self) -> Self:
-        await in_worker(COPY, self._open)
+        await in_worker(self._open)
         return self
 
     async def __aexit__(self, *_: object) -> None:

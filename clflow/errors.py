@@ -10,7 +10,9 @@ class PipelineError(ClflowError, ValueError):
 
 
 class InputError(ClflowError, ValueError):
-    """The data does not fit the pipeline."""
+    """The data does not fit the pipeline. `item` is its place in its list, source or data set, if it has one."""
+
+    item: int | None = None
 
 
 class DeviceError(ClflowError):
@@ -19,3 +21,7 @@ class DeviceError(ClflowError):
 
 class MismatchError(PipelineError, InputError):
     """A stage cannot take the tensor that reaches it. Either may be at fault, so this is both kinds."""
+
+
+class TooLargeError(InputError, DeviceError):
+    """A picture could never fit the engine's memory. Either may be at fault, so this is both kinds."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import wait
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from clflow.runtime.opencl import private
 from clflow.runtime.opencl.memory import new_buffer
 from clflow.runtime.opencl.queues import copy_buffer, new_queue
 from clflow.runtime.prepare import examples
-from clflow.util.workers import cores, hand_over
+from clflow.util.workers import cores, share_out
 
 
 def median_seconds(work: Callable[[], object], repeats: int = 9, warm: int = 2) -> float:
@@ -56,7 +56,7 @@ def threaded_copy_seconds(nbytes: int, repeats: int = 9) -> float:
     """A copy in host memory, split among the cores, which is the limit for a CPU device."""
     source, target, parts = random_bytes(nbytes), np.ones(nbytes, np.uint8), min(cores(), 8)
     pairs = list(zip(np.array_split(target, parts), np.array_split(source, parts)))
-    return median_seconds(lambda: wait([hand_over("copy", np.copyto, *pair) for pair in pairs]), repeats)
+    return median_seconds(lambda: share_out([partial(np.copyto, *pair) for pair in pairs], parts), repeats)
 
 
 def device_copy_seconds(engine: Engine, nbytes: int, repeats: int = 9) -> float:

@@ -2,20 +2,55 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import copy
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from clflow.errors import InputError
-from clflow.geometry import Geometry
+from clflow.geometry import Geometry, geometry_of
 from clflow.ir.tensor import Array
-from clflow.planner.parts import Output
 from clflow.util import tensors
 
-# For each item of a list batch, or for the one run: the outputs of its plan, and its boxes by name.
-Trail = Sequence[tuple[Sequence[Output], Mapping[str, Array]]]
+
+class Trail:
+    """What each item's geometry and draws are made from, if they are ever asked for.
+
+    An entry has a function from a row of sizes to the item's share of its plan, that row, and its boxes by name.
+    """
+
+    __slots__ = ("_entries",)
+
+    def __init__(self, entries: Sequence[tuple[Callable[[Any], Any], Any, Mapping[str, Array]]]) -> None:
+        self._entries = entries
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def _share(self, at: int) -> Any:
+        share, row, _ = self._entries[at]
+        return share(row.tolist() if isinstance(row, np.ndarray) else row)
+
+    def __getitem__(self, at: Any) -> Any:
+        """An item's outputs and its boxes, or the trail of a slice of the items."""
+        return Trail(self._entries[at]) if isinstance(at, slice) else (self._share(at).outputs, self._entries[at][2])
+
+    def draws(self) -> dict[str | int, dict[str, Array]]:
+        found: dict[str | int, dict[str, Array]] = {}
+        for stages in zip(*[self._share(at).draws for at in range(len(self))]):
+            found[stages[0][0]] = {}
+            for rows in zip(*[draws for _, draws in stages]):
+                numbers, dtype = np.array([row.numbers for row in rows], np.int64), rows[0].dtype
+                found[stages[0][0]][rows[0].name] = numbers.view(dtype) if dtype == "float64" else numbers.astype(dtype)
+        return found
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        shares = [self._share(at) for at in range(len(self))]
+        kept = [SimpleNamespace(outputs=share.outputs, draws=share.draws) for share in shares]
+        return Trail, ([(copy.copy, share, entry[2]) for share, entry in zip(kept, self._entries)],)
 
 
 def _as_tensor(name: str, value: Any) -> Any:
@@ -35,39 +70,55 @@ def _as_tensor(name: str, value: Any) -> Any:
 class _Geometries(Mapping[str, Geometry]):
     """Worked out on request, since most results are never asked."""
 
-    def __init__(self, trail: Trail) -> None:
-        self._trail = trail
+    def __init__(self, names: Collection[str], trail: Trail) -> None:
+        self._names, self._trail = names, trail
 
     def __getitem__(self, name: str) -> Geometry:
-        matrices = []
-        for outputs, boxes in self._trail:
-            output = {output.name: output for output in outputs if not output.boxes}[name]
-            type = output.type
-            try:
-                matrices.append(output.way_back.matrices(1 if type.find("N") is None else type.size("N"), boxes))
-            except InputError as error:
-                raise InputError(f"output {name!r}: {error}") from None
-            if type.find("H") is None or type.find("W") is None:
-                raise InputError(f"output {name!r}: {type} has no axes H and W to map back")
-        return Geometry(np.concatenate(matrices))
+        if name not in self._names:
+            raise KeyError(name)
+        items = (self._trail[at] for at in range(len(self._trail)))
+        found = [(next(output for output in outputs if output.name == name), boxes) for outputs, boxes in items]
+        try:
+            return geometry_of((output.way_back, output.type, boxes) for output, boxes in found)
+        except InputError as error:
+            raise InputError(f"output {name!r}: {error}") from None
 
     def __contains__(self, name: object) -> bool:
-        return any(name == own for own in self)
+        return name in self._names
 
     def __iter__(self) -> Iterator[str]:
-        return (output.name for output in self._trail[0][0] if not output.boxes)
+        return iter(self._names)
 
     def __len__(self) -> int:
-        return sum(1 for _ in self)
+        return len(self._names)
 
 
 @dataclass(frozen=True, eq=False)
 class Member:
-    """A frame of a multiplexed batch: its source's name, its place in that source and, with `keep_source`, the item."""
+    """Whose a row of a batch is: its place in its list, source or data set.
+
+    From `multiplex` it has its source's name too and, with `keep_source`, the item.
+    """
 
     name: str
     index: int
     source: Any = None
+
+
+class Members(Sequence[Member]):
+    """Those of a list. They are made on request, since most results are never asked."""
+
+    def __init__(self, indices: Sequence[int]) -> None:
+        self.indices = indices
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, at: Any) -> Any:
+        return Members(self.indices[at]) if isinstance(at, slice) else Member("", self.indices[at])
+
+    def __repr__(self) -> str:
+        return repr(tuple(self))
 
 
 class Result(Mapping[str, Any]):
@@ -77,20 +128,33 @@ class Result(Mapping[str, Any]):
     With `join=False`, each output of a list is a list of those.
 
     They are the caller's to keep. `index` is the frame's place in its stream's source, and 0 outside a stream.
-    With `keep_source`, `source` is the item as that source gave it. From `multiplex`, `members` says whose each row is.
+    With `keep_source`, `source` is the item as that source gave it. For a batch, `members` says whose each row is, and
+    `errors` has each skipped item's error, by its place. From a `Loader`, `extra` has the items' other keys.
     """
 
-    __slots__ = ("_trail", "_values", "index", "members", "source")
+    __slots__ = ("_trail", "_values", "errors", "extra", "index", "members", "source")
 
-    def __init__(self, values: dict[str, Any], trail: Trail) -> None:
-        self._values, self._trail, self.index = values, trail, 0
+    def __init__(
+        self,
+        values: dict[str, Any],
+        trail: Trail,
+        members: Sequence[Member] = (),
+        errors: Mapping[int, InputError] | None = None,
+    ) -> None:
+        self._values, self._trail, self.members, self.index = values, trail, members, 0
+        self.errors: Mapping[int, InputError] = dict(sorted(errors.items())) if errors else {}
         self.source: Any = None
-        self.members: Sequence[Member] = ()
+        self.extra: Any = ()
+
+    @property
+    def draws(self) -> dict[str | int, dict[str, Array]]:
+        """What each random stage drew, by its name or else its position: a dict of arrays, with a row for each item."""
+        return self._trail.draws()
 
     @property
     def geometry(self) -> Mapping[str, Geometry]:
         """By output, the way back to the source image. Asking for one that has none raises InputError."""
-        return _Geometries(self._trail)
+        return _Geometries(self._values, self._trail)
 
     def torch(self) -> dict[str, Any]:
         """The outputs as torch tensors that share their memory, on the host or in CUDA."""
@@ -117,6 +181,7 @@ class Stats:
     The bytes uploaded and downloaded are those of tensors that OpenCL copied, so zero copy adds nothing to them.
     `pinned_bytes` is the pool of host blocks, those lent out as results included. `allocations` counts the
     buffers, images and blocks ever made. `plans` counts the times that a pipeline was compiled to a plan.
+    `waiting` is the runs that have no place on a device yet, and `failed` those that raised, plus skipped items.
     """
 
     runs: int = 0
@@ -129,3 +194,7 @@ class Stats:
     pinned_bytes: int = 0
     allocations: int = 0
     plans: int = 0
+    waiting: int = 0
+    failed: int = 0
+    decoded_on_device: int = 0
+    decoded_on_host: int = 0

@@ -3,7 +3,7 @@ import gc
 import pytest
 
 import clflow
-from clflow.runtime.memory import staging
+from clflow.runtime.memory import copies as host_copies
 from tests.support.common import engine_with
 from tests.support.engines import as_async, assert_balanced, engine_in
 
@@ -39,13 +39,13 @@ def discrete():
 @pytest.fixture
 def copies(monkeypatch):
     """The sizes of the copies made on the host."""
-    sizes, copy = [], staging.copy
+    sizes, copy = [], host_copies.copy
 
-    def noting(target, source, wanted=None, **options):
+    def noting(target, source, wanted=None):
         sizes.append(source.nbytes if wanted is None else source[wanted].nbytes)
-        copy(target, source, wanted, **options)
+        copy(target, source, wanted)
 
-    monkeypatch.setattr(staging, "copy", noting)
+    monkeypatch.setattr(host_copies, "copy", noting)
     return sizes
 
 

@@ -1,6 +1,6 @@
-"""Turns a trace into one flat Python function, which works out every size of a run in a few microseconds.
+"""Turns a trace into flat Python functions that work out every size of a run: for one item, or for a batch in numpy.
 
-The function's text holds generated names and whole numbers alone. Everything else reaches it as an object.
+A function's text holds generated names and whole numbers alone. Everything else reaches it as an object.
 """
 
 from __future__ import annotations
@@ -8,10 +8,15 @@ from __future__ import annotations
 import dataclasses
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, TypeVar, cast
 
+import numpy as np
+
+from clflow.ir.sizes import TAKES_COLUMNS, ColumnRule
 from clflow.ir.symbols import Atom, Kind, Relation, Symbol, Trace
+from clflow.ir.tensor import Array
 from clflow.util.gil import breathe
 from clflow.util.graphs import children_first
 
@@ -27,16 +32,49 @@ _ATOMS = {
     Kind.EITHER: "{1} if {0} > 0 else {2}",
     Kind.PART: "{0}[{1}]",
 }
+_COLUMN_ATOMS = _ATOMS | {
+    Kind.LEAST: "minimum({0}, {1})",
+    Kind.MOST: "maximum({0}, {1})",
+    Kind.EITHER: "where({0} > 0, {1}, {2})",
+}
 # When a guard fails: as it stands, and with both sides negated.
 _FAILS = {Relation.NOT_NEGATIVE: ("<", ">"), Relation.ZERO: ("!=", "!="), Relation.NOT_ZERO: ("==", "==")}
 _VALUE = re.compile(r"\bv\d+")
 _LONGEST_INLINED = 200
+# Each numpy call has a fixed cost, so fewer items than this are quicker one at a time.
+_LEAST_FOR_COLUMNS = 20
+
+
+def _on_columns(rule: Callable[..., Any], rows: int, *arguments: Any) -> Any:
+    """A rule that takes only plain numbers is called once for each distinct row."""
+    if isinstance(rule, ColumnRule):
+        return rule.on_columns(rows, *arguments)
+    if rule in TAKES_COLUMNS:
+        return rule(*arguments)
+    calls = [*zip(*[each.tolist() if isinstance(each, np.ndarray) else [each] * rows for each in arguments])]
+    answers = {call: rule(*call) for call in set(calls)}
+    return np.array([answers[call] for call in calls], np.int64).T
+
+
+def _members(value: Any) -> tuple[Any, ...]:
+    if dataclasses.is_dataclass(value):
+        return tuple(getattr(value, field.name) for field in dataclasses.fields(value))
+    return value if isinstance(value, tuple) else ()
+
+
+def _symbols_in(value: Any) -> Iterator[Symbol]:
+    if isinstance(value, Symbol):
+        yield value
+    for member in _members(value):
+        yield from _symbols_in(member)
 
 
 class _Writer:
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Trace, columns: bool = False) -> None:
         self.lines: list[str] = []
-        self.objects: dict[str, Any] = {"new": tuple.__new__, "__name__": __name__}
+        self._columns, self._atoms = columns, _COLUMN_ATOMS if columns else _ATOMS
+        self.objects: dict[str, Any] = {"new": tuple.__new__, "__name__": __name__, "on_columns": _on_columns}
+        self.objects |= {name: getattr(np, name) for name in ("minimum", "maximum", "where", "count_nonzero")}
         self.names: dict[Atom | Symbol, str] = {atom: f"a{at}" for at, atom in enumerate(trace.inputs)}
 
     def _parts(self, whole: Atom | Symbol) -> Iterable[Atom | Symbol]:
@@ -46,8 +84,9 @@ class _Writer:
     def _text(self, whole: Atom | Symbol) -> str:
         if isinstance(whole, Atom):
             first, *others = map(self.name, whole.operands)
-            call = f"{first}({', '.join(others)})"
-            return call if whole.kind is Kind.CALL else _ATOMS[whole.kind].format(first, *others)
+            if whole.kind is not Kind.CALL:
+                return self._atoms[whole.kind].format(first, *others)
+            return (f"on_columns({first}, rows, " if self._columns else f"{first}(") + f"{', '.join(others)})"
         text = str(whole.constant or "")
         for atoms, factor in sorted(whole.terms, key=lambda term: term[1] < 0):
             factors = [*map(self.name, atoms), *[str(abs(factor))] * (abs(factor) != 1)]
@@ -72,12 +111,7 @@ class _Writer:
         """An expression for tuples and dataclasses with numbers in place of their symbols; None if they hold none."""
         if isinstance(value, Symbol):
             return self.name(value)
-        if dataclasses.is_dataclass(value):
-            members = tuple(getattr(value, field.name) for field in dataclasses.fields(value))
-        elif isinstance(value, tuple):
-            members = value
-        else:
-            return None
+        members = _members(value)
         texts = [self.rebuilt(member) for member in members]
         if not any(texts):
             return None
@@ -100,16 +134,81 @@ def _inlined(lines: list[str]) -> list[str]:
     return kept
 
 
-def binder(trace: Trace, template: T) -> Callable[..., T | None]:
-    """A function of the trace's inputs that gives `template` with numbers in it, or None if a guard fails."""
-    writer = _Writer(trace)
+def _function(writer: _Writer, parameters: Iterable[str], template: Any) -> Callable[..., Any]:
+    result = writer.rebuilt(template) or writer.name(template)
+    lines = [f"def bind({', '.join(parameters)}):", *_inlined([*writer.lines, f"return {result}"])]
+    exec("\n    ".join(lines), writer.objects)
+    function: Callable[..., Any] = writer.objects.pop("bind")
+    return function
+
+
+def _guarded(trace: Trace, template: Any, columns: bool) -> Callable[..., Any]:
+    writer = _Writer(trace, columns)
     for symbol, relation in list(trace.guards):
         negated = all(factor < 0 for _, factor in symbol.terms)
         sign = -1 if negated else 1
-        rest = writer.name((symbol - symbol.constant) * sign)
-        writer.lines.append(f"if {rest} {_FAILS[relation][negated]} {-symbol.constant * sign}: return None")
-    result = writer.rebuilt(template) or writer.name(template)
-    parameters = ", ".join(writer.names[atom] for atom in trace.inputs)
-    exec("\n    ".join([f"def bind({parameters}):", *_inlined([*writer.lines, f"return {result}"])]), writer.objects)
-    function: Callable[..., T | None] = writer.objects.pop("bind")
-    return function
+        fails = (
+            f"{writer.name((symbol - symbol.constant) * sign)} {_FAILS[relation][negated]} {-symbol.constant * sign}"
+        )
+        writer.lines.append(f"if count_nonzero(bad := {fails}): return bad" if columns else f"if {fails}: return None")
+    return _function(writer, [*["rows"] * columns, *(writer.names[atom] for atom in trace.inputs)], template)
+
+
+def binder(trace: Trace, template: T) -> Callable[..., T | None]:
+    """A function of the trace's inputs that gives `template` with numbers in it, or None if a guard fails."""
+    return _guarded(trace, template, columns=False)
+
+
+class Binder:
+    """Binds a template for many items. An item's `row` holds the value of each of the template's symbols."""
+
+    def __init__(self, trace: Trace, template: Any) -> None:
+        self._trace = trace
+        self._places = {symbol: at for at, symbol in enumerate(dict.fromkeys(_symbols_in(template)))}
+        self.row: Callable[..., tuple[int, ...] | None] = binder(trace, cast(Any, tuple(self._places)))
+        # Gives a column for each symbol, or else marks the rows that fail the first guard that any does.
+        self._columns = _guarded(trace, tuple(self._places), columns=True)
+
+    def table(self, sizes: Sequence[tuple[int, ...]]) -> tuple[list[int], Array]:
+        """Which items pass the guards, by their places in `sizes`, and those items' rows."""
+        if len(distinct := set(sizes)) >= _LEAST_FOR_COLUMNS:
+            try:
+                return self._in_numpy(np.array(sizes, np.int64).T.copy())
+            except OverflowError:
+                pass
+        rows = {each: self.row(*each) for each in distinct}
+        passed = [at for at, each in enumerate(sizes) if rows[each] is not None]
+        return passed, np.array([rows[sizes[at]] for at in passed], np.int64).reshape(len(passed), len(self._places))
+
+    def _in_numpy(self, inputs: Array) -> tuple[list[int], Array]:
+        passed = np.arange(inputs.shape[1])
+        found: Any = ()
+        with np.errstate(all="ignore"):
+            # Later lines rely on the earlier guards, so the rows that fail one are taken out before it goes on.
+            while len(passed) and type(found := self._columns(len(passed), *inputs)) is not tuple:
+                good = ~np.broadcast_to(found, len(passed))
+                passed, inputs, found = passed[good], inputs[:, good], ()
+        table = np.empty((len(self._places), len(passed)), np.int64)
+        for at, column in enumerate(found):
+            table[at] = column
+        return passed.tolist(), table.T
+
+    def reader(self, part: T) -> Callable[[Sequence[int]], T]:
+        """A function from a row to a part of the template, with that item's numbers in it."""
+        writer = _Writer(self._trace)
+        writer.names |= {symbol: f"row[{at}]" for symbol, at in self._places.items()}
+        return _function(writer, ["row"], part)
+
+    def selector(self, numbers: Sequence[int]) -> Callable[[Array], Array]:
+        """A function from a table of rows to one with a column for each of these numbers of the template."""
+        given: Sequence[Any] = numbers
+        symbols = [(at, self._places[each]) for at, each in enumerate(given) if isinstance(each, Symbol)]
+        fixed = np.array([0 if isinstance(each, Symbol) else each for each in given], np.int64)
+        return partial(_selected, fixed, *np.array(symbols, np.intp).reshape(-1, 2).T)
+
+
+def _selected(fixed: Array, targets: Array, sources: Array, table: Array) -> Array:
+    columns = np.empty((len(table), len(fixed)), np.int64)
+    columns[:] = fixed
+    columns[:, targets] = table[:, sources]
+    return columns

@@ -9,9 +9,6 @@ import numpy as np
 from clflow.ir.frame_formats import FrameFacts
 from clflow.ir.tensor import Shape
 
-# Among an item's signatures, this name is no input's. Its shape holds the sizes that the item's list is padded to.
-LARGEST = ""
-
 
 class Signature(NamedTuple):
     shape: Shape

@@ -124,7 +124,11 @@ def size_rule(low: int, high: int) -> Callable[[Callable[P, R]], Callable[P, R]]
     Called with a symbol, it gives symbols, and is called again for each item that a plan is bound to. Its arguments are
     positional and hashable.
     """
-    return lambda function: cast("Callable[P, R]", functools.wraps(function)(_traced(function, low, high)))
+
+    def decorate(function: Callable[P, R]) -> Callable[P, R]:
+        return cast("Callable[P, R]", functools.wraps(function)(_traced(function, low, high)))
+
+    return decorate
 
 
 class ColumnRule:

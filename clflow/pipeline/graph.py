@@ -9,11 +9,13 @@ from typing import TypeVar
 from clflow import limits
 from clflow.errors import InputError, MismatchError, PipelineError
 from clflow.inputs import Input, Source, frame_source, resolve
+from clflow.ir.checks import Checked, NumberCheck
 from clflow.ir.node import Node
 from clflow.ir.signature import Signature
 from clflow.ir.sizes import column_rule
 from clflow.ir.tensor import Array, Misfit
 from clflow.pipeline import frames
+from clflow.pipeline.decoded_pictures import from_jpeg, rotated
 from clflow.pipeline.orientation import upright
 from clflow.stages import ConvertColor, Letterbox, Resize, Stage, Unletterbox
 from clflow.stages.base import Draw, retyped
@@ -106,6 +108,8 @@ class Graph:
     checks: dict[str, Node]
     # What each random stage draws, by its name or else its position.
     draws: tuple[tuple[str | int, tuple[Draw, ...]], ...]
+    # The checks of plain numbers that the host makes before each run, each with its stage's label.
+    number_checks: tuple[tuple[str, NumberCheck], ...]
 
 
 @column_rule(0, (1 << 62) - 1, columns=1)
@@ -130,7 +134,12 @@ def build_graph(
     for name in sorted(inputs, key=lambda name: inputs[name].image is not None):
         readers = (stage for stage, operands in zip(stages, wiring.operands) if name in _read(stage, operands))
         try:
-            sources[name], nodes[name] = _take_input(name, inputs[name], signatures[name], readers, sizes)
+            if signatures[name].jpeg:
+                sources[name], nodes[name], checks[name] = from_jpeg(name, inputs[name], signatures[name], sizes)
+                _label(checks[name], f"input {name!r}")
+            else:
+                sources[name], nodes[name] = _take_input(name, inputs[name], signatures[name], readers, sizes)
+            _label(nodes[name], f"input {name!r}")
         except InputError as error:
             raise type(error)(f"input {name!r}: {error}") from None
     tables, boxes = 0, {}
@@ -162,7 +171,9 @@ def build_graph(
             raise MismatchError(f"output {name!r} is {node.yuv.format}, which must go through convert_color first")
         outputs[name] = node if node.input is None else copy_of(node, f"input {name!r}")
     results = tuple(nodes[position] for position in range(len(stages)))
-    return Graph(sources, results, outputs, boxes, {name: nodes[name] for name in inputs}, checks, tuple(draws))
+    numbers = [(node.label, check) for node in results if isinstance(node, Checked) for check in node.checks]
+    seen = {name: nodes[name] for name in inputs}
+    return Graph(sources, results, outputs, boxes, seen, checks, tuple(draws), tuple(numbers))
 
 
 def _read(stage: Stage, operands: Sequence[T]) -> list[T]:
@@ -174,13 +185,13 @@ def _take_input(
     name: str, spec: Input, signature: Signature, readers: Iterable[Stage], sizes: dict[str, int]
 ) -> tuple[Source, Node]:
     """The input as it is stored, and as the stages see it."""
+    if signature.orientation != 1:
+        return rotated(name, spec, signature, sizes)
     if signature.frame is None or frames.stays_yuv(spec, signature.frame, readers):
         source = resolve(name, spec, signature, sizes)
         return source, source.node
     source = frame_source(name, signature, signature.frame)
-    node = frames.fitted(source, spec, sizes)
-    _label(node, f"input {name!r}")
-    return source, node
+    return source, frames.fitted(source, spec, sizes)
 
 
 def copy_of(node: Node, label: str) -> Node:

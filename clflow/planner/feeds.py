@@ -140,12 +140,13 @@ def plan_feed(
     else:
         way = "in_place" if target.memory == "host" and not plain else "staged"
     feed, copied = Feed(name, -1, 0, itemsize, way), copied if way == "in_place" else 1
-    if signature.place == "host" and not (image or plain) and roughly(copied):
+    if signature.place == "host" and not (image or plain) and (roughly(copied) or not target.general):
         pieces, moved, packed_size = _packed(source, boxes)
         # A lone piece costs nothing extra, but a specialised plan may do better by leaving out single rows.
         share, of = (15, 16) if len(pieces) == 1 and target.general else _WORTH_PACKING
-        packed = least(copied, size * share - packed_size * of + 1, (size - packed_size) * itemsize - _LEAST_SAVING + 1)
-        if not never_above(packed, 0):
+        worth = least(size * share - packed_size * of + 1, (size - packed_size) * itemsize - _LEAST_SAVING + 1)
+        if not never_above(worth, 0):
+            packed = least(copied, worth)
             feed, size = feed._replace(pieces=pieces, packed=packed), either(packed, packed_size, size)
             planes = [_either_plane(packed, *pair) for pair in zip(moved, (p for p in planes if p.node in boxes))]
         elif not (target.general or source.node.type.block) and size * itemsize >= _LEAST_FOR_ROWS:

@@ -1,26 +1,30 @@
-"""A general plan: compiled once with symbols for sizes, and bound to numbers on each run.
+"""Binds a plan to the sizes of one item, or of a batch.
 
-    sizes of one item ──measure──► Item ──┐
-    sizes of the next ──measure──► Item ──┴─bind──► Binding: bytes of each slot, launch sizes, records
+    sizes of a batch ──Binder──► table, a row an item ──bind──► Binding: bytes of each slot, launch sizes, records
 
-The items of a list lie end to end in every slot, and in every launch.
+The items of a batch lie end to end in every slot, and in every launch. A specialised plan has no symbols, so its rows
+are empty.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from clflow.compiler.kernel import Kernel
-from clflow.ir.binder import binder
-from clflow.ir.node import NamedSize
+from clflow.ir.binder import Binder
+from clflow.ir.handwritten import NamedSize
 from clflow.ir.symbols import Trace
 from clflow.ir.tensor import Array, Shape
 from clflow.planner.parts import Feed, ImageShape, Output
 from clflow.planner.plan import Plan
+
+# From a table of rows to some of its items' numbers, as columns.
+Selector = Callable[[Array], Array]
 
 
 class Call(NamedTuple):
@@ -33,103 +37,117 @@ class Call(NamedTuple):
 _TRANSFER = Call(())
 
 
-class Item(NamedTuple):
+class Share(NamedTuple):
     """One item's share of a run. Its `record` is as for a first item; later ones start past the `amounts` before."""
 
-    record: tuple[int, ...]
-    amounts: tuple[int, ...]
+    record: Shape
+    amounts: Shape
     slot_bytes: Shape
     images: tuple[ImageShape | None, ...]
     feeds: tuple[Feed, ...]
     outputs: tuple[Output, ...]
-    output_shapes: tuple[Shape, ...]
     output_bytes: Shape
-    user_calls: tuple[Call, ...]
+    # By step. A kernel that has records is launched for all the items together, and so has none here.
+    calls: tuple[Call | None, ...]
+    draws: tuple[tuple[str | int, tuple[Any, ...]], ...]
 
 
 class Binding(NamedTuple):
-    items: Sequence[Item]
-    slot_bytes: Shape
-    # By step; a transfer's is empty.
+    """A run's numbers. The bytes are those of all its items together."""
+
+    first: Share
+    slot_bytes: Sequence[int]
+    feed_bytes: Sequence[int]
+    output_bytes: Sequence[int]
     calls: list[Call]
     # None if the plan is a specialised one.
     records: Array | None
 
 
-def _user_call(kernel: Kernel) -> Call:
+def _call(kernel: Kernel | None) -> Call | None:
+    if kernel is None or kernel.sizes is not None:
+        return None if kernel else _TRANSFER
     return Call(kernel.global_size, tuple((at, s) for at, s in enumerate(kernel.scalars) if isinstance(s, NamedSize)))
 
 
-def _item(plan: Plan, record: Sequence[int] = (), amounts: Sequence[int] = ()) -> Item:
-    return Item(
-        tuple(record),
-        tuple(amounts),
-        tuple(slot.nbytes for slot in plan.slots),
-        tuple(slot.image for slot in plan.slots),
-        tuple(plan.feeds),
-        tuple(plan.outputs),
-        tuple(output.type.stored_shape for output in plan.outputs),
-        tuple(output.type.nbytes for output in plan.outputs),
-        tuple(_user_call(step.kernel) for step in plan.steps if step.kernel and step.kernel.custom),
-    )
+class PlanBinder:
+    """`trace` has the plan's symbols, and is None for a specialised plan."""
 
-
-def as_binding(plan: Plan) -> Binding:
-    """A specialised plan has its numbers already."""
-    item = _item(plan)
-    return Binding(
-        [item],
-        item.slot_bytes,
-        [Call(step.kernel.global_size) if step.kernel else _TRANSFER for step in plan.steps],
-        None,
-    )
-
-
-class General:
-    """`measure` takes the numbers of the trace's inputs, and gives None for those that the plan does not suit."""
-
-    def __init__(self, plan: Plan, trace: Trace) -> None:
-        self._kernels = [step.kernel for step in plan.steps]
+    def __init__(self, plan: Plan, trace: Trace | None) -> None:
+        self.is_general = trace is not None
         record: list[int] = []
         amounts: list[int] = []
         summed: list[int] = []
-        # For each generated kernel, its count of groups as one of the summed columns, and the size of a group.
-        self._groups: list[tuple[int, int]] = []
-        for kernel in self._kernels:
-            if kernel and kernel.sizes is not None:
+        # By the step of each kernel that has records: its count of groups among the amounts, and the size of a group.
+        self._groups: dict[int, tuple[int, int]] = {}
+        for at, step in enumerate(plan.steps):
+            if (kernel := step.kernel) and kernel.sizes is not None:
                 group = math.prod(kernel.local_size or ())
-                self._groups.append((len(summed), group))
+                self._groups[at] = len(summed), group
                 summed += range(len(record), len(record) + 1 + len(kernel.memories))
                 amounts += [kernel.global_size[0] // group, *(each.length for each in kernel.memories)]
                 record += [*[0] * (1 + len(kernel.memories)), *kernel.sizes]
-        self._summed, self._stride = np.array(summed, np.intp), len(record)
-        template = _item(plan, record, amounts)
-        self.measure: Callable[..., Item | None] = binder(trace, template)
-        # A user's kernel, an image and a device array each hold one item.
-        self.takes_lists = not (
-            template.user_calls or any(template.images) or any(feed.way == "on_device" for feed in plan.feeds)
+        self._summed = np.array(summed, np.intp)
+        whole = self._whole = Share(
+            tuple(record),
+            tuple(amounts),
+            tuple(slot.nbytes for slot in plan.slots),
+            tuple(slot.image for slot in plan.slots),
+            tuple(plan.feeds),
+            tuple(plan.outputs),
+            tuple(output.type.nbytes for output in plan.outputs),
+            tuple(_call(step.kernel) for step in plan.steps),
+            plan.draws,
+        )
+        binder = self._binder = Binder(trace or Trace(), whole)
+        self.row, self.table, self.share = binder.row, binder.table, binder.reader(whole)
+        self.feed_readers = [binder.reader(feed) for feed in whole.feeds]
+        # An image, a device array and a kernel without records each hold one item.
+        self.takes_lists = self.is_general and not (
+            any(call and call is not _TRANSFER for call in whole.calls)
+            or any(whole.images)
+            or any(feed.way == "on_device" for feed in plan.feeds)
         )
 
-    def bind(self, items: Sequence[Item]) -> Binding:
-        first = items[0]
-        if len(items) == 1:
-            records, totals, slot_bytes = (
-                np.array((1, self._stride, *first.record), np.int64),
-                first.amounts,
-                first.slot_bytes,
-            )
-        else:
-            table = np.array([item.record for item in items], np.int64)
-            ends = np.array([item.amounts for item in items], np.int64).cumsum(axis=0)
-            table[1:, self._summed] = ends[:-1]
-            records, totals = np.concatenate([table.shape, table.reshape(-1)]), ends[-1].tolist()
-            slot_bytes = tuple(map(sum, zip(*(item.slot_bytes for item in items))))
-        users, groups = iter(first.user_calls), iter(self._groups)
-        calls = []
-        for kernel in self._kernels:
-            if kernel is None or kernel.custom:
-                calls.append(next(users) if kernel else _TRANSFER)
-            else:
-                column, group = next(groups)
-                calls.append(Call((totals[column] * group,)))
-        return Binding(items, slot_bytes, calls, records)
+    @cached_property
+    def slot_bytes(self) -> Selector:
+        return self._binder.selector(self._whole.slot_bytes)
+
+    @cached_property
+    def output_bytes(self) -> Selector:
+        return self._binder.selector(self._whole.output_bytes)
+
+    @cached_property
+    def output_shapes(self) -> list[Selector]:
+        """For each output, its logical shape."""
+        return [self._binder.selector(output.type.shape) for output in self._whole.outputs]
+
+    @cached_property
+    def _selectors(self) -> list[Selector]:
+        whole = self._whole
+        return [*map(self._binder.selector, (whole.record, whole.amounts, [feed.nbytes for feed in whole.feeds]))]
+
+    def _calls(self, first: Share, amounts: Sequence[int]) -> list[Call]:
+        calls: list[Any] = [*first.calls]
+        for at, (column, group) in self._groups.items():
+            calls[at] = Call((amounts[column] * group,))
+        return calls
+
+    def bind_one(self, row: Sequence[int]) -> Binding:
+        """As `bind`, without the fixed cost of numpy's calls."""
+        own = self.share(row)
+        records = np.array((1, len(own.record), *own.record), np.int64) if self.is_general else None
+        feed_bytes = [feed.nbytes for feed in own.feeds]
+        return Binding(own, own.slot_bytes, feed_bytes, own.output_bytes, self._calls(own, own.amounts), records)
+
+    def bind(self, table: Array) -> Binding:
+        if len(table) == 1:
+            return self.bind_one(table[0].tolist())
+        first, (records, amounts, feed_bytes) = self.share(table[0].tolist()), (get(table) for get in self._selectors)
+        ends = amounts.cumsum(axis=0)
+        records[1:, self._summed] = ends[:-1]
+        slots, feeds, outputs = (
+            each.sum(axis=0).tolist() for each in (self.slot_bytes(table), feed_bytes, self.output_bytes(table))
+        )
+        words = np.concatenate([records.shape, records.reshape(-1)])
+        return Binding(first, slots, feeds, outputs, self._calls(first, ends[-1].tolist()), words)

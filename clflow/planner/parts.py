@@ -8,22 +8,19 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from clflow.compiler.kernel import Kernel
-from clflow.ir.axis_taps import AxisTaps
-from clflow.ir.box_taps import BoxTaps
+from clflow.ir.checks import NumberCheck
+from clflow.ir.node import HostTable
 from clflow.ir.origin import WayBack
 from clflow.ir.signature import Signature
 from clflow.ir.tensor import Array, Shape, TensorType
-from clflow.ir.warp_matrices import WarpMatrices
 
 # Compute queues count up from 0.
 UPLOAD, DOWNLOAD = -1, -2
 # The words before the first record, as in kernels/records.cl.
 RECORDS_HEADER = 2
 
-# "host": to arrays that the caller keeps. "device": left where they are. "joined": copied into a batch.
-Delivery = Literal["host", "device", "joined"]
-# What the host works out for a run: a table that has `entries` for an input's values, or those of resized axes.
-HostTables = BoxTaps | WarpMatrices | tuple[AxisTaps, ...]
+# "host": to arrays that the caller keeps. "device": left where they are.
+Delivery = Literal["host", "device"]
 
 
 def queue_name(queue: int) -> str:
@@ -47,6 +44,9 @@ class Request(NamedTuple):
     destinations: tuple[Destination, ...] = ()
     # 1 if host inputs will be copied even where the device could read them in place.
     snapshot: int = 0
+    # The item's random bits, if the pipeline draws, and the sizes that its list is padded to, if it pads so.
+    key: int = 0
+    largest: Shape = ()
 
 
 class ImageShape(NamedTuple):
@@ -89,7 +89,8 @@ class Rows(NamedTuple):
 class Feed(NamedTuple):
     """How an input gets into its slot. If `packed` is above 0, only its `pieces` do.
 
-    With `rows`, the input keeps its layout, but a copy on the host leaves out the rows that nothing reads.
+    Otherwise `pieces` may still say what is read. With `rows`, the input keeps its layout, but a copy on the host
+    leaves out the rows that nothing reads.
     """
 
     name: str
@@ -101,7 +102,7 @@ class Feed(NamedTuple):
     packed: int = 0
     rows: Rows | None = None
     # In place of the input: tables that the host makes, or a general plan's records.
-    made: HostTables | Literal["records"] | None = None
+    made: HostTable | Literal["records"] | None = None
 
 
 class Output(NamedTuple):
@@ -139,6 +140,8 @@ class Parts:
     inputs: dict[str, TensorType] = field(default_factory=dict)
     # What each random stage draws for an item, by the stage's name or else its position.
     draws: tuple[tuple[str | int, tuple[Any, ...]], ...] = ()
+    # The checks of plain numbers that the host makes before each run, each with its stage's label.
+    number_checks: tuple[tuple[str, NumberCheck], ...] = ()
 
     @property
     def nbytes(self) -> int:

@@ -1,4 +1,4 @@
-"""Gets a pipeline ready before its first real run: plans, builds, tunes on request, and rehearses."""
+"""Gets a pipeline ready before its first real run: plans, builds, tunes on request, and warms up."""
 
 from __future__ import annotations
 
@@ -12,16 +12,18 @@ from clflow.compiler.target import TUNINGS, Tuning
 from clflow.errors import DeviceError, InputError
 from clflow.inputs import Input
 from clflow.ir.tensor import TensorType
-from clflow.pipeline.model import Pipeline, box_inputs, declared_shape, resamples
-from clflow.planner.parts import Request
+from clflow.pipeline.inference import declared_shape
+from clflow.pipeline.model import Pipeline, resamples
+from clflow.planner.outline import has_open_sizes
 from clflow.planner.plan import Plan
+from clflow.runtime.execution import arguments, decoding, dispatch, warm_up
 from clflow.runtime.execution.executor import Executor
-from clflow.runtime.execution.job import Job
-from clflow.runtime.execution.plan_cache import Want
-from clflow.runtime.execution.run import OnDeviceOption
+from clflow.runtime.execution.job import Item, Job, OnDeviceOption
+from clflow.runtime.execution.pieces import request_of
+from clflow.runtime.execution.placement import Placement
 from clflow.runtime.memory import binding
+from clflow.runtime.memory.binding import Bound
 from clflow.runtime.opencl.handles import as_clflow_error
-from clflow.sources import intake
 
 _TRIALS = 7
 # A rival must beat the default by more than timings wander.
@@ -51,24 +53,25 @@ def examples(pipeline: Pipeline, inputs: Any) -> dict[str, Any]:
     return {name: _example(name, specs[name], value) for name, value in binding.named(inputs, specs).items()}
 
 
-def _job(executor: Executor, pipeline: Pipeline, inputs: Any, on_device: OnDeviceOption, want: Want) -> Job:
-    job = Job([executor], pipeline, inputs, None, on_device)
-    job.want = want
-    return job
-
-
-def kernel_time(executor: Executor, pipeline: Pipeline, inputs: Any, tuning: Tuning) -> float:
+def kernel_time(executor: Executor, job: Job, item: Item, tuning: Tuning) -> float:
     executor.plans.forget()
     executor.plans.forced = tuning
+    executor.plans.specialised(job.pipeline, request_of(item)._replace(delivery="host"))
     times = []
     for _ in range(_TRIALS):
         executor.trace.clear()
-        _job(executor, pipeline, inputs, False, Want.SPECIALISED).run_blocking()
+        trial = Job([executor], job.pipeline, None)
+        trial.items, trial.reads_device = (
+            [Item(trial, 0, [*map(Bound, item.signatures, item.data or ())])],
+            job.reads_device,
+        )
+        trial.items[0].boxes = item.boxes
+        dispatch.run_blocking(trial)
         times.append(sum(span.end - span.start for span in executor.trace if span.kind == "kernel"))
     return float(np.median(times[2:]))
 
 
-def _tune(executor: Executor, pipeline: Pipeline, inputs: Any) -> Tuning:
+def _tune(executor: Executor, job: Job, item: Item) -> Tuning:
     """The trials run on queues of their own, which can be timed, and share the engine's programs."""
     resources = executor.resources
     resources.trim()
@@ -77,10 +80,10 @@ def _tune(executor: Executor, pipeline: Pipeline, inputs: Any) -> Tuning:
     )
     try:
         default, *rivals = TUNINGS[resources.target.kind]
-        times = {default: kernel_time(trial, pipeline, inputs, default) * _MARGIN}
+        times = {default: kernel_time(trial, job, item, default) * _MARGIN}
         for tuning in rivals:
             try:
-                times[tuning] = kernel_time(trial, pipeline, inputs, tuning)
+                times[tuning] = kernel_time(trial, job, item, tuning)
             except DeviceError:
                 continue
         return min(times, key=times.__getitem__)
@@ -88,43 +91,60 @@ def _tune(executor: Executor, pipeline: Pipeline, inputs: Any) -> Tuning:
         trial.close()
 
 
-def _warm(
-    executor: Executor, pipeline: Pipeline, data: Any, on_device: OnDeviceOption, want: Want
-) -> tuple[Request, Plan | None]:
-    """Gives the request of the first item, and its plan if that is a specialised one."""
-    job = _job(executor, pipeline, data, on_device, want)
-    first = job.rehearse()
-    return job.first_request, first.plan if first.records is None else None
+def _raise_if_failed(job: Job) -> None:
+    if job.error:
+        job.outcome()
 
 
-def _prepare(executor: Executor, pipeline: Pipeline, data: Any, on_device: OnDeviceOption, tune: bool) -> Plan:
-    plans = executor.plans
-    request, plan = _warm(executor, pipeline, data, on_device, Want.SPECIALISED)
-    if plan and tune and plans.winners.get(pipeline, request) is None:
-        plans.winners.put(pipeline, request, _tune(executor, pipeline, data))
+def _prepare(job: Job, item: Item, tune: bool) -> Plan:
+    executor: Executor = job.executor
+    pipeline, plans, request = job.pipeline, executor.plans, request_of(item)
+    sized = plans.expect(pipeline, request, always=True)
+    if tune and sized.records is None and plans.winners.get(pipeline, request) is None:
+        plans.winners.put(pipeline, request, _tune(executor, job, item))
         plans.forget(pipeline)
-        request, plan = _warm(executor, pipeline, data, on_device, Want.SPECIALISED)
-    if resamples(pipeline):
-        # A resize is there because sizes vary, so the other sizes are made ready too.
-        _warm(executor, pipeline, data, on_device, Want.GENERAL)
-    return plan or plans.compiler.plan(pipeline, request, plans.compiler.target)
+        sized = plans.expect(pipeline, request, always=True)
+    warm_up.first_launch(job, item, sized)
+    # A resize is there because sizes vary, so other sizes are made ready too. Across a bus, so are batches.
+    varies = resamples(pipeline) or executor.resources.across_bus
+    if job.is_list or (varies and has_open_sizes(request, job.traits.open_sizes)):
+        warm_up.for_batches(job, item, 1)
+    return sized.plan if sized.records is None else plans.compiler.plan(pipeline, request, plans.compiler.target)
+
+
+def _on_device(executor: Executor, job: Job, tune: bool) -> Plan:
+    """Every kind of item in a list is made ready. The plan is the first item's."""
+    job.executor, plans = executor, list[Plan]()
+    items = job.items or []
+    chunks = decoding.chunks(items, executor.resources, executor.settings.decode) if job.has_pictures else None
+    for chunk, _ in chunks or [(arguments.finish(items), 0)]:
+        _raise_if_failed(job)
+        for item in chunk:
+            if plans:
+                warm_up.for_batches(job, item, 1)
+            else:
+                plans.append(_prepare(job, item, tune))
+    return plans[0]
 
 
 def prepare(
     executors: Sequence[Executor], pipeline: Pipeline, inputs: Any, on_device: OnDeviceOption, tune: bool
 ) -> Plan:
-    data, with_boxes = examples(pipeline, inputs), box_inputs(pipeline)
-    # Pictures are decoded once, for all the runs below.
-    lists = [name for name in data if binding.is_batch(data[name], name in with_boxes)]
-    data = intake.take_in(data, pipeline.inputs, lists, with_boxes)
-    contexts = {value.context for value in data.values() if hasattr(value, "context")}
-    chosen = [each for each in executors if contexts <= {each.resources.context}] or executors
+    job = Job(executors, pipeline, examples(pipeline, inputs), on_device)
+    job.counted, job.executor = False, executors[0]
     try:
-        first, *_ = [_prepare(executor, pipeline, data, on_device, tune) for executor in chosen]
+        arguments.read(job)
+        arguments.load_files(job)
+        _raise_if_failed(job)
+        placement = Placement([job], job.items or [])
+        chosen = [placement.executor] if placement.shares or placement.touches_device else executors
+        first, *_ = [_on_device(executor, job, tune) for executor in chosen]
     except Exception as error:
         for executor in executors:
             executor.check_after(error)
         if (wrapped := as_clflow_error(error)) is error:
             raise
         raise wrapped from error
+    finally:
+        job.cancel()
     return first

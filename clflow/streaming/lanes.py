@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import threading
+import traceback
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from time import monotonic
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from clflow.errors import ClflowError, DeviceError, InputError
 from clflow.result import Member, Result
-from clflow.streaming.readers import Flag
+from clflow.streaming.window import Entry, Window
+from clflow.util.event_loop import Flag
 
 if TYPE_CHECKING:
-    from clflow.runtime.execution.gathering import Arrival
     from clflow.runtime.execution.job import Job
 
 _log = logging.getLogger("clflow")
@@ -39,16 +39,13 @@ class Lane:
 
 
 class Queued(NamedTuple):
+    """A frame that fits the pipeline, in the job that read it. Those of one `kind` give results that can be joined."""
+
     lane: Lane
     member: Member
-    arrival: Arrival
-    since: float
-
-
-class _Batch(NamedTuple):
     job: Job
-    members: tuple[Member, ...]
-    lenders: list[Lane]
+    kind: Hashable
+    since: float
 
 
 def _all_failed(errors: dict[str, BaseException]) -> ClflowError:
@@ -60,19 +57,16 @@ def _all_failed(errors: dict[str, BaseException]) -> ClflowError:
     return error
 
 
-class Lanes:
-    """Readers put frames in, one batcher turns them into jobs, and consumers take those out in order.
-
-    Whoever must wait looks and leaves a flag in one step under the lock, and every change that could end a wait
-    wakes that kind of waiter under it too. No job is called under the lock.
-    """
+class Lanes(Window):
+    """Readers put frames in, and one batcher turns them into jobs. An entry's note is its members, and the lanes whose
+    memory it borrows."""
 
     def __init__(self, batch: int, max_wait: float, keep_open: bool) -> None:
+        super().__init__()
         self._size, self._max_wait, self._keep_open = batch, max_wait, keep_open
         # The runs at once on a device, and the devices. They are set before the first frame.
         self.depth = self.devices = 1
         # Everything below is written under the lock.
-        self._lock = threading.Lock()
         self._batcher = threading.Condition(self._lock)
         # The sources that were not removed, and those of them that are still read.
         self._named: dict[str, Lane] = {}
@@ -82,12 +76,10 @@ class Lanes:
         self._queued = 0
         # The frames that the batcher has taken, and has not yet settled.
         self._forming = 0
-        self._batches: deque[_Batch] = deque()
         self._readers: dict[Lane, Flag] = {}
-        self._consumers: list[Flag] = []
         self._errors: dict[str, BaseException] = {}
         self._dropped: dict[str, int] = {}
-        self._closed = self._raised = self._any_drops = False
+        self._raised = self._any_drops = False
 
     def errors(self) -> dict[str, BaseException]:
         with self._lock:
@@ -103,7 +95,7 @@ class Lanes:
 
     def open(self, name: str, drops: bool) -> Lane:
         with self._lock:
-            if self._closed:
+            if self.closed:
                 raise InputError(f"cannot add {name!r}: the block has been left")
             lane, before = Lane(name, drops), self._named.get(name)
             if before in self._live:
@@ -126,6 +118,7 @@ class Lanes:
             lane = self._named.pop(name)
             self._stop(lane)
             self._empty(lane)
+            self._errors.pop(name, None)
 
     def end(self, lane: Lane, error: BaseException | None = None, lost: int = 0) -> None:
         """The source has no more, or has failed with `lost` frames read in vain. Those before them still arrive."""
@@ -134,7 +127,7 @@ class Lanes:
             if lane not in self._live:
                 return
             if error is not None:
-                self._errors[lane.name] = error
+                self._errors[lane.name] = _alone(error)
             self._stop(lane)
         if error is not None:
             _log_failure(lane, error)
@@ -149,22 +142,18 @@ class Lanes:
         self._dropped[lane.name] += len(lane.frames)
         self._queued -= len(lane.frames)
         self._turns.pop(lane, None)
-        lane.frames.clear()
+        while lane.frames:
+            lane.frames.pop().job.let_go()
         self._wake_readers()
 
-    def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            self._live.clear()
-            for lane in self._named.values():
-                lane.stop.set()
-                self._empty(lane)
-            abandoned, self._batches = self._batches, deque()
-            for batch in abandoned:
-                self._count_dropped(batch.members)
-            self._wake_all()
-        for batch in reversed(abandoned):
-            batch.job.cancel()
+    def _closing(self, abandoned: deque[Entry]) -> None:
+        self._live.clear()
+        for lane in self._named.values():
+            lane.stop.set()
+            self._empty(lane)
+        for entry in abandoned:
+            self._count_dropped(entry.note[0])
+        self._wake_all()
 
     def _count_dropped(self, members: Sequence[Member]) -> None:
         for member in members:
@@ -177,22 +166,23 @@ class Lanes:
 
     # For a source's reader.
 
-    def put(self, lane: Lane, arrival: Arrival, source: Any, since: float) -> bool:
+    def put(self, lane: Lane, job: Job, kind: Hashable, source: Any, since: float, borrows: bool) -> bool:
         """Gives whether a frame was dropped."""
         with self._lock:
-            queued = Queued(lane, Member(lane.name, lane.read, source), arrival, since)
+            queued = Queued(lane, Member(lane.name, lane.read, source), job, kind, since)
             lane.read += 1
             stale = queued if lane.stop.is_set else None
             if stale is None:
                 stale = lane.frames.popleft() if lane.drops and self._is_full(lane) else None
                 lane.frames.append(queued)
-                lane.lent, self._turns[lane] = arrival.borrowed, None
+                lane.lent, self._turns[lane] = borrows, None
                 self._queued += stale is None
                 # The first frame starts the batcher's clock.
                 if self._queued in (1, self._size) or lane.lent:
                     self._batcher.notify()
             self._dropped[lane.name] += stale is not None
         if stale:
+            stale.job.let_go()
             _log.debug("source %r dropped frame %d", lane.name, stale.member.index)
         return stale is not None
 
@@ -212,12 +202,12 @@ class Lanes:
         for lane in [lane for lane in self._readers if not self._holds_back(lane)]:
             self._readers.pop(lane).set()
 
-    # For the batcher, which settles each frame that it takes with `submit` or `refuse`.
+    # For the batcher, which hands each batch that it takes to `add`.
 
     def next_batch(self) -> list[Queued]:
         """Blocks until one is due. It is empty once the block is left."""
         with self._lock:
-            while not self._closed:
+            while not self.closed:
                 if (left := self._time_left()) is not None and left <= 0:
                     return self._take_turns()
                 self._batcher.wait(left)
@@ -226,7 +216,7 @@ class Lanes:
     def _time_left(self) -> float | None:
         """Until the next batch is due, or None if that takes more than time."""
         most = min(self.depth, _FRESH_BATCHES) if self._any_drops else self.depth
-        if not self._queued or len(self._batches) >= most * self.devices:
+        if not self._queued or len(self._entries) >= most * self.devices:
             return None
         if self._queued >= self._size or all(lane.lent for lane in self._live):
             return 0
@@ -236,9 +226,9 @@ class Lanes:
     def _take_turns(self) -> list[Queued]:
         """A frame from each lane in turn. One whose results cannot join the first's keeps its turn for the next."""
         taken, lanes = list[Queued](), deque(self._turns)
-        kind = lanes[0].frames[0].arrival.kind
+        kind = lanes[0].frames[0].kind
         while lanes and len(taken) < self._size:
-            if (lane := lanes.popleft()).frames[0].arrival.kind == kind:
+            if (lane := lanes.popleft()).frames[0].kind == kind:
                 taken.append(lane.frames.popleft())
                 del self._turns[lane]
                 if lane.frames:
@@ -247,82 +237,63 @@ class Lanes:
         self._queued -= len(taken)
         self._forming = len(taken)
         self._wake_readers()
-        return taken
+        # In the order of their arrival they mostly lie end to end, and so go up in one piece.
+        return sorted(taken, key=lambda frame: frame.since)
 
-    def submit(self, job: Job, frames: Sequence[Queued]) -> bool:
-        """Before the job is started, or failed. Gives whether it is still wanted."""
+    def add(self, job: Job, frames: Sequence[Queued], borrows: bool) -> bool:
+        """Before the job is submitted. Gives whether it is still wanted."""
         members = tuple([frame.member for frame in frames])
+        lenders = [frame.lane for frame in frames if frame.job.borrows] if borrows else []
         with self._lock:
-            self._forming -= len(frames)
-            if self._closed:
+            self._forming = 0
+            if self.closed:
                 self._count_dropped(members)
             else:
-                self._batches.append(_Batch(job, members, [frame.lane for frame in frames if frame.arrival.borrowed]))
-            return not self._closed
+                self._entries.append(Entry(job, (members, lenders)))
+            return not self.closed
 
-    def refuse(self, frame: Queued, error: BaseException) -> None:
-        """The frame does not fit, or comes after one that did not. Its source ends there."""
-        lane = frame.lane
-        with self._lock:
-            self._forming -= 1
-            self._dropped[lane.name] += 1
-            if is_news := self._named.get(lane.name) is lane and lane.name not in self._errors:
-                self._errors[lane.name] = error
-            self._stop(lane)
-            self._empty(lane)
-        if is_news:
-            _log_failure(lane, error)
+    def _give_back(self, lenders: list[Lane]) -> None:
+        while lenders:
+            lenders.pop().lent = False
+            self._wake_readers()
 
-    def job_done(self, job: Job) -> None:
-        with self._lock:
-            for batch in self._batches:
-                if batch.job is job:
-                    self._give_back(batch)
-            if self._batches and self._batches[0].job is job:
-                self._wake_consumers()
+    def _finished(self, job: Job) -> list[Job]:
+        for entry in self._entries:
+            if entry.job is job:
+                self._give_back(entry.note[1])
+        return []
 
-    def _give_back(self, batch: _Batch) -> None:
-        while batch.lenders:
-            batch.lenders.pop().lent = False
-        self._wake_readers()
+    def _taken(self, entry: Entry) -> None:
+        self._give_back(entry.note[1])
+        if self._queued:
+            self._batcher.notify()
+        if entry.job.error is not None:
+            self._count_dropped(entry.note[0])
 
-    # For a consumer.
+    def _describe(self, result: Result, note: Any) -> None:
+        result.members = note[0]
 
-    def take(self) -> Result | Flag | None:
-        """The next result, or else what to wait for before asking again, or None at the end."""
-        with self._lock:
-            if not (self._batches and self._batches[0].job.done):
-                return self._when_more()
-            batch = self._batches.popleft()
-            # The news of this job may come too late to find it here.
-            self._give_back(batch)
-            self._wake_consumers()
-            if self._queued:
-                self._batcher.notify()
-            if batch.job.error is not None:
-                self._count_dropped(batch.members)
-        result = batch.job.outcome()
-        result.members = batch.members
-        return result
-
-    def _when_more(self) -> Flag | None:
-        if self._closed:
-            return None
-        if self._keep_open or self._live or self._queued or self._forming or self._batches:
-            self._consumers.append(flag := Flag())
-            return flag
+    def _has_more(self) -> bool:
+        if self._keep_open or self._live or self._queued or self._forming:
+            return True
         if self._named and self._named.keys() <= self._errors.keys() and not self._raised:
             self._raised = True
             raise _all_failed({name: self._errors[name] for name in self._named})
-        return None
+        return False
 
-    def give_up(self, flag: Flag) -> None:
-        with self._lock, contextlib.suppress(ValueError):
-            self._consumers.remove(flag)
 
-    def _wake_consumers(self) -> None:
-        while self._consumers:
-            self._consumers.pop().set()
+def _alone(error: BaseException) -> BaseException:
+    """The error is kept for long, and its traceback would keep the source's frames. So that becomes a note."""
+    seen: set[int] = set()
+    left: list[BaseException | None] = [error]
+    while left:
+        if (each := left.pop()) is not None and id(each) not in seen:
+            seen.add(id(each))
+            if each.__traceback__ and not isinstance(each, ClflowError):
+                each.add_note("It was raised at:\n" + "".join(traceback.format_tb(each.__traceback__)).rstrip())
+            each.__traceback__ = None
+            left += [each.__cause__, each.__context__, *getattr(each, "exceptions", ())]
+    return error
 
 
 def _log_failure(lane: Lane, error: BaseException) -> None:

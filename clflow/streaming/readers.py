@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import asyncio
+import atexit
 import contextlib
 import threading
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Iterable, Iterator, Mapping
 from types import AsyncGeneratorType, GeneratorType
-from typing import Any
+from typing import Any, cast
 
 import anyio
 
 from clflow.errors import InputError
-from clflow.util.event_loop import Signal, alongside
+from clflow.util.event_loop import Flag, alongside
 from clflow.util.reading import reader_has_left
 
 Source = Iterable[Any] | AsyncIterable[Any]
@@ -50,7 +51,7 @@ def opened(source: Any, stopped: Callable[[], bool]) -> Iterator[Iterator[Any]]:
 
 @contextlib.asynccontextmanager
 async def opened_async(source: Source) -> AsyncIterator[AsyncIterator[Any]]:
-    items = aiter(source) if isinstance(source, AsyncIterable) else _as_async(source)
+    items = aiter(cast(AsyncIterable[Any], source))
     try:
         yield items
     finally:
@@ -66,49 +67,13 @@ async def until_cancelled() -> None:
         await anyio.sleep_forever()
 
 
-async def _as_async(items: Iterable[Any]) -> AsyncIterator[Any]:
-    for item in items:
-        yield item
-
-
-class Flag:
-    """Any thread sets it, for good, and one thread or coroutine waits for that.
-
-    It is a bare lock, as Ctrl-C can leave a `threading.Event` locked, and its setter would then hang.
-    """
-
-    __slots__ = ("_lock", "_signal", "is_set")
-
-    def __init__(self) -> None:
-        self.is_set, self._lock = False, threading.Lock()
-        self._signal: Signal | None = None
-        self._lock.acquire()
-
-    def set(self) -> None:
-        self.is_set = True
-        if signal := self._signal:
-            signal.set()
-        else:
-            with contextlib.suppress(RuntimeError):
-                self._lock.release()
-
-    def block(self, timeout: float = -1) -> None:
-        if not self.is_set:
-            self._lock.acquire(timeout=timeout)
-
-    async def wait(self) -> None:
-        # The signal is there before the look, so a setter that comes too late for one finds the other.
-        self._signal = Signal()
-        if not self.is_set:
-            await self._signal.wait()
-
-
 class Readers:
     """What runs for as long as one block lasts. Any thread may start more."""
 
     def __init__(self) -> None:
-        # Only the thread that enters and leaves the block writes this.
+        # Only the thread that enters and leaves the block writes these.
         self._serving: contextlib.AbstractAsyncContextManager[None] | None = None
+        self._at_exit: Callable[[], None] | None = None
         # Everything below is written under the lock.
         self._lock = threading.Lock()
         self._threads, self._none_left = 0, Flag()
@@ -116,7 +81,17 @@ class Readers:
         self._news = Flag()
         self._has_loop = self._closed = False
 
-    def start_thread(self, name: str, function: Callable[[], None]) -> None:
+    def stop_at_exit(self, stop: Callable[[], None]) -> None:
+        """A reader that is inside the driver when the interpreter ends would abort the process."""
+
+        def leave() -> None:
+            stop()
+            self.leave()
+
+        self._at_exit = leave
+        atexit.register(leave)
+
+    def start_thread(self, function: Callable[[], None]) -> None:
         def run() -> None:
             try:
                 function()
@@ -124,7 +99,7 @@ class Readers:
                 self._count_thread(-1)
 
         self._count_thread(1)
-        threading.Thread(target=run, name=f"clflow-{name}", daemon=True).start()
+        threading.Thread(target=run, name="clflow-reader", daemon=True).start()
 
     def _count_thread(self, change: int) -> None:
         with self._lock:
@@ -144,7 +119,7 @@ class Readers:
             self._news.set()
             had_loop, self._has_loop = self._has_loop, True
         if not had_loop:
-            self.start_thread("loop", lambda: asyncio.run(self._serve()))
+            self.start_thread(lambda: asyncio.run(self._serve()))
 
     async def _serve(self) -> None:
         async with anyio.create_task_group() as tasks:
@@ -159,6 +134,9 @@ class Readers:
             tasks.cancel_scope.cancel()
 
     def _close(self) -> None:
+        if self._at_exit:
+            atexit.unregister(self._at_exit)
+            self._at_exit = None
         with self._lock:
             self._closed = True
             self._unstarted.clear()

@@ -1,77 +1,87 @@
-"""Keeps slow work off the event loop.
-
-Each phase of a run has a `Cost`, which is known before it starts. If that is more than the thread at hand is
-allowed, the phase is left to a worker.
-"""
+"""Waits that suit a thread, asyncio and trio alike, and the way from an event loop to a worker."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import threading
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from enum import IntEnum
 from typing import Any, TypeVar
 
 import anyio
 
-from clflow.util.workers import hand_over
+from clflow.util.workers import WouldBlock, current, hand_over
 
 T = TypeVar("T")
+# Its `waker` is that of the asyncio loop which last ran on the thread.
+_local = threading.local()
 
 
-class Cost(IntEnum):
-    # Fit for an event loop, or a thread that other runs are waiting on.
-    QUICK = 0
-    # Allocating or copying.
-    COPY = 1
-    # Compiling or building. These have workers of their own, so that a cold run never holds up a warm one.
-    BUILD = 2
+class _Waker:
+    """Wakes an asyncio loop once for all the futures that are due. A wake-up costs a system call and the GIL."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop, self._due, self._called = loop, deque[asyncio.Future[None]](), False
+
+    def wake(self, future: asyncio.Future[None]) -> None:
+        self._due.append(future)
+        if not self._called:
+            self._called = True
+            self.loop.call_soon_threadsafe(self._resolve)
+
+    def _resolve(self) -> None:
+        self._called = False
+        while self._due:
+            if not (future := self._due.popleft()).done():
+                future.set_result(None)
 
 
-# Looking a member up on an enum is slow enough to show in a warm run.
-QUICK, COPY, BUILD = Cost
-# How long a coroutine polls for a short run before it goes to sleep and leaves the run to a waiter thread.
-POLL_SECONDS = 300e-6
+class Flag:
+    """Any thread sets it, for good, and one thread or coroutine waits for that.
 
+    A thread waits on a bare lock, as Ctrl-C can leave a `threading.Event` locked, and its setter would then hang.
+    """
 
-def role_for(cost: Cost) -> str:
-    return "build" if cost is BUILD else "copy"
-
-
-class Signal:
-    """Wakes one coroutine, once, from any thread. It must be made in that coroutine's loop."""
-
-    __slots__ = ("_call_soon", "_event", "_future")
+    __slots__ = ("_sleeper", "_wake", "is_set")
 
     def __init__(self) -> None:
-        self._call_soon: Callable[[Callable[[], None]], object]
-        self._future: asyncio.Future[None] | None = None
-        try:
-            loop = asyncio.get_running_loop()
-        except RuntimeError:
+        self.is_set = False
+        self._wake: Callable[[Any], object] | None = None
+
+    def set(self, _: object = None) -> None:
+        self.is_set = True
+        if wake := self._wake:
+            # It may have been set before, or the loop may have closed since its coroutine was cancelled.
+            try:  # noqa: SIM105 (suppress costs a microsecond a frame)
+                wake(self._sleeper)
+            except RuntimeError:
+                pass
+
+    def _sleep_on(self, sleeper: Any, wake: Callable[[Any], object]) -> bool:
+        """The sleeper is there before the look, so a setter that comes too late for one finds the other."""
+        self._sleeper, self._wake = sleeper, wake
+        return not self.is_set
+
+    def block(self, timeout: float = -1) -> None:
+        lock = threading.Lock()
+        lock.acquire()
+        if self._sleep_on(lock, type(lock).release):
+            lock.acquire(timeout=timeout)
+
+    async def wait(self) -> None:
+        if loop := asyncio._get_running_loop():
+            waker: _Waker | None = getattr(_local, "waker", None)
+            if waker is None or waker.loop is not loop:
+                waker = _local.waker = _Waker(loop)
+            # A bare future saves two turns of the loop over an event, which shows in a run of 100 microseconds.
+            if self._sleep_on(future := loop.create_future(), waker.wake):
+                await future
+        else:
             import trio
 
-            self._event, self._call_soon = anyio.Event(), trio.lowlevel.current_trio_token().run_sync_soon
-        else:
-            # A bare future saves two turns of the loop over an event, which shows in a run of 100 microseconds.
-            self._future, self._call_soon = loop.create_future(), loop.call_soon_threadsafe
-
-    def set_here(self) -> None:
-        """As `set`, from the loop's own thread."""
-        if self._future is None:
-            self._event.set()
-        elif not self._future.done():
-            self._future.set_result(None)
-
-    def set(self, _: Any = None) -> None:
-        # The loop may have closed since its coroutine was cancelled.
-        try:  # noqa: SIM105 (suppress costs a microsecond a frame)
-            self._call_soon(self.set_here)
-        except RuntimeError:
-            pass
-
-    def wait(self) -> Any:
-        return self._event.wait() if self._future is None else self._future
+            if self._sleep_on((event := trio.Event()).set, trio.lowlevel.current_trio_token().run_sync_soon):
+                await event.wait()
 
 
 def next_turn() -> Awaitable[None]:
@@ -79,14 +89,22 @@ def next_turn() -> Awaitable[None]:
     return asyncio.sleep(0) if asyncio._get_running_loop() else anyio.lowlevel.checkpoint()
 
 
+def if_quick(function: Callable[..., object], *arguments: object) -> bool:
+    """Call a function on an event loop. Gives False if it came to something slow, and so stopped there."""
+    outer, current.on_loop = current.on_loop, True
+    try:
+        function(*arguments)
+    except WouldBlock:
+        return False
+    finally:
+        current.on_loop = outer
+    return True
+
+
 @contextlib.asynccontextmanager
 async def alongside(function: Callable[[], Coroutine[Any, Any, None]]) -> AsyncIterator[None]:
     """Run a task for as long as the block lasts, then cancel it and wait for it."""
-    try:
-        loop = asyncio.get_running_loop()
-    except RuntimeError:
-        loop = None
-    if loop is None:
+    if (loop := asyncio._get_running_loop()) is None:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(function)
             yield
@@ -102,16 +120,21 @@ async def alongside(function: Callable[[], Coroutine[Any, Any, None]]) -> AsyncI
             await asyncio.wait([task])
 
 
-async def in_worker(cost: Cost, function: Callable[[], T], always: bool = False) -> T:
-    """Cancelling returns at once. A function that has started, or that must `always` run, finishes by itself."""
-    signal = Signal()
-    future = hand_over(role_for(cost), function)
-    future.add_done_callback(signal.set)
-    try:
-        await signal.wait()
-        return future.result()
-    finally:
-        if not always:
-            future.cancel()
-        # An error's traceback holds this frame, so it must not hold the error.
-        del future
+async def in_worker(function: Callable[[], T]) -> T:
+    """Cancelling returns at once, and the function finishes by itself."""
+    done, calls, values, errors = Flag(), [function], list[T](), list[BaseException]()
+
+    def call() -> None:
+        try:
+            # Taken out of its list, so that the user's arrays in it are let go before anyone hears of its end.
+            values.append(calls.pop()())
+        except BaseException as error:
+            errors.append(error)
+        done.set()
+
+    del function
+    hand_over(call)
+    await done.wait()
+    if errors:
+        raise errors.pop()
+    return values.pop()

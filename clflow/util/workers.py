@@ -3,93 +3,204 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache, partial
-from queue import SimpleQueue
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from functools import partial
 
-T = TypeVar("T")
+_log = logging.getLogger("clflow")
+# The most threads of a pool that are replaced while they wait.
+_MOST_WAITING = 256
 
-# The most threads of one crew that are replaced while they stand aside.
-_MOST_ASIDE = 64
-# Its `crew` is that of the current thread, if that is a worker.
-_current = threading.local()
+
+class WouldBlock(BaseException):
+    """Work that was tried on an event loop came to something slow, and is to start again on a worker.
+
+    It is no `Exception`, so that nothing on the way takes it for a failure.
+    """
+
+
+class _Current(threading.local):
+    # Whether the thread is doing work that must not block.
+    on_loop = False
+    # A worker's pool, and what to call when the worker's task begins a long wait.
+    pool: WorkerPool | None = None
+    on_wait: Callable[[], None] | None = None
+
+
+current = _Current()
 
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-class Crew:
-    """Threads that share one queue of tasks.
-
-    The thread that worked last is woken first, as its core is still awake and its cache warm. A plain
-    ThreadPoolExecutor wakes the one that has slept longest.
-    """
-
-    def __init__(self, role: str, count: int) -> None:
-        self._role, self._count = role, count
-        # Everything below is under the lock, except that any thread may append a task.
-        self._lock = threading.Lock()
-        self._idle: list[ThreadPoolExecutor] = []
-        self._tasks: deque[tuple[Future[Any], list[Callable[[], Any]]]] = deque()
-        self.busy = self._aside = 0
-
-    def submit(self, function: Callable[..., T], arguments: tuple[Any, ...]) -> Future[T]:
-        future: Future[T] = Future()
-        self._tasks.append((future, [partial(function, *arguments)]))
-        self._wake_one()
-        return future
-
-    def count_aside(self, change: int) -> None:
-        with self._lock:
-            self._aside += change
-        self._wake_one()
-
-    def _wake_one(self) -> None:
-        with self._lock:
-            if not self._tasks or self.busy >= self._count + min(self._aside, _MOST_ASIDE):
-                return
-            self.busy += 1
-            thread = self._idle.pop() if self._idle else ThreadPoolExecutor(1, f"clflow-{self._role}")
-        try:
-            thread.submit(self._work, thread)
-        except RuntimeError:
-            # Python closes every pool when the main thread ends, though other threads and exit handlers go on.
-            self._work(thread)
-
-    def _work(self, thread: ThreadPoolExecutor) -> None:
-        outer, _current.crew = getattr(_current, "crew", None), self
-        while True:
-            with self._lock:
-                if not self._tasks or self.busy > self._count + self._aside:
-                    self.busy -= 1
-                    # A thread that is not kept ends when its executor is dropped.
-                    if len(self._idle) < self._count:
-                        self._idle.append(thread)
-                    break
-                task = self._tasks.popleft()
-            _perform(*task)
-            del task
-        _current.crew = outer
+def before_slow_work() -> None:
+    """Call this before a large copy, an allocation or anything else that an event loop must not do."""
+    if current.on_loop:
+        raise WouldBlock
 
 
 @contextlib.contextmanager
-def standing_aside() -> Iterator[None]:
-    """For a long wait that needs no interpreter. If this is a worker, another takes its crew's tasks meanwhile."""
-    crew: Crew | None = getattr(_current, "crew", None)
-    if crew:
-        crew.count_aside(1)
+def standing_aside(external: bool = False) -> Iterator[None]:
+    """For a long wait. If this thread is a worker, another takes its place meanwhile.
+
+    An `external` wait is for something of the user's, such as a pipe, and so may never end.
+    """
+    before_slow_work()
+    if current.on_wait:
+        current.on_wait()
+    pool, current.pool = current.pool, None
+    if pool:
+        pool.count_waiting(1, external)
     try:
         yield
     finally:
-        if crew:
-            crew.count_aside(-1)
+        current.pool = pool
+        if pool:
+            pool.count_waiting(-1, external)
+
+
+class WorkerPool:
+    """Threads that share one queue of tasks.
+
+    The thread that worked last is woken first, as its core is still awake and its cache warm. A ThreadPoolExecutor
+    wakes the one that has slept longest, cannot replace one that waits, and would hold up the exit for a stalled pipe.
+    """
+
+    def __init__(self, name: str, count: int) -> None:
+        self._name, self._count = name, count
+        # Everything below is under the lock.
+        self._lock = threading.Lock()
+        self._settled = threading.Condition(self._lock)
+        self._tasks: deque[Callable[[], object]] = deque()
+        # Each idle thread waits for a lock of its own.
+        self._idle: list[threading.Lock] = []
+        self.busy = self._waiting = self._external = 0
+
+    def submit(self, task: Callable[[], object]) -> None:
+        self._tasks.append(task)
+        self._wake_one()
+
+    def count_waiting(self, change: int, external: bool) -> None:
+        with self._lock:
+            self._waiting += change
+            self._external += change * external
+            self._settled.notify_all()
+        self._wake_one()
+
+    def drain(self, timeout: float) -> None:
+        """Wait until every task is over, but for those in an external wait."""
+        with self._lock:
+            self._settled.wait_for(lambda: self.busy <= self._external, timeout)
+
+    def _wake_one(self) -> None:
+        with self._lock:
+            if not self._tasks or self.busy >= self._count + min(self._waiting, _MOST_WAITING):
+                return
+            self.busy += 1
+            if self._idle:
+                self._idle.pop().release()
+                return
+        try:
+            threading.Thread(target=self._serve, name=self._name, daemon=True).start()
+        except RuntimeError:
+            # Python starts no thread once it is ending, though exit handlers may still run pipelines.
+            self._work(None)
+
+    def _serve(self) -> None:
+        current.pool, wake = self, threading.Lock()
+        while wake.acquire() and self._work(wake):
+            wake.acquire()
+            wake.release()
+
+    def _work(self, wake: threading.Lock | None) -> bool:
+        """Do tasks until there are none. Gives whether this thread is kept for more."""
+        while True:
+            with self._lock:
+                if not self._tasks or self.busy > self._count + self._waiting:
+                    self.busy -= 1
+                    if self.busy <= self._external:
+                        self._settled.notify_all()
+                    if wake is None or len(self._idle) >= self._count:
+                        return False
+                    self._idle.append(wake)
+                    return True
+                task = self._tasks.popleft()
+            try:
+                task()
+            except Exception:
+                _log.exception("a worker's task failed")
+            del task
+
+
+def _make_pools() -> None:
+    """Workers prepare batches and compile. Helpers join in the copies and the decoding of others."""
+    global _workers, _helpers
+    _workers = WorkerPool("clflow-worker", min(cores() + 4, 16))
+    _helpers = WorkerPool("clflow-helper", min(cores(), 32))
+
+
+_workers: WorkerPool
+_helpers: WorkerPool
+_make_pools()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_make_pools)
+
+
+def hand_over(function: Callable[..., object], *arguments: object) -> None:
+    """Call a function on a worker. It should deal with its own errors."""
+    _workers.submit(partial(function, *arguments))
+
+
+def drain(timeout: float) -> None:
+    for pool in (_workers, _helpers):
+        pool.drain(timeout)
+
+
+def share_out(tasks: Iterable[Callable[[], object]], threads: int) -> None:
+    """Do some tasks on up to that many threads, this one among them. It never waits for one that has not begun."""
+    left, errors, helpers = deque(tasks), list[BaseException](), list[threading.RLock]()
+
+    def work() -> None:
+        while True:
+            try:
+                task = left.popleft()
+            except IndexError:
+                return
+            try:
+                task()
+            except BaseException as error:
+                left.clear()
+                errors.append(error)
+
+    def help_out(working: threading.RLock) -> None:
+        with working:
+            work()
+
+    try:
+        for _ in range(min(threads, len(left)) - 1):
+            # If Ctrl-C leaves it held, this thread can take it again.
+            helpers.append(working := threading.RLock())
+            _helpers.submit(partial(help_out, working))
+        work()
+    finally:
+        # Even after an error or Ctrl-C, memory must not go back to its pool while a task is writing it.
+        while helpers:
+            try:
+                left.clear()
+                with helpers[-1]:
+                    del helpers[-1]
+            except BaseException as error:
+                errors.insert(0, error)
+    if errors:
+        try:
+            raise errors[0]
+        finally:
+            errors.clear()
 
 
 class KeyedLocks:
@@ -111,66 +222,3 @@ class KeyedLocks:
             yield
         finally:
             lock.release()
-
-
-def _perform(future: Future[T], call: list[Callable[[], T]]) -> None:
-    """The call is taken out of its list, so that the user's arrays in it are let go before anyone hears of its end."""
-    if future.set_running_or_notify_cancel():
-        try:
-            future.set_result(call.pop()())
-        except BaseException as error:
-            future.set_exception(error)
-            # The error's traceback holds this frame, so the frame must not hold the error.
-            del future
-
-
-@cache
-def _crew(role: str) -> Crew:
-    """Camera frames get few threads, as more would only wait for the interpreter lock."""
-    counts = {"copy": min(cores() + 2, 12), "frame": 3, "build": 4}
-    return Crew(role, min(cores(), 32) if role == "decode" else counts[role])
-
-
-def hand_over(role: str, function: Callable[..., T], *arguments: Any) -> Future[T]:
-    """Call a function on a thread for "copy", "build", "decode" or "frame"."""
-    return _crew(role).submit(function, arguments)
-
-
-class _Helper:
-    """A thread that joins in its caller's work. A crew's futures would cost as much as they save on one frame."""
-
-    def __init__(self) -> None:
-        self.inbox: SimpleQueue[tuple[Callable[[], None], threading.RLock]] = SimpleQueue()
-        # Only its own thread writes this, so a caller that is interrupted cannot leave it wrong.
-        self.busy = False
-        threading.Thread(target=self._serve, name="clflow-split", daemon=True).start()
-
-    def _serve(self) -> None:
-        while True:
-            work, working = self.inbox.get()
-            with working:
-                self.busy = True
-                work()
-                self.busy = False
-
-
-# Any thread may append. The first that is idle is asked, as its core is the likeliest to be awake.
-_helpers: list[_Helper] = []
-
-
-def ask_for_help(work: Callable[[], None], working: threading.RLock) -> None:
-    """If a thread is idle, it calls `work`, which must not raise, and holds `working` meanwhile. It may come late."""
-    for helper in _helpers:
-        if not helper.busy and helper.inbox.empty():
-            helper.inbox.put((work, working))
-            return
-    if len(_helpers) < min(cores(), 8):
-        # Python starts no thread once it is ending.
-        with contextlib.suppress(RuntimeError):
-            _helpers.append(helper := _Helper())
-            helper.inbox.put((work, working))
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_crew.cache_clear)
-    os.register_at_fork(after_in_child=_helpers.clear)

@@ -1,5 +1,7 @@
 """Wrong pipelines and inputs are refused before anything is enqueued, and right ones never are."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -25,7 +27,7 @@ def assert_refused(engine, kind, message, pipeline, inputs):
     with pytest.raises(kind) as caught:
         engine.run_sync(pipeline, inputs)
     assert message in str(caught.value)
-    assert engine.stats() == before
+    assert dataclasses.replace(engine.stats(), failed=before.failed) == before
 
 
 # The input, its data's shape, the stages, and the message. No other data would do either.

@@ -75,12 +75,35 @@ async def test_a_result_is_shared_by_either_protocol_and_never_downloaded(engine
     assert moved(engine)[1] == downloaded
 
 
+def test_a_result_is_copied_on_request_on_the_gpu_or_to_the_host(engine):
+    class Copying:
+        def __dlpack_device__(self):
+            return array.__dlpack_device__()
+
+        def __dlpack__(self, **options):
+            return array.__dlpack__(**options, copy=True)
+
+    array = engine.run_sync(TRANSPOSE, numbered(1), on_device="cuda")["output"][2:]
+    shared = consume(array)
+    for copy in (consume(Copying()), np.from_dlpack(AsRequested(array, dl_device=(1, 0)))):
+        assert_same(copy, numbered(1).T[2:])
+        assert not np.shares_memory(copy, shared)
+
+
+class AsRequested:
+    def __init__(self, array, **options):
+        self.array, self.options = array, options
+
+    def __dlpack__(self, **_):
+        return self.array.__dlpack__(**self.options)
+
+
 def test_a_result_refuses_what_it_cannot_do(engine):
     array = engine.run_sync(TRANSPOSE, numbered(1), on_device="cuda")["output"]
     assert '"dltensor"' in repr(array.__dlpack__(stream=1, dl_device=(2, 0), copy=False))
     for error, attempt in [
-        (BufferError, lambda: array.__dlpack__(copy=True)),
-        (BufferError, lambda: array.__dlpack__(dl_device=(1, 0))),
+        (BufferError, lambda: array.__dlpack__(dl_device=(2, 1))),
+        (BufferError, lambda: array.__dlpack__(dl_device=(1, 0), copy=False)),
         (ValueError, lambda: array.__dlpack__(stream=-2)),
         (TypeError, lambda: np.asarray(array)),
         (TypeError, lambda: pickle.dumps(array)),

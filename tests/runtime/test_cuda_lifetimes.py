@@ -40,8 +40,8 @@ def result_of(engine, number):
 
 def read_later(stream, array, seen):
     """As a kernel does, it has the address and nothing that keeps the memory."""
-    (block,) = [each for at, each in list(stream.gpu.memory.items()) if at == array.ctypes.data]
-    view = np.ndarray(array.shape, array.dtype, block)
+    (block,) = [each for at, each in list(stream.gpu.memory.items()) if 0 <= array.ctypes.data - at < each.size]
+    view = np.ndarray(array.shape, array.dtype, block, array.ctypes.data - block.ctypes.data)
     stream.enqueue(lambda: seen.append(view.copy()))
 
 
@@ -57,6 +57,16 @@ def test_a_block_is_reused_only_when_nothing_holds_it(engine, gpu, hold):
     assert len(gpu.memory) == 2
 
 
+def test_a_result_that_dies_in_a_cycle_leaves_its_block_alive_for_the_next(engine, gpu):
+    cycle = [result_of(engine, 0)]
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    result = consume(result_of(engine, 1))
+    assert list(gpu.memory) == [result.ctypes.data]
+    assert_same(result, numbered(1).T)
+
+
 @pytest.mark.parametrize("named", [None, -1, 1, 2, "its own"])
 def test_a_dropped_block_waits_for_the_consumers_work_on_any_stream(engine, gpu, named):
     stream, seen = cuda.Stream(gpu), []
@@ -67,6 +77,16 @@ def test_a_dropped_block_waits_for_the_consumers_work_on_any_stream(engine, gpu,
     assert_same(np.stack(seen), np.stack([numbered(number).T for number in range(6)]))
     kept = [result_of(engine, number) for number in range(6)]
     assert len(gpu.memory) == len(kept)
+
+
+def test_dropping_a_result_makes_no_call_that_could_spoil_a_captured_graph(engine, gpu, monkeypatch):
+    tensor, calls = consume(result_of(engine, 0)), []
+    with monkeypatch.context() as patch:
+        for name in ("new_event", "record_all_streams", "has_passed", "wait", "free"):
+            patch.setattr(gpu, name, lambda *_, name=name: calls.append(name))
+        del tensor
+        executors_of(engine)[0].resources.sweep(busy=False)
+    assert calls == []
 
 
 def test_a_result_that_was_never_handed_on_waits_for_nothing(engine, gpu):
@@ -184,6 +204,8 @@ def test_a_failure_of_any_call_loses_at_most_its_run(gpu, monkeypatch, call):
         joined = consume(engine.run_sync(TRANSPOSE, [Tensor(gpu, x), x], on_device="cuda")["output"])
         engine.run_sync(TRANSPOSE, x, out={"output": target})
         assert_same(np.stack([*joined, target.array]), np.stack([x.T] * 3))
+        del joined
+        assert_same(result_of(engine, number).get(), x.T)
 
     monkeypatch.setattr(owner, call, failing)
     with engine_in("device") as engine:

@@ -1,27 +1,25 @@
 """What OpenCL demands but lenient drivers forgive, and pyopencl without its private names."""
 
+import threading
+
 import numpy as np
 import pyopencl as cl
 import pytest
 
 import clflow
 from clflow.engine import executors_of
-from clflow.runtime.execution.job import Job
-from clflow.util.event_loop import BUILD
 from tests.support.common import assert_same, noise, pipeline
-from tests.support.engines import TRANSPOSE, engine_in, numbered, run_script, until
+from tests.support.engines import TRANSPOSE, engine_in, numbered, run_script
 
 
 async def test_a_polled_run_is_waited_for_before_its_result_is_given(engine, monkeypatch):
     waited, wait = [], cl.Event.wait
-    monkeypatch.setattr(cl.Event, "wait", lambda event: waited.append(event) or wait(event))
-    job = Job(executors_of(engine), TRANSPOSE, numbered(1))
-    job.polled = True
-    job.start(BUILD)
-    assert not job.done and not waited
-    await until(lambda: not job.poll())
-    assert job.done and waited
-    assert_same(job.outcome()["output"], numbered(1).T)
+    monkeypatch.setattr(cl.Event, "wait", lambda event: waited.append(threading.get_ident()) or wait(event))
+    monkeypatch.setattr("clflow.engine._POLL_SECONDS", 60)
+    await engine.run(TRANSPOSE, numbered(0))
+    waited.clear()
+    assert_same((await engine.run(TRANSPOSE, numbered(1)))["output"], numbered(1).T)
+    assert waited == [threading.get_ident()]
 
 
 def test_no_kernel_uses_shared_memory_while_it_is_downloaded():

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import clflow
-from clflow.runtime.memory import staging
+from clflow.runtime.memory import copies
 from clflow.runtime.opencl import private
 from tests.support.common import assert_same, engine_with, noise, pipeline
 from tests.support.engines import (
@@ -178,9 +178,9 @@ async def test_a_cancelled_run_keeps_its_input_only_until_the_device_is_done(eac
 
 async def test_builds_and_large_copies_never_run_on_the_loop(monkeypatch):
     threads = {"build": set(), "copy": set()}
-    build, copy = private.build, staging.copy
+    build, copy = private.build, copies.copy
     monkeypatch.setattr(private, "build", lambda *given: threads["build"].add(threading.get_ident()) or build(*given))
-    monkeypatch.setattr(staging, "copy", lambda *given: threads["copy"].add(threading.get_ident()) or copy(*given))
+    monkeypatch.setattr(copies, "copy", lambda *given: threads["copy"].add(threading.get_ident()) or copy(*given))
     frame = numbered(0, (512, 512))
 
     async def frames():
@@ -299,7 +299,7 @@ async def test_cancelling_a_batch_of_thousands_does_not_recurse():
         await engine.run(TRANSPOSE, [numbered(0)])
         with gate(engine) as event:
             task = asyncio.create_task(engine.run(TRANSPOSE, [numbered(0)] * 3000, wait_for=[event]))
-            await until(lambda: load(engine) == 3000)
+            await until(lambda: engine.stats().waiting)
             task.cancel()
         await asyncio.wait([task])
         del task

@@ -13,7 +13,7 @@ import pytest
 
 import clflow
 from clflow.engine import executors_of
-from clflow.runtime.memory import shared_copies
+from clflow.runtime.memory import copies
 from clflow.runtime.opencl import private
 from tests.support.common import assert_same, engine_with, noise, pipeline
 from tests.support.engines import MODES, TRANSPOSE, assert_balanced, engine_in, gate, load, new_waiters, numbered, until
@@ -88,8 +88,8 @@ def run_batch(engine, seed):
 
 def run_long_list(engine, seed):
     """It is uploaded in parts as they are copied. No helper takes any, so the calls are the same each time."""
-    alone = {"cores": lambda: 2, "ask_for_help": lambda *_: None}
-    with mock.patch.multiple(shared_copies, LIST_PART_BYTES=1, _SENT_BYTES=1, **alone):
+    alone = {"cores": lambda: 2, "share_out": lambda tasks, _: [task() for task in tasks]}
+    with mock.patch.multiple(copies, _SHARE_BYTES=200, _SENT_BYTES=1, _GIL_BYTES=1, **alone):
         run_batch(engine, seed)
 
 
@@ -125,6 +125,8 @@ def run_stream(engine, seed):
 def test_a_fault_at_each_call_in_turn_leaves_the_pools_balanced_and_the_next_run_right(mode, work, after, faults):
     hit, errors = collections.Counter(), 0
     with engine_with({**MODES[mode], "specialise_after": after}, depth=2) as engine:
+        if work is run_some_rows:
+            engine.prepare_sync(SOME_ROWS, np.empty((1200, 1024), "int32"))
         work(engine, 0)
         resources = executors_of(engine)[0].resources
         for position in range(1000):

@@ -6,7 +6,7 @@ import pytest
 import clflow
 from clflow import InputError
 from clflow.engine import executors_of
-from clflow.runtime.memory import shared_copies
+from clflow.runtime.memory import copies as host_copies
 from clflow.runtime.opencl import private
 from tests.support import exactness, pictures
 from tests.support.common import assert_same, engine_with, noise, pipeline, to_device
@@ -98,7 +98,7 @@ def test_each_picture_may_have_its_own_boxes_or_none(either, form):
 
 
 def test_an_input_that_is_no_list_is_shared(engine):
-    actual = engine.run_sync(cropping(6, 9), {"x": PICTURES, "boxes": [[1, 2, 4, 8]]})["output"]
+    actual = engine.run_sync(cropping(6, 9), {"x": PICTURES, "boxes": np.array([[1, 2, 4, 8]])})["output"]
     assert_close(actual, np.stack([opencv_resize(picture[2:8, 1:4], 6, 9) for picture in PICTURES]), OPENCV_SLACK)
 
 
@@ -132,7 +132,7 @@ def test_a_list_of_photos_is_one_upload_and_one_launch_for_each_kernel(discrete,
     photos, uploads, write = [noise((*size, 3), "uint8") for size in sizes], [], private.write_buffer
     discrete.run_sync("imagenet", photos[:2])
     # With threads to share the copies, a list this long may go up in stretches, as test_staging.py shows.
-    monkeypatch.setattr(shared_copies, "cores", lambda: 1)
+    monkeypatch.setattr(host_copies, "cores", lambda: 1)
     monkeypatch.setattr(private, "write_buffer", lambda *given: uploads.append(given[2].size) or write(*given))
     before = discrete.stats()
     actual = discrete.run_sync("imagenet", photos)["tensor"]
@@ -179,10 +179,10 @@ async def test_join_is_for_lists_alone_and_does_not_go_with_out(engine):
 
 @pytest.mark.parametrize(
     ("side", "pinned", "after", "launches"),
-    [(600, False, [], 2), (600, True, [], 3), (1200, False, [], 3), (600, False, _TO_IMAGE, 3)],
+    [(600, False, [], 2), (600, True, [], 2), (1200, False, [], 3), (600, False, _TO_IMAGE, 3)],
     ids=["ordinary", "pinned", "large", "images"],
 )
-def test_across_a_bus_ordinary_frames_of_a_prepared_size_share_their_launches(side, pinned, after, launches):
+def test_across_a_bus_frames_of_a_prepared_size_share_their_launches(side, pinned, after, launches):
     described = pipeline([{"op": "resize", "height": 7, "width": 11, "filter": "nearest"}, *after], x={"format": "rgb"})
     frames = [noise((side, side, 3), "uint8", seed) for seed in range(3)]
     expected = np.stack([opencv_resize(frame, 7, 11, "nearest") for frame in frames])
@@ -205,4 +205,4 @@ def test_large_frames_of_a_prepared_size_go_one_by_one_with_no_copy(copies):
         actual = engine.run_sync(RESIZING, frames)["output"]
         assert_same(actual, np.stack([opencv_resize(frame, 7, 11, "nearest") for frame in frames]))
         assert engine.stats().kernel_launches == 3
-        assert not copies or not executors_of(engine)[0].in_place
+        assert max(copies, default=0) <= RESIZED[0].nbytes or executors_of(engine)[0].resources.target.memory != "host"

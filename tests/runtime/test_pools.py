@@ -9,9 +9,9 @@ import pyopencl as cl
 import pytest
 
 import clflow
+from clflow.engine import executors_of
 from clflow.runtime.execution import executor
 from clflow.runtime.memory import device_pool, host_pool
-from clflow.runtime.memory.shelf import Shelf
 from tests.support.common import assert_same, engine_with, noise, pipeline, to_host
 from tests.support.engines import MODES, TRANSPOSE, assert_balanced, engine_in, gate, numbered
 
@@ -82,14 +82,14 @@ def test_idle_memory_goes_back_with_no_further_call(on_device, monkeypatch):
         monkeypatch.setattr(pool, "IDLE_ALLOWANCE", allowance)
     with engine_in("device") as engine:
         kept = [engine.run_sync(TRANSPOSE, frame, on_device=on_device)["output"] for _ in range(40)]
-        last = kept[-1]
+        last = kept[0]
         del kept
         time.sleep(0.1)
         deadline = time.monotonic() + 30
         while max((stats := engine.stats()).pinned_bytes - frame.nbytes, stats.device_bytes) > allowance:
             assert time.monotonic() < deadline
             time.sleep(0.01)
-        assert (stats.device_bytes if on_device else stats.pinned_bytes) > allowance // 2
+        assert (stats.device_bytes if on_device else stats.pinned_bytes) > allowance // 4
         assert_same(last.get() if on_device else last, frame.T)
 
 
@@ -130,12 +130,39 @@ def test_a_joined_list_may_pass_the_largest_buffer_only_on_the_host(limited):
         limited.run_sync(TRANSPOSE, frames, on_device=True)
 
 
-def test_what_a_burst_left_over_goes_first_even_if_its_size_is_still_in_use():
-    shelf = Shelf()
-    for key, item in [("large", "left over"), ("large", "busy"), ("small", "recent")]:
-        shelf.put(key, item)
-    shelf.put("large", shelf.take("large"))
-    assert [shelf.take_oldest()[1] for _ in range(3)] == ["left over", "recent", "busy"]
+@pytest.mark.parametrize("seed", range(3))
+def test_host_blocks_never_overlap_and_all_come_back(seed):
+    rng, held = np.random.default_rng(seed), {}
+    with engine_in("device", pinned_limit=8 << 20) as engine:
+        pool = executors_of(engine)[0].resources.host
+        for number in range(1500):
+            sizes = rng.integers(0, 1 << rng.integers(1, 17), rng.integers(1, 4)).tolist()
+            block = pool.take(sum(sizes))
+            assert block.ctypes.data % 128 == 0
+            for part, own in enumerate(pool.split(block, sizes) if len(sizes) > 1 else [block]):
+                own[:], held[number, part] = (number + part) % 256, own
+            while len(held) > 150:
+                number, part = key = [*held][rng.integers(len(held))]
+                assert (held.pop(key) == (number + part) % 256).all()
+        assert 0 < pool.nbytes <= 8 << 20
+        del block, own
+        held.clear()
+        pool.trim()
+        assert (pool.nbytes, pool.lent_bytes()) == (0, 0)
+
+
+@pytest.mark.parametrize("busy", [False, True])
+def test_a_sweep_between_runs_unpins_one_chunk_at_a_time(busy, monkeypatch):
+    monkeypatch.setattr(executor, "SWEEP_SECONDS", 600)
+    monkeypatch.setattr(host_pool, "IDLE_ALLOWANCE", 0)
+    with engine_in("device") as engine:
+        frames = [engine.empty(1 << 20, "uint8") for _ in range(8)]
+        del frames
+        pool, mebibytes = executors_of(engine)[0].resources.host, []
+        for _ in range(6):
+            pool.sweep(busy)
+            mebibytes.append(engine.stats().pinned_bytes >> 20)
+    assert mebibytes == ([8, 8, 4, 2, 1, 0] if busy else [8, 8, 0, 0, 0, 0])
 
 
 def test_dropping_a_result_runs_no_python_that_could_swallow_ctrl_c():

@@ -39,10 +39,10 @@ def test_tuning_remembers_the_winner_and_survives_a_corrupt_file(tmp_path, monke
     frame, tried, planned_with = noise((256, 320)), [], []
     measure, build = prepare.kernel_time, compiling.build_plan
 
-    def rigged(executor, pipeline, inputs, tuning):
+    def rigged(executor, job, item, tuning):
         """The trials are real, but the second tuning is made the winner."""
         tried.append(tuning)
-        assert measure(executor, pipeline, inputs, tuning) > 0
+        assert measure(executor, job, item, tuning) > 0
         return 1 if tuning == TUNINGS[executor.resources.target.kind][1] else 2
 
     monkeypatch.setattr(prepare, "kernel_time", rigged)
@@ -67,7 +67,7 @@ def test_tuning_remembers_the_winner_and_survives_a_corrupt_file(tmp_path, monke
 
 
 async def test_a_trace_has_one_track_per_queue_and_each_run_in_order(tmp_path):
-    async with engine_in("device", profile=True) as engine:
+    async with engine_in("device", profile=True, depth=1) as engine:
         await engine.prepare(TRANSPOSE, numbered(0, (100, 100)))
         async with engine.stream(TRANSPOSE, [numbered(0, (100, 100))] * 12) as results:
             assert len([result async for result in results]) == 12

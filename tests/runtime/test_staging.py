@@ -1,37 +1,50 @@
-"""Copies that several threads share, and their turns at pinning memory."""
+"""Copies that several threads share, and their uploads."""
 
-import contextlib
 import itertools
 import signal
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 
 import numpy as np
 import pytest
 
-from clflow.engine import executors_of
-from clflow.runtime.execution import executor
-from clflow.runtime.memory import host_pool, shared_copies
+from clflow.runtime.memory import copies as host_copies
 from clflow.runtime.opencl import private
 from clflow.util import workers
-from tests.support.common import assert_same, engine_with, noise
+from tests.support.common import assert_same, engine_with, noise, pipeline
 from tests.support.engines import TRANSPOSE, assert_balanced
 
 
 @pytest.fixture
 def idle_helpers(monkeypatch):
-    monkeypatch.setattr(workers, "_helpers", [])
+    monkeypatch.setattr(workers, "_helpers", workers.WorkerPool("clflow-helper", 1))
+
+
+@pytest.fixture
+def uploads(monkeypatch):
+    sizes, write = [], private.write_buffer
+    monkeypatch.setattr(private, "write_buffer", lambda *each: sizes.append(each[2].nbytes) or write(*each))
+    return sizes
 
 
 def test_copies_do_not_wait_for_threads_that_are_busy(idle_helpers):
     go, done = threading.Event(), []
-    for _ in range(8):
-        workers.ask_for_help(partial(go.wait, 60), threading.RLock())
-    shared_copies.share_out([partial(done.append, number) for number in range(9)], 4)
+    workers._helpers.submit(partial(go.wait, 60))
+    workers.share_out([partial(done.append, number) for number in range(9)], 4)
     go.set()
     assert done == [*range(9)]
+
+
+def test_a_large_copy_is_split_among_threads(monkeypatch):
+    shares = []
+    monkeypatch.setattr(host_copies, "cores", lambda: 4)
+    monkeypatch.setattr(host_copies, "share_out", lambda *given: shares.append(given) or workers.share_out(*given))
+    source = noise((3, 2001, 3001), "uint8")[:, ::-1]
+    target = np.zeros(source.shape, source.dtype)
+    host_copies.make([host_copies.Copy(target, source)], source.nbytes)
+    assert_same(target, source)
+    assert [(len(tasks), threads) for tasks, threads in shares] == [(8, 4)]
 
 
 def test_a_helpers_error_reaches_the_caller_and_the_helper_goes_on(idle_helpers):
@@ -45,7 +58,7 @@ def test_a_helpers_error_reaches_the_caller_and_the_helper_goes_on(idle_helpers)
 
     for _ in range(20):
         with pytest.raises(MemoryError):
-            shared_copies.share_out([copy, copy], 2)
+            workers.share_out([copy, copy], 2)
     assert len(helpers) == 1
 
 
@@ -61,7 +74,7 @@ def test_an_error_is_raised_only_once_the_other_copies_are_over(idle_helpers):
         ended.set()
 
     with pytest.raises(MemoryError):
-        shared_copies.share_out([copy, copy], 2)
+        workers.share_out([copy, copy], 2)
     assert ended.is_set()
 
 
@@ -81,7 +94,7 @@ def test_ctrl_c_is_raised_only_once_the_other_copies_are_over(idle_helpers):
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
-            shared_copies.share_out([copy, copy], 2)
+            workers.share_out([copy, copy], 2)
     finally:
         signal.signal(signal.SIGINT, before)
     assert ended.is_set()
@@ -107,34 +120,26 @@ async def test_a_streams_lists_of_large_frames_are_staged_before_the_source_goes
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_a_stretch_is_sent_once_and_only_when_it_is_all_copied(seed):
-    rng = np.random.default_rng(seed)
+def test_a_stretch_is_sent_once_and_only_when_it_is_all_copied(seed, monkeypatch):
+    rng, copy = np.random.default_rng(seed), host_copies.copy
+    for name, value in {"_SHARE_BYTES": 2, "_SENT_BYTES": 4, "_GIL_BYTES": 0, "cores": lambda: 2}.items():
+        monkeypatch.setattr(host_copies, name, value)
+    monkeypatch.setattr(host_copies, "copy", lambda *given: time.sleep(rng.random() / 999) or copy(*given))
     # The last item is empty, and others have several parts.
-    edges = np.cumsum([0, *rng.integers(0, 5, 12), 0]).tolist()
-    block, parts, sent = np.zeros(edges[-1], int), [], []
-
-    def copy(first, stop, pause):
-        time.sleep(pause)
-        block[first:stop] += 1
-
-    for start, stop in itertools.pairwise(edges):
-        for first in range(start, max(stop, start + 1)):
-            parts.append(
-                shared_copies.Part(start << 20, partial(copy, first, min(first + 1, stop), rng.random() / 999))
-            )
-    shared_copies.send_as_copied(parts, edges[-1] << 20, lambda a, b: sent.append((a, block[a >> 20 : b >> 20].copy())))
-    assert [start >> 20 for start, _ in sent] == np.cumsum([0, *(len(each) for _, each in sent[:-1])]).tolist()
-    assert np.concatenate([each for _, each in sent]).tolist() == [1] * edges[-1]
+    edges = np.cumsum([0, *rng.integers(0, 9, 12), 0]).tolist()
+    block, sent = np.zeros(edges[-1], np.uint8), []
+    parts = [host_copies.Copy(block[a:b], np.ones(b - a, np.uint8), None, a) for a, b in itertools.pairwise(edges)]
+    host_copies.make(parts, len(block), lambda a, b: sent.append((a, block[a:b].copy())))
+    assert [start for start, _ in sent] == np.cumsum([0, *(len(each) for _, each in sent[:-1])]).tolist()
+    assert np.concatenate([each for _, each in sent]).tolist() == [1] * len(block)
     assert all(len(each) for _, each in sent)
 
 
-async def test_a_long_list_is_uploaded_while_it_is_copied(monkeypatch):
+async def test_a_long_list_is_uploaded_while_it_is_copied(monkeypatch, uploads):
     pictures = [noise((1100 + 70 * at, 2200 - 33 * at), "int16", at) for at in range(7)]
-    uploads, write = [], private.write_buffer
-    monkeypatch.setattr(private, "write_buffer", lambda *each: uploads.append(each[2].nbytes) or write(*each))
     # With its helpers busy, the sender makes every copy itself.
-    monkeypatch.setattr(shared_copies, "cores", lambda: 2)
-    monkeypatch.setattr(shared_copies, "ask_for_help", lambda *_: None)
+    monkeypatch.setattr(host_copies, "cores", lambda: 2)
+    monkeypatch.setattr(host_copies, "share_out", lambda tasks, _: [task() for task in tasks])
     with engine_with({"memory": "device"}) as engine:
         result = await engine.run(TRANSPOSE, pictures, join=False)
         assert engine.stats().kernel_launches == 1
@@ -143,70 +148,19 @@ async def test_a_long_list_is_uploaded_while_it_is_copied(monkeypatch):
     assert sum(size > 1 << 20 for size in uploads) >= 4
 
 
-def test_a_thread_that_waited_its_turn_to_pin_takes_a_block_that_came_back_meanwhile(monkeypatch):
-    size, pinning, waiting, go = 1 << 20, threading.Event(), threading.Semaphore(0), threading.Event()
-
-    def slowly(queue, nbytes, real=host_pool.new_pinned):
-        pinning.set()
-        assert go.wait(60)
-        return real(queue, nbytes)
-
-    with engine_with({"memory": "device"}) as engine, ThreadPoolExecutor(2) as threads:
-        engine.run_sync(TRANSPOSE, np.zeros((2, 2)))
-        pool = executors_of(engine)[0].resources.host
-        held, before = pool.take(size, True), pool.allocations
-
-        @contextlib.contextmanager
-        def noted(key, real=pool._pinning.holding):
-            waiting.release()
-            with real(key):
-                yield
-
-        monkeypatch.setattr(host_pool, "new_pinned", slowly)
-        monkeypatch.setattr(pool._pinning, "holding", noted)
-        first = threads.submit(pool.take, size, True)
-        assert pinning.wait(60)
-        second = threads.submit(pool.take, size, True)
-        assert waiting.acquire(timeout=60) and waiting.acquire(timeout=60)
-        pool.give(held)
-        go.set()
-        assert second.result() is held and first.result() is not held
-        assert pool.allocations == before + 1
-
-
-@pytest.mark.parametrize("coming_back", [False, True])
-def test_pinning_pauses_for_longer_while_blocks_come_back(coming_back, monkeypatch):
-    size = 1 << 20
-    monkeypatch.setattr(host_pool, "_LONG_PAUSE", 30)
-    with engine_with({"memory": "device"}) as engine, ThreadPoolExecutor(1) as threads:
-        engine.run_sync(TRANSPOSE, np.zeros((2, 2)))
-        pool = executors_of(engine)[0].resources.host
-        held = pool.take(size, True)
-
-        def after_a_turn(meanwhile):
-            with pool._pinning.holding(size):
-                waiter = threads.submit(pool.take, size, True)
-                time.sleep(0.2)
-                meanwhile()
-            return waiter
-
-        if coming_back:
-            assert after_a_turn(partial(pool.give, held)).result() is held
-        waiter = after_a_turn(partial(pool.take, 2 * size, True))
-        assert bool(wait([waiter], 0.3 if coming_back else 20).done) != coming_back
-        pool.give(held)
-        assert (waiter.result() is held) == coming_back
-
-
-@pytest.mark.parametrize("busy", [False, True])
-def test_a_sweep_between_runs_unpins_only_a_few_blocks(busy, monkeypatch):
-    monkeypatch.setattr(executor, "SWEEP_SECONDS", 600)
-    monkeypatch.setattr(host_pool, "IDLE_ALLOWANCE", 0)
+def test_pinned_frames_that_lie_end_to_end_are_one_upload(uploads):
     with engine_with({"memory": "device"}) as engine:
-        frames = [engine.empty(1 << 20, "uint8") for _ in range(20)]
-        del frames
-        pool, mebibytes = executors_of(engine)[0].resources.host, []
-        for _ in range(5):
-            pool.sweep(busy)
-            mebibytes.append(engine.stats().pinned_bytes >> 20)
-    assert mebibytes == ([20, 20, 12, 4, 0] if busy else [20, 20, 0, 0, 0])
+        frames = engine.empty((6, 200, 256), "int32")
+        frames[:] = noise(frames.shape, "int32")
+        assert_same(engine.run_sync(TRANSPOSE, [*frames])["output"], frames.swapaxes(1, 2))
+        assert_same(engine.run_sync(TRANSPOSE, [*frames[::-2]])["output"], frames[::-2].swapaxes(1, 2))
+    assert [size for size in uploads if size > 1000] == [frames.nbytes, *[frames[0].nbytes] * 3]
+
+
+async def test_a_streams_region_is_copied_once_and_uploaded_alone(copies):
+    frames = noise((5, 500, 600, 3), "uint8")
+    corner = pipeline([{"op": "slice", "axes": {0: [100, 150], 1: [300, 360]}}])
+    async with engine_with({"memory": "device"}, depth=1) as engine:
+        async with engine.stream(corner, iter(frames)) as results:
+            assert_same(np.stack([result["output"] async for result in results]), frames[:, 100:150, 300:360])
+        assert engine.stats().bytes_uploaded == sum(copies) == 5 * 50 * 60 * 3

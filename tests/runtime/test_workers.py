@@ -6,15 +6,41 @@ import weakref
 
 import numpy as np
 
-from clflow.util.workers import hand_over
+from clflow.util.event_loop import in_worker
+from clflow.util.workers import WorkerPool, standing_aside
+from tests.support.waiting import soon
 
 
-def test_a_worker_lets_go_of_its_arguments_before_it_says_that_it_is_done():
-    go, seen, frame = threading.Event(), queue.SimpleQueue(), np.zeros(3)
-    alive = weakref.ref(frame)
-    future = hand_over("copy", lambda _: go.wait(60), frame)
-    # The callback runs on the worker, at the first moment when another thread could know.
-    future.add_done_callback(lambda _: seen.put(alive() is None))
-    del frame
+async def test_a_worker_lets_go_of_its_arguments_before_it_says_that_it_is_done():
+    frames = [np.zeros(3)]
+    alive = weakref.ref(frames[0])
+    assert await in_worker(frames.pop().sum) == 0
+    assert alive() is None
+
+
+def test_the_worker_that_worked_last_works_next():
+    pool, gates, threads = WorkerPool("test", 3), threading.Barrier(3, timeout=30), queue.SimpleQueue()
+    for _ in range(3):
+        pool.submit(lambda: (gates.wait(), threads.put(threading.get_ident())))
+    assert len({threads.get(timeout=30) for _ in range(3)}) == 3
+    later = set()
+    for _ in range(10):
+        soon(lambda: not pool.busy)
+        pool.submit(lambda: threads.put(threading.get_ident()))
+        later.add(threads.get(timeout=30))
+    assert len(later) == 1
+
+
+def test_a_worker_that_waits_is_replaced_and_one_that_waits_for_the_user_does_not_hold_up_the_exit():
+    pool, go, done = WorkerPool("test", 1), threading.Event(), threading.Event()
+
+    def stall():
+        with standing_aside(external=True):
+            go.wait(60)
+
+    pool.submit(stall)
+    pool.submit(done.set)
+    assert done.wait(30)
+    pool.drain(600)
+    assert pool.busy == 1
     go.set()
-    assert seen.get(timeout=60)

@@ -200,14 +200,14 @@ async def test_a_stream_of_pictures_with_boxes_that_are_reused(engine, decoding)
     boxes, pair = np.zeros((1, 4)), threading.Barrier(2, timeout=30)
 
     def source():
-        for left in range(5):
+        for left in range(4):
             boxes[:] = left, 0, left + 2, 2
             yield {"x": encoded(RGB), "b": boxes}
 
-    threads = decoding(lambda: len(threads) > 1 and pair.wait())
+    decoding(pair.wait)
     async with engine.stream(pipeline(stages, x={"format": "rgb"}, b={}), source()) as results:
         found = [result["output"][0] async for result in results]
-    assert_same(np.stack(found), np.stack([RGB[:2, left : left + 2] for left in range(5)]))
+    assert_same(np.stack(found), np.stack([RGB[:2, left : left + 2] for left in range(4)]))
 
 
 async def test_a_stream_goes_on_after_a_broken_file(engine, tmp_path):

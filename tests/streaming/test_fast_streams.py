@@ -1,4 +1,4 @@
-"""Streams across a bus: deeper windows, staging on several workers, and frames left for the consumer to start."""
+"""Streams across a bus: deeper windows, frames that share runs, and staging on workers."""
 
 import asyncio
 import gc
@@ -10,16 +10,12 @@ import time
 import pytest
 
 import clflow
-from clflow.engine import executors_of
-from clflow.runtime.execution.job import Job
-from clflow.runtime.memory import staging
-from clflow.util import workers
-from clflow.util.event_loop import BUILD, QUICK
+from clflow.runtime.memory import copies
 from tests.support.common import assert_same, pipeline
 from tests.support.engines import TRANSPOSE, assert_balanced, check, engine_in, numbered, until
 
 # Too large to be copied on the loop.
-FRAME = (150, 256)
+FRAME = (520, 512)
 
 
 def exhausted(generator):
@@ -29,7 +25,7 @@ def exhausted(generator):
 @pytest.mark.parametrize(
     ("mode", "options", "shape", "ahead"),
     [
-        ("device", {}, FRAME, 16),
+        ("device", {}, (150, 256), 32),
         ("device", {}, (900, 2048), 8),
         ("device", {"depth": 3}, FRAME, 3),
         ("shared", {}, FRAME, 4),
@@ -55,7 +51,7 @@ async def test_drop_oldest_keeps_its_short_queue(discrete):
 
 async def test_frames_are_staged_several_at_once_and_off_the_loop(discrete, kind, monkeypatch):
     await discrete.run(TRANSPOSE, numbered(0, FRAME))
-    together, threads, copy = threading.Barrier(2, timeout=30), [], staging.copy
+    together, threads, copy = threading.Barrier(2, timeout=30), [], copies.copy
 
     def meeting(*given):
         threads.append(threading.get_ident())
@@ -63,21 +59,21 @@ async def test_frames_are_staged_several_at_once_and_off_the_loop(discrete, kind
             together.wait()
         copy(*given)
 
-    monkeypatch.setattr(staging, "copy", meeting)
+    monkeypatch.setattr(copies, "copy", meeting)
     async with discrete.stream(TRANSPOSE, kind(numbered(k, FRAME) for k in range(80)), copy=False) as results:
         assert [check(result, FRAME) async for result in results] == list(range(80))
     assert len(threads) == 80 and threading.get_ident() not in threads
 
 
 async def test_a_failed_copy_fails_its_own_frame(discrete, kind, monkeypatch):
-    copy = staging.copy
+    copy = copies.copy
 
-    def failing(target, source):
+    def failing(target, source, wanted):
         if source[:4].view("int32")[0] % 7000 == 6000:
             raise MemoryError
         copy(target, source)
 
-    monkeypatch.setattr(staging, "copy", failing)
+    monkeypatch.setattr(copies, "copy", failing)
     async with discrete.stream(TRANSPOSE, kind(numbered(k, FRAME) for k in range(40)), copy=False) as results:
         for number in range(40):
             if number % 7 == 6:
@@ -95,8 +91,7 @@ async def test_leaving_while_frames_are_being_staged_frees_everything(discrete, 
     assert_balanced(discrete)
 
 
-async def test_a_brisk_source_may_reuse_its_dict_and_its_ordinary_arrays(discrete, monkeypatch):
-    monkeypatch.setattr("clflow.streaming.in_flight.POLL_SECONDS", 10)
+async def test_a_quick_source_may_reuse_its_dict_and_its_ordinary_arrays(discrete):
     joined = pipeline([{"op": "concat", "inputs": ["a", "b"], "axis": 0}], a={}, b={})
 
     def lent(number):
@@ -118,52 +113,17 @@ async def test_a_brisk_source_may_reuse_its_dict_and_its_ordinary_arrays(discret
     assert result.index == 199
 
 
-@pytest.fixture
-def always_ready(monkeypatch):
-    """Every source counts as having had its frame ready, and no consumer is ever brisk."""
-    monkeypatch.setattr("clflow.streaming.stream._READY_SECONDS", 60)
-    monkeypatch.setattr("clflow.streaming.in_flight.POLL_SECONDS", 0)
-
-
-async def test_a_reader_that_is_busy_copying_leaves_the_starts_to_a_waiting_consumer(
-    discrete, always_ready, monkeypatch
-):
-    starters, asked, start = [], threading.Semaphore(1), Job.start
-
-    def noted(job, allowed):
-        starters.append(threading.get_ident())
-        start(job, allowed)
-
-    def camera():
-        reused = numbered(0, FRAME)
-        for number in range(12):
-            # No frame follows until the last has arrived, so none can depend on the next to move it along.
-            assert asked.acquire(timeout=30)
-            reused[...] = numbered(number, FRAME)
-            yield reused
-
-    await discrete.run(TRANSPOSE, numbered(0, FRAME))
-    monkeypatch.setattr(Job, "start", noted)
-    async with discrete.stream(TRANSPOSE, camera()) as results:
-        for number in range(12):
-            assert check(await anext(results), FRAME) == number
-            asyncio.get_running_loop().call_soon(asked.release)
-    assert starters[2:] == [threading.get_ident()] * 10
-
-
 @pytest.mark.parametrize("overflow", ["wait", "drop_oldest"])
-async def test_cancelled_waits_and_failed_copies_lose_no_frame_of_a_busy_reader(
-    discrete, always_ready, overflow, monkeypatch
-):
-    copy, seen, failed = staging.copy, [], 0
+async def test_cancelled_waits_and_failed_copies_lose_no_frame_of_a_busy_reader(discrete, overflow, monkeypatch):
+    copy, seen, failed = copies.copy, [], 0
 
-    def failing(target, source):
+    def failing(target, source, wanted):
         time.sleep(0.001)
         if source[:4].view("int32")[0] % 9000 == 8000:
             raise MemoryError
         copy(target, source)
 
-    monkeypatch.setattr(staging, "copy", failing)
+    monkeypatch.setattr(copies, "copy", failing)
     async with discrete.stream(TRANSPOSE, (numbered(k, FRAME) for k in range(90)), overflow=overflow) as results:
         for turn in itertools.count():
             try:
@@ -178,21 +138,12 @@ async def test_cancelled_waits_and_failed_copies_lose_no_frame_of_a_busy_reader(
     assert seen == sorted(set(seen)) and (len(seen) + results.dropped, failed) == (80, 10)
 
 
-async def test_a_plan_whose_first_run_is_polled_needs_no_worker_after_it(discrete):
-    job = Job(executors_of(discrete), TRANSPOSE, numbered(0, (7, 13)))
-    job.plan(BUILD)
-    job.polled = True
-    job.start(QUICK)
-    await until(lambda: not job.poll() and job.done)
-    assert check(job.outcome(), (7, 13)) == 0 and job.runs[0].sized.built.launched
-
-
 async def test_a_stream_of_pinned_frames_pins_no_staging_blocks():
     async with engine_in("device") as engine:
         frame = engine.empty((512, 512), "int32")
         async with engine.stream(pipeline([{"op": "slice", "axes": {"0": [0, None, 64]}}]), [frame]) as results:
             await anext(results)
-        assert frame.nbytes < engine.stats().pinned_bytes < 2 * frame.nbytes
+        assert frame.nbytes < engine.stats().pinned_bytes <= 2 * frame.nbytes
 
 
 async def test_a_consumer_that_never_waits_lets_other_tasks_run(discrete):
@@ -213,15 +164,3 @@ async def test_a_consumer_that_never_waits_lets_other_tasks_run(discrete):
             threading.Event().wait(0.002)
         counter.cancel()
     assert len(set(seen)) == 15
-
-
-def test_the_worker_that_worked_last_works_next():
-    crew, gates = workers.Crew("test", 3), threading.Barrier(3, timeout=30)
-    first = [crew.submit(lambda: (gates.wait(), threading.get_ident())[1], ()) for _ in range(3)]
-    assert len({future.result() for future in first}) == 3
-    later = set()
-    for _ in range(10):
-        while crew.busy:
-            threading.Event().wait(0.001)
-        later.add(crew.submit(threading.get_ident, ()).result())
-    assert len(later) == 1

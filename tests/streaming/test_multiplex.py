@@ -12,10 +12,9 @@ import pyopencl.array as cla
 import pytest
 
 import clflow
-from clflow.runtime.memory.host_pool import lease_of
 from tests.support import multiplexing
 from tests.support.common import assert_same, noise, pipeline
-from tests.support.engines import SLOW_COPY, TRANSPOSE, as_async, numbered
+from tests.support.engines import SLOW_COPY, TRANSPOSE, as_async, engine_in, numbered
 from tests.support.multiplexing import by_name, checked, frames, stalling
 from tests.support.waiting import soon
 
@@ -119,17 +118,17 @@ def test_a_frame_is_copied_once_and_only_the_rows_that_are_read(discrete, copies
     soon(lambda: len(copies) - 1 <= delivered + sum(results.dropped.values()))
 
 
-def test_batches_of_every_length_share_blocks_of_one_size(discrete, go):
+def test_batches_of_every_length_use_the_same_memory(go):
     sources = {name: stalling([], go) for name in "abcdefgh"}
-    with discrete.multiplex(TRANSPOSE, sources, batch=8, max_wait=0.005) as results:
-        blocks = set()
+    with engine_in("device") as engine, engine.multiplex(TRANSPOSE, sources, batch=8, max_wait=0.005) as results:
+        allocations = []
         for count in range(1, 9):
             results.add(str(count), frames(count, count, LARGE))
             while count:
-                count -= len(checked(result := next(results), LARGE))
-                blocks.add(lease_of(result["output"]).block.size)
+                count -= len(checked(next(results), LARGE))
+                allocations.append(engine.stats().allocations)
         go.set()
-    assert len(blocks) == 1
+    assert allocations[-1] <= allocations[0] + 2
 
 
 def test_views_pinned_arrays_and_device_arrays(discrete):

@@ -79,7 +79,7 @@ def assert_balanced(engine, note=""):
     deadline = time.monotonic() + 10
     while leftovers(engine) and time.monotonic() < deadline:
         time.sleep(0.001)
-    assert leftovers(engine) == {}, note
+    assert (left := leftovers(engine)) == {}, f"{left} {note}"
 
 
 async def until(condition):

@@ -26,8 +26,8 @@ from clflow.ir.signature import Signature
 from clflow.ir.symbols import NeedsNumbers, Trace
 from clflow.pipeline.model import box_sources, graph_for
 from clflow.planner.build import build_plan
-from clflow.planner.general import General
-from clflow.planner.outline import outline, with_symbols
+from clflow.planner.general import PlanBinder
+from clflow.planner.outline import open_sizes, request_outline, with_symbols
 from clflow.planner.parts import Request
 from tests.support.common import engine_with, noise
 from tests.support.mutating import MARK, make_case
@@ -70,13 +70,14 @@ def _refused_at_load(path, case, rng):
 
 def _general_plans(pipeline, request, specialised, rng):
     """The general plan, if there is one. Bound to these sizes, it must have the specialised plan's outputs."""
-    outlined, sizes = outline(request, pipeline.inputs, box_sources(pipeline))
-    symbolic = with_symbols(Request(*outlined), trace := Trace(), sizes)
+    rules = open_sizes(pipeline.inputs, box_sources(pipeline))
+    symbolic, (_, sizes) = with_symbols(request, rules, trace := Trace()), request_outline(request, rules)
     try:
         plan = build_plan(graph_for(pipeline, dict(symbolic.signatures)), symbolic, rng.choice(_TARGETS), trace=trace)
     except (NeedsNumbers, clflow.DeviceError):
         return []
-    outputs = General(plan, trace).measure(*sizes).outputs
+    binder = PlanBinder(plan, trace)
+    outputs = binder.share(binder.row(*sizes)).outputs
     assert [(own.type, own.way_back.lost) for own in outputs] == [
         (own.type, own.way_back.lost) for own in specialised.outputs
     ]

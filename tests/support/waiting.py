@@ -13,4 +13,4 @@ def soon(condition):
 
 def stream_threads():
     """The threads that streams and multiplexes have started, and that still run."""
-    return {each for each in threading.enumerate() if each.name in ("clflow-reader", "clflow-batcher", "clflow-loop")}
+    return {each for each in threading.enumerate() if each.name == "clflow-reader"}

@@ -17,6 +17,9 @@ class Owner(Protocol):
     # Whether another library has been given the address, and so may have queued work on it.
     exported: bool
 
+    def copy(self, address: int, nbytes: int) -> tuple[int, Owner]:
+        """The address and the owner of a complete copy of some of its bytes."""
+
 
 class CudaArray:
     """A complete, dense array on a GPU. Take it with `from_dlpack` in torch, CuPy or JAX, which copies nothing.
@@ -83,9 +86,16 @@ class CudaArray:
         if stream is not None and operator.index(stream) < -1:
             raise ValueError(f"{stream} is not a CUDA stream")
         device = self.__dlpack_device__()
-        if copy or (dl_device is not None and tuple(dl_device) != device):
-            raise BufferError("a CUDA result is only shared where it lies; `get()` copies it to the host")
+        wanted = device if dl_device is None else tuple(dl_device)
+        if wanted not in (device, dlpack.HOST) or (wanted != device and copy is False):
+            raise BufferError(f"a CUDA result is shared on cuda:{device[1]}, or copied there or to the host")
         versioned = max_version is not None and max_version[0] >= dlpack.VERSION[0]
+        if wanted != device:
+            array = self.get()
+            return dlpack.write(array.ctypes.data, self.shape, self.dtype, dlpack.HOST, array, versioned)
+        if copy and self._owner:
+            address, owner = self._owner.copy(self._address, self.nbytes)
+            return CudaArray(self._gpu, address, self.shape, self.dtype, owner).__dlpack__(max_version=max_version)
         return dlpack.write(self._export(), self.shape, self.dtype, device, self._owner, versioned)
 
     @property

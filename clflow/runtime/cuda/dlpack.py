@@ -15,6 +15,7 @@ from clflow.ir.tensor import Shape, dense_strides
 from clflow.util.tensors import dtype_named
 
 CUDA, CUDA_MANAGED = 2, 13
+HOST = (1, 0)
 VERSION = (1, 0)
 
 _PLAIN, _VERSIONED = b"dltensor", b"dltensor_versioned"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,10 @@ from clflow.ir.tensor import dense_strides
 from clflow.runtime.cuda import dlpack, driver
 from clflow.runtime.opencl import process
 from clflow.sources.boxes import states_its_form
+from clflow.sources.file_bytes import FileBytes
 
-_ON_HOST = frozenset({np.ndarray, bytes, bytearray, memoryview, int, float, str, type(None)})
-_LEGACY_STREAM = 1
+_ON_HOST = frozenset({np.ndarray, bytes, bytearray, memoryview, int, float, str, type(None), FileBytes, type(Path())})
+LEGACY_STREAM = 1
 
 
 class Borrowed:
@@ -57,7 +59,7 @@ class Borrowed:
         if interface.get("mask") or not dtype.isnative or any(stride % dtype.itemsize for stride in strides or ()):
             raise ValueError("it must have no mask, and aligned elements in native byte order")
         self.gpu = driver.open_gpu(driver.index_of_address(address) if address else 0)
-        self.gpu.follow(interface.get("stream") or _LEGACY_STREAM)
+        self.gpu.follow(interface.get("stream") or LEGACY_STREAM)
         strides = tuple(stride // dtype.itemsize for stride in strides) if strides else dense_strides(shape)
         return dlpack.View(address, shape, dtype, strides, read_only)
 
@@ -76,7 +78,7 @@ def _one(value: Any) -> Any:
     kind = type(value)
     if kind in _ON_HOST:
         return value
-    if kind is Frame:
+    if isinstance(value, Frame):
         data = value.data if type(value.data) in _ON_HOST else _each(value.data)
         return value if data is value.data else dataclasses.replace(value, data=data)
     if hasattr(kind, "__dlpack_device__"):
@@ -125,7 +127,7 @@ def by_way_of_host(inputs: Any) -> Any:
         if type(value) is Borrowed:
             copied.append(np.asarray(value.owner.__array__()))
             return copied[-1]
-        if type(value) is Frame:
+        if isinstance(value, Frame):
             return dataclasses.replace(value, data=on_host(value.data))
         if type(value) is dict:
             return {name: on_host(each) for name, each in value.items()}

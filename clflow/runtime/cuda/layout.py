@@ -6,12 +6,12 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from clflow.errors import InputError
-from clflow.frame import Frame, unpack
+from clflow.frame import CudaPlane, Frame, unpack
 from clflow.inputs import Input
 from clflow.ir.frame_formats import YUV_FORMATS
 from clflow.ir.signature import Signature, reach
@@ -29,7 +29,9 @@ class FromCuda(NamedTuple):
 
     gpu: Gpu
     copies: Sequence[Copy]
-    keeps: Sequence[Borrowed]
+    keeps: Sequence[Any]
+    # Whether it is a decoder's frame, which nobody writes again, and which was written on the legacy default stream.
+    is_decoded: bool = False
 
     def get(self) -> Array:
         """A copy on the host of a plain array, for the few numbers that the host makes tables from."""
@@ -98,6 +100,15 @@ def array_input(array: Borrowed, spec: Input) -> tuple[Signature, FromCuda]:
         if not packing.overlaps and (needs_rows or packing.count <= _MOST_COPIES):
             signature, copies = signature_of(view, packing.strides), packing.copies()
     return signature, FromCuda(array.gpu, copies, (array,))
+
+
+def decoded_planes(gpu: Gpu, planes: Sequence[CudaPlane]) -> FromCuda:
+    starts = itertools.accumulate([plane.rows * plane.row_bytes for plane in planes], initial=0)
+    copies = [
+        Copy(plane.address, start, plane.row_bytes, plane.rows, plane.pitch, plane.row_bytes)
+        for plane, start in zip(planes, starts)
+    ]
+    return FromCuda(gpu, copies, planes, is_decoded=True)
 
 
 def is_in_cuda(frame: Frame) -> bool:

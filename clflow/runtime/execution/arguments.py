@@ -1,146 +1,172 @@
-"""Reads what a caller passed to `run`: its items, and the device memory and events that they involve."""
+"""Turns what a caller passed into a job's items. Nothing is decoded or copied here, but for boxes."""
 
 from __future__ import annotations
 
 import contextlib
-import inspect
-import traceback
-from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
-from typing import Any, NamedTuple
+import itertools
+import os
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from clflow.errors import InputError
-from clflow.frame import Frame
-from clflow.ir.signature import Signature
-from clflow.ir.tensor import Array, Shape
-from clflow.pipeline.model import Pipeline, box_inputs
+from clflow.errors import ClflowError, DeviceError, InputError
+from clflow.inputs import Input
+from clflow.ir.tensor import Array
+from clflow.runtime.cuda import layout
 from clflow.runtime.cuda.foreign import Borrowed
-from clflow.runtime.cuda.layout import FromCuda
+from clflow.runtime.execution.job import Item, Job
 from clflow.runtime.memory import binding
-from clflow.runtime.memory.binding import Bound, OnDevice
-from clflow.runtime.memory.host_pool import HostPool, lease_of
-from clflow.runtime.opencl.handles import Context, Event
-from clflow.runtime.opencl.memory import DeviceArray, Image
-from clflow.runtime.opencl.queues import context_of
-from clflow.sources import intake
+from clflow.runtime.memory.binding import Bound
+from clflow.runtime.opencl.memory import DeviceArray
+from clflow.sources import file_bytes, intake
+from clflow.util.hashing import mixed
+from clflow.util.workers import before_slow_work, standing_aside
 
-# The one set of inputs of a call, or one of a list's: the inputs by name, and their boxes by name.
-Given = tuple[dict[str, Bound], dict[str, Array]]
-Signatures = tuple[tuple[str, Signature], ...]
-_BYTE = np.dtype("uint8")
-_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_ON_DEVICE = frozenset({"buffer", "image", "cuda"})
 
 
-class ReadList(NamedTuple):
-    """In place of a job's inputs: a list whose items were read one by one, as they came."""
+def read(job: Job) -> None:
+    """Give the job its items. One that does not fit is rejected."""
+    traits, inputs = job.traits, job.inputs
+    if type(inputs) is np.ndarray and len(traits.names) == 1:
+        items = [Item(job, 0, [inputs])]
+    else:
+        items = [Item(job, place, [*values]) for place, values in enumerate(_rows(job, inputs))]
+    for at, name in enumerate(traits.names):
+        _bind_column(job, items, at, name, traits.specs[at])
+    if traits.is_random:
+        _give_keys(job, items)
+    job.items = items
+    if job.done:
+        job.items = []
+    # CUDA arrays may yet have to go by way of the host.
+    if not job.borrows:
+        job.inputs = None
 
-    signatures: list[Signatures]
-    items: list[Given]
-    on_device: bool
+
+def _give_keys(job: Job, items: Sequence[Item]) -> None:
+    """An item's draws follow from the seed, the epoch and its number alone."""
+    seed = secrets.randbits(62) if job.seed is None else job.seed % (1 << 63)
+    key = mixed(mixed(seed, 0), job.epoch)
+    if job.is_list and job.index is not None:
+        key = mixed(key, job.index)
+    numbers = [job.index or 0] if not job.is_list else np.arange(len(items)) if job.numbers is None else job.numbers
+    for item, own in zip(items, mixed(key, numbers).tolist()):
+        item.key = own
 
 
-@lru_cache(64)
-def _plain(name: str, shape: Shape, dtype: np.dtype[Any]) -> list[Signatures] | None:
-    """The signatures of a lone, dense array. None unless it holds plain numbers that could not be boxes."""
-    plain = dtype.isbuiltin == 1 and dtype.kind in "biuf" and shape[1:] != (4,)
-    return [((name, Signature(shape, dtype)),)] if plain else None
+def _rows(job: Job, inputs: Any) -> Any:
+    """Each item's values, in the order of the pipeline's inputs."""
+    specs, boxes = job.pipeline.inputs, job.traits.box_inputs
+    if type(inputs) is not dict and isinstance(inputs, Mapping):
+        # Such a mapping may load its values.
+        before_slow_work()
+    named = binding.named(inputs, specs)
+    given = {name: named[name] for name in specs}
+    lists = [name for name in given if binding.is_batch(given[name], specs[name], name in boxes)]
+    if not lists:
+        return [given.values()]
+    before_slow_work()
+    job.is_list, count = True, len(given[lists[0]])
+    for name, value in given.items():
+        if isinstance(value, list | tuple) and len(value) != count:
+            hint = "" if name in lists else "; to share it among them all, write numpy.array(...)"
+            raise InputError(
+                f"input {name!r}: the lists of a batch differ in length: it has {len(value)}, "
+                f"but {lists[0]!r} has {count} items{hint}"
+            )
+    return zip(*[own if isinstance(own, list | tuple) else itertools.repeat(own) for own in given.values()])
 
 
-def read(
-    pipeline: Pipeline, inputs: Any, may_block: bool, abandoned: Callable[[], bool], pool: HostPool
-) -> tuple[list[Signatures], list[Given], bool, bool] | None:
-    """Each item's signatures, the items, whether they are a list, and whether any input is on a device.
+def _bind_column(job: Job, items: Sequence[Item], at: int, name: str, spec: Input) -> None:
+    boxes, pictures = job.traits.box_inputs.get(name), intake.takes_pictures(spec)
+    for item in items:
+        if (values := item.values) is None:
+            continue
+        value = values[at]
+        try:
+            if boxes:
+                value = _boxes(item, name, value, spec, boxes)
+            elif type(value) is not np.ndarray:
+                if (pictures and type(value) in intake.ENCODED) or intake.needs_decoding(value, spec):
+                    job.has_pictures = True
+                    job.has_files = job.has_files or type(value) not in intake.ENCODED
+                    continue
+                value = intake.read_item(value, spec)
+            job.borrows = job.borrows or type(value) is Borrowed
+            bound = values[at] = binding.bind(value, spec)
+        except InputError as error:
+            if type(value) is Borrowed and not job.skips:
+                raise job.blame(item, named(error, name)) from error.__cause__
+            job.reject(item, named(error, name))
+        else:
+            if bound.signature.place in _ON_DEVICE:
+                if type(bound.data) is list:
+                    values[at] = _hardware_frame(job, bound)
+                else:
+                    job.reads_device = job.borrows = True
 
-    Unless it `may_block`, it gives None where a picture might have to be decoded, or a list walked. CUDA arrays
-    must have been through `foreign.borrow`.
+
+def _hardware_frame(job: Job, bound: Bound) -> Bound:
+    """A decoder's frame stays on its GPU if one of the engine's devices is that, and else comes to the host."""
+    signature, planes = bound
+    for executor in job.executors:
+        with contextlib.suppress(DeviceError):
+            if (gpu := executor.resources.shared_blocks().gpu).index == planes[0].device:
+                job.reads_device = True
+                return Bound(signature, layout.decoded_planes(gpu, planes))
+    before_slow_work()
+    return Bound(signature._replace(place="parts"), [plane.download() for plane in planes])
+
+
+def named(error: InputError, name: str) -> InputError:
+    renamed = type(error)(f"input {name!r}: {error}")
+    renamed.__cause__ = error.__cause__
+    return renamed
+
+
+def _boxes(item: Item, name: str, value: Any, spec: Input, kind: str) -> Any:
+    """On the host they become a private copy, from which the way back is worked out."""
+    if type(value) is Bound or isinstance(value, DeviceArray | Borrowed):
+        return value
+    boxes: Array = binding.boxes_array(intake.read_item(value, spec, kind), spec)
+    if item.job.is_list and kind != "matrices" and boxes.shape == (4,):
+        boxes = boxes[None]
+    item.boxes[name] = boxes
+    return boxes
+
+
+def load_files(job: Job, paths_too: bool = False) -> None:
+    """Read, in order, the pictures whose reading may stall or cannot be repeated: open files, and pipes by path.
+
+    With `paths_too`, every encoded picture becomes bytes that the caller cannot change.
     """
-    specs = pipeline.inputs
-    # The usual frame needs none of the rest.
-    if type(inputs) is np.ndarray and len(specs) == 1 and inputs.flags.c_contiguous:
-        (name,) = specs
-        if plain := _plain(name, inputs.shape, inputs.dtype):
-            flat = inputs.ravel()
-            lone = Bound(plain[0][0][1], flat if flat.dtype is _BYTE else flat.view(_BYTE))
-            return plain, [({name: lone}, {})], False, False
-    if type(inputs) is ReadList:
-        return inputs.signatures, inputs.items, True, inputs.on_device
-    with_boxes = box_inputs(pipeline)
-    given, lists, unread = binding.named(inputs, specs), [], False
-    for name in given:
-        if type(value := given[name]) is not np.ndarray:
-            if not (may_block or binding.is_at_hand(value, name in with_boxes)):
-                return None
-            if binding.is_batch(value, name in with_boxes):
-                lists.append(name)
-            unread = unread or not isinstance(value, (Frame, DeviceArray, Image))
-    if unread:
-        given = intake.take_in(given, specs, lists, with_boxes, abandoned, pool.new_pixels)
-    every: list[Signatures] = []
-    items: list[Given] = []
-    on_device = False
-    for each in _split(given, lists) if lists else (given,):
-        signatures: Signatures = ()
-        bound, boxes = {}, {}
-        for name in specs:
-            value = each[name]
-            try:
-                if name in with_boxes and not isinstance(value, (DeviceArray, Borrowed)):
-                    value = boxes[name] = binding.boxes_array(value, specs[name])
-                own = bound[name] = binding.bind(value, specs[name])
-            except InputError as error:
-                item = f"item {len(items)} of the batch: " if lists else ""
-                raise InputError(f"{item}input {name!r}: {error}") from None
-            signatures += ((name, own.signature),)
-            if type(own.data) in (OnDevice, FromCuda):
-                on_device = True
-        every.append(signatures)
-        items.append((bound, boxes))
-    return every, items, lists != [], on_device
+    for item in job.items or ():
+        for at, value in enumerate(values := item.values or []):
+            if type(value) is Bound or type(value) in intake.ENCODED or not intake.is_file_or_buffer(value):
+                continue
+            if file_bytes.is_in_memory(value):
+                wanted = paths_too
+            else:
+                before_slow_work()
+                wanted = paths_too or not (isinstance(value, os.PathLike) and os.path.isfile(value))
+            if wanted and not job.done:
+                try:
+                    with standing_aside(external=True):
+                        values[at] = file_bytes.read_bytes(value)
+                except ClflowError as error:
+                    job.reject(item, named(error, job.traits.names[at]) if isinstance(error, InputError) else error)
+                    break
+    job.has_files = False
 
 
-def _split(given: Mapping[str, Any], lists: Sequence[str]) -> list[Mapping[str, Any]]:
-    """Each item's inputs. One that is not a list is shared by them all."""
-    lengths = {name: len(given[name]) for name in lists}
-    if len(set(lengths.values())) > 1:
-        raise InputError(f"the lists of a batch differ in length: {lengths}")
-    return [
-        {name: value[item] if name in lists else value for name, value in given.items()}
-        for item in range(lengths[lists[0]])
-    ]
-
-
-def is_pageable(item: Given) -> bool:
-    """Whether any of its inputs is in ordinary host memory."""
-    data = (bound.data for bound in item[0].values())
-    return any(type(own) is list or (type(own) is np.ndarray and lease_of(own) is None) for own in data)
-
-
-def all_inputs(items: Sequence[Given]) -> dict[str, Bound]:
-    """By name, or by item and name if there are several."""
-    if len(items) == 1:
-        return items[0][0]
-    return {f"{at} {name}": each for at, (bound, _) in enumerate(items) for name, each in bound.items()}
-
-
-def contexts(items: Sequence[Given], targets: Mapping[str, OnDevice], events: Sequence[Event]) -> list[Context]:
-    """Those that the caller's device memory and events belong to."""
-    if not isinstance(events, list | tuple) or not all(isinstance(event, Event) for event in events):
-        raise InputError("wait_for must be a list of pyopencl events")
-    places = [each.data for bound, _ in items for each in bound.values() if type(each.data) is OnDevice]
-    memories = [place.memory for place in (*places, *targets.values()) if place.memory is not None]
-    return [*(memory.context for memory in memories), *map(context_of, events)]
-
-
-def let_go_of_inputs(error: BaseException | None) -> None:
-    """The frames of a traceback hold views of the caller's buffers, which could then not be closed."""
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        for frame, _ in traceback.walk_tb(error.__traceback__):
-            # Clearing a suspended frame would close it, and one that is running refuses.
-            if frame.f_globals.get("__name__", "").startswith("clflow.") and not frame.f_code.co_flags & _RESUMABLE:
-                with contextlib.suppress(RuntimeError):
-                    frame.clear()
-        error = error.__cause__ or error.__context__
+def finish(items: Sequence[Item]) -> list[Item]:
+    """Those that are still wanted, ready for a run. Their values must all be bound."""
+    ready = []
+    for item in items:
+        if values := item.values:
+            item.signatures, item.data = zip(*values)
+            ready.append(item)
+    return ready

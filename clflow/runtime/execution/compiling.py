@@ -2,30 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
 from clflow.compiler.target import Target, Tuning
 from clflow.errors import DeviceError, InputError
-from clflow.ir.binder import binder
-from clflow.ir.signature import LARGEST
 from clflow.ir.symbols import Trace
 from clflow.ir.tensor import Shape
 from clflow.pipeline.graph import Graph
 from clflow.pipeline.model import Pipeline, graph_for, list_pads, wiring
 from clflow.planner.build import build_plan
-from clflow.planner.general import General, as_binding
 from clflow.planner.outline import with_symbols
 from clflow.planner.parts import Request
 from clflow.planner.plan import Plan
 from clflow.runtime.execution.loaded import BuiltPlan, SizedPlan
+from clflow.runtime.execution.traits import traits_of
 from clflow.runtime.opencl.programs import GroupTooLarge, Programs
 from clflow.util.spelling import suggestion
 
 
 def _graph(pipeline: Pipeline, request: Request) -> Graph:
-    signatures = dict(request.signatures)
-    return graph_for(pipeline, signatures, 0, signatures[LARGEST].shape if LARGEST in signatures else ())
+    return graph_for(pipeline, dict(request.signatures), request.key, request.largest)
 
 
 def sizes_to_pad(pipeline: Pipeline, request: Request) -> Shape:
@@ -36,12 +33,6 @@ def sizes_to_pad(pipeline: Pipeline, request: Request) -> Shape:
         (x,) = operands[position]
         sizes += stage.extents((graph.results[x] if isinstance(x, int) else graph.inputs[x]).type)
     return sizes
-
-
-def ruler(pipeline: Pipeline, outline: Request, sizes: Sequence[int]) -> Callable[..., Shape | None]:
-    """`sizes_to_pad` as a quick function of an outline's sizes. It gives None for those that fail its guards."""
-    trace = Trace()
-    return binder(trace, sizes_to_pad(pipeline, with_symbols(outline, trace, sizes)))
 
 
 class Compiler:
@@ -62,24 +53,22 @@ class Compiler:
                     raise InputError(f"out: the pipeline has no output {name!r}{suggestion(str(name), graph.outputs)}")
             plan = build_plan(graph, request, target, compute_queues=queues, fuse=self._fuse, trace=trace)
             if plan.nbytes <= self.limit:
-                return plan
+                return replace(plan, draws=graph.draws, number_checks=graph.number_checks)
         raise DeviceError(f"a run needs {plan.nbytes:,} bytes of device memory, but memory_limit is {self.limit:,}")
 
-    def _built(self, target: Target, plan_for: Callable[[Target], Plan]) -> BuiltPlan:
+    def _built(self, target: Target, plan_for: Callable[[Target], Plan], trace: Trace | None) -> BuiltPlan:
         while True:
             try:
-                return BuiltPlan(plan_for(target), self.programs)
+                return BuiltPlan(plan_for(target), trace, self.programs, self.limit, target.max_allocation)
             except GroupTooLarge as error:
                 target = replace(target, max_group=error.largest)
 
     def specialised(self, pipeline: Pipeline, request: Request, tuning: Tuning | None) -> SizedPlan:
         target = replace(self.target, tuning=tuning or self.target.tuning)
-        built = self._built(target, lambda target: self.plan(pipeline, request, target))
-        return SizedPlan(built, as_binding(built.plan), self.limit, self.target.max_allocation)
+        return self._built(target, lambda target: self.plan(pipeline, request, target), None).for_one(())
 
-    def general(self, pipeline: Pipeline, outline: Request, sizes: Sequence[int]) -> tuple[BuiltPlan, General]:
-        """It suits these sizes, and all others that pass its guards."""
+    def general(self, pipeline: Pipeline, request: Request) -> BuiltPlan:
+        """It suits this request, and all others of its outline that pass its guards."""
         trace = Trace()
-        request = with_symbols(outline, trace, sizes)
-        built = self._built(self.target, lambda target: self.plan(pipeline, request, target, trace))
-        return built, General(built.plan, trace)
+        symbolic = with_symbols(request, traits_of(pipeline).open_sizes, trace)
+        return self._built(self.target, lambda target: self.plan(pipeline, symbolic, target, trace), trace)

@@ -1,4 +1,4 @@
-"""Does on one device what the scheduler decides: launches runs, sees them finish, and recovers from failures."""
+"""Takes runs through one device: admits and launches them, sees them finish, and recovers from failures."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import itertools
 import logging
 import threading
 import time
+from collections.abc import Sequence
 from queue import Empty, SimpleQueue
 from typing import Any, cast
 
@@ -16,34 +17,35 @@ from clflow.errors import DeviceError
 from clflow.ir.tensor import Array, Shape
 from clflow.result import Stats
 from clflow.runtime.execution.compiling import Compiler
-from clflow.runtime.execution.loaded import FRAME_BYTES
+from clflow.runtime.execution.job import Job
 from clflow.runtime.execution.ordering import Writers
 from clflow.runtime.execution.plan_cache import Plans
 from clflow.runtime.execution.resources import Resources
 from clflow.runtime.execution.run import Run
-from clflow.runtime.execution.states import ADMITTED, ENDED, PLANNED, POLLED, WAITING, Scheduler
+from clflow.runtime.execution.scheduler import Scheduler
 from clflow.runtime.execution.trace import Span, new_trace
 from clflow.runtime.execution.tuning_cache import Winners
-from clflow.runtime.memory.device_pool import SHARE_A_MARKER, Kit
 from clflow.runtime.opencl import process
-from clflow.runtime.opencl.handles import Context, DriverDevice, DriverError, is_from_driver, is_out_of_memory
+from clflow.runtime.opencl.handles import Context, DriverDevice, DriverError, is_from_driver
 from clflow.runtime.opencl.programs import Programs
 from clflow.runtime.opencl.queues import STATUS
 from clflow.runtime.settings import Settings
-from clflow.util.workers import hand_over
+from clflow.util.workers import WouldBlock, current, standing_aside
 
 _log = logging.getLogger("clflow")
-
-# Across a bus, more runs go at once if they are small. A stream then has few hand-overs between threads.
-_DEPTH, _DEEPEST = 4, 16
-_SPARES = 3
-_NAP_SECONDS = 400e-6
+# Across a bus, more runs go at once if they are small.
+_DEPTH, _DEEPEST = 4, 32
+# A run of about one camera frame, which is over in well under a millisecond on a GPU; and one as quick on a CPU.
+_SHORT_BYTES, _SHORT_ON_CPU = 16 << 20, 64 << 10
+# A driver's own wait may spin a core, so a flow of batches is looked at this often instead.
+_NAP_SECONDS = 300e-6
 # How often the pools are searched for memory that has lain idle.
 SWEEP_SECONDS = 2.0
+_numbers = itertools.count()
 
 
 class Executor:
-    """Any thread may submit. Each queue has its own waiter, so a small run is never noticed late behind a long one."""
+    """Any thread may launch. Each queue has its own waiter, so a small run is never noticed late behind a long one."""
 
     def __init__(
         self, context: Context, device: DriverDevice, settings: Settings, programs: Programs | None = None
@@ -51,22 +53,20 @@ class Executor:
         self.settings = settings
         resources = self.resources = Resources(context, device, settings)
         target, limit = resources.target, resources.pool.limit
-        deepest = settings.depth or (_DEEPEST if target.memory == "device" else _DEPTH)
-        self.scheduler: Scheduler[Run] = Scheduler(settings.depth or _DEPTH, deepest, limit, settings.compute_queues)
+        deepest = settings.depth or (_DEEPEST if resources.across_bus else _DEPTH)
+        self.scheduler = Scheduler(settings.depth or _DEPTH, deepest, limit, settings.compute_queues)
         winners = Winners(f"{device.platform.name} {device.name} {device.driver_version}")
         programs = programs or Programs(context, device)
         self.plans = Plans(Compiler(programs, target, settings.compute_queues, settings.fuse, limit), winners)
         self._writers = Writers()
-        # Whether the device reads ordinary host memory where it lies.
-        self.in_place = target.memory == "host"
-        # The largest run that is worth polling. On a CPU, polling would take a core from all but the smallest.
-        self._poll_bytes = -1 if settings.profile else 64 << 10 if self.in_place else FRAME_BYTES
+        self._short_bytes = -1 if settings.profile else _SHORT_ON_CPU if target.memory == "host" else _SHORT_BYTES
         # Any thread writes these, each in one step and with no lock.
         self._express = itertools.cycle(resources.express) if resources.express else None
+        # The runs whose callers poll them. Whoever takes one out has to see it end.
+        self._polled: dict[Run, bool] = {}
         self.trace = new_trace()
         self.lost = False
         self.last_chosen = 0
-
         self._inboxes: dict[int, SimpleQueue[Run | None]] = {number: SimpleQueue() for number in resources.queues}
         # For runs that failed or have nothing to wait for, which must not queue behind the others.
         self._aside: SimpleQueue[Run | None] = SimpleQueue()
@@ -82,43 +82,65 @@ class Executor:
         if self.scheduler.refusal:
             raise DeviceError(self.scheduler.refusal)
         try:
-            return self.resources.host.new_array(shape, dtype, nbytes, for_input=True)
+            return np.ndarray(shape, dtype, self.resources.host.take(nbytes, for_input=True))
         except (DriverError, MemoryError) as error:
             self.check_after(error)
             raise DeviceError(f"could not allocate {nbytes:,} bytes of host memory: {error}") from error
 
-    def submit(self, run: Run, may_block: bool, polled: bool) -> None:
-        state = None
+    def launch(self, run: Run) -> None:
+        """Wait for a place, and enqueue the run. If this raises an Exception, the run's `on_end` is never called."""
         try:
-            state = self.scheduler.submit(run)
-            if state is ADMITTED:
-                self._launch(run, may_block, polled and run.sized.poll_bytes <= self._poll_bytes)
-            elif state is ENDED:
-                self._drop(run, DeviceError(self.scheduler.refusal))
-        except BaseException:
+            if not self.scheduler.admit(run, wait=False):
+                with standing_aside():
+                    self.stop_polling()
+                    self.scheduler.admit(run, wait=True)
+            self._enqueue(run)
+        except BaseException as error:
             # Ctrl-C can strike anywhere, and a run that was admitted but never ends would hang `close`.
-            if state is not WAITING and run.state is ADMITTED:
-                run.failure, run.inbox = DeviceError("the run was interrupted"), self._aside
-                self.scheduler.launched(run, False)
+            if run in self.scheduler.running and not run.watched:
+                if isinstance(error, WouldBlock):
+                    run.release(trusted=True)
+                    self.scheduler.end(run, {})
+                    raise
+                run.failure = error if isinstance(error, Exception) else DeviceError("the run was interrupted")
+                self._leave_to_waiter(run)
+                if isinstance(error, Exception):
+                    return
+            run.data = run.data if run.watched else ()
             raise
 
-    def discard(self, run: Run) -> None:
-        """End a run that will never be submitted."""
-        if self.scheduler.withdraw(run, PLANNED):
-            self._drop(run, None)
-
-    def withdraw(self, run: Run) -> None:
-        """Drop a run if it is still waiting. One that was admitted ends by itself."""
-        if self.scheduler.withdraw(run, WAITING):
-            self._drop(run, None)
-            self._admit_waiting()
+    def _enqueue(self, run: Run) -> None:
+        built, job = run.sized.built, run.job
+        if self.lost or not run.is_wanted():
+            raise DeviceError(self.scheduler.refusal or "the run was cancelled")
+        # A result that stays on the device takes it a small part of the time that a download would.
+        is_short = run.nbytes <= self._short_bytes * (8 if built.lent else 1)
+        if is_short and self._express and built.one_queue and not run.touches_device:
+            run.only_queue = next(self._express)
+        run.acquire()
+        with contextlib.nullcontext() if built.launched else standing_aside():
+            self._writers.enqueue(run) if run.touches_device else run.enqueue(run.wait_for)
+        if is_short and current.on_loop and job.polls:
+            self._polled[run] = run.watched = True
+            job.polled = self, run
+            if self.scheduler.refusal:
+                self.stop_polling()
         else:
-            self.scheduler.stop_polling(run)
+            self._leave_to_waiter(run)
+
+    def _leave_to_waiter(self, run: Run) -> None:
+        inbox = self._inboxes[run.last_queue()] if run.tails and run.failure is None else self._aside
+        run.watched = True
+        inbox.put(run)
+
+    def stop_polling(self, only: Run | None = None) -> None:
+        """Leave polled runs to the waiters, as their callers have stopped looking or someone else needs them to end."""
+        for run in [only] if only else [*self._polled]:
+            if self._polled.pop(run, False):
+                self._leave_to_waiter(run)
 
     def poll(self, run: Run) -> bool:
-        """End a polled run if the device is done with it. Returns whether to poll again."""
-        if run.state is not POLLED:
-            return False
+        """End a polled run if the device is done with it. Gives whether to poll again."""
         status: Any = 0
         try:
             for at in run.tails:
@@ -128,48 +150,25 @@ class Executor:
             # The device has failed, or a waiter has ended the run meanwhile.
             status = -1
         if status > 0:
-            return True
-        if status < 0:
-            self.scheduler.stop_polling(run)
-        elif self.scheduler.claim(run) and not self._finish(run):
-            self._aside.put(run)
+            return run in self._polled
+        if self._polled.pop(run, False) and (status < 0 or not self._finish(run)):
+            self._leave_to_waiter(run)
         return False
 
-    def _launch(self, run: Run, may_block: bool, may_poll: bool = False, on_worker: bool = False) -> None:
-        caller, sized = run.caller, run.sized
-        inbox = self._aside
-        try:
-            if not (caller.done or self.lost or run.acquire(may_block)):
-                small = sized.built.launched and sized.is_frame and not (run.sinks or caller.touches_device)
-                hand_over("frame" if small else "copy", self._launch, run, True, may_poll, True)
-                return
-            if caller.done or self.lost:
-                raise DeviceError(self.scheduler.refusal or "the run was cancelled")
-            if caller.touches_device:
-                self._writers.enqueue(run)
-            else:
-                run.enqueue((), next(self._express) if may_poll and self._express and sized.built.one_lane else None)
-            if sized.built.last_queue is not None:
-                inbox = self._inboxes[run.queue_for(sized.built.last_queue)]
-        except Exception as error:
-            run.failure, may_poll = error, False
-        run.inbox = inbox
-        # Waking the waiter would add to the time of a run that has the device to itself.
-        if on_worker and run.failure is None and not caller.touches_device and self.scheduler.await_if_alone(run):
-            if not self._finish(run):
-                self._aside.put(run)
-        else:
-            self.scheduler.launched(run, may_poll)
+    def withdraw(self, job: Job) -> None:
+        """For a job that was cancelled. A run of it that was admitted ends by itself."""
+        self.scheduler.withdraw(job)
+        if polled := job.polled:
+            polled[0].stop_polling(polled[1])
 
     def _watch(self, inbox: SimpleQueue[Run | None]) -> None:
         """A waiter's life. The one that has no queue also sweeps the pools."""
-        sweep_due = time.monotonic() + SWEEP_SECONDS if inbox is self._aside else None
-        finished = 0
+        sweep_due, launches = time.monotonic() + SWEEP_SECONDS if inbox is self._aside else None, 0
         while True:
             if sweep_due and time.monotonic() >= sweep_due:
-                before, finished = finished, self.scheduler.finished
+                before, launches = launches, self.scheduler.counts["kernel_launches"]
                 with contextlib.suppress(DriverError):
-                    self.resources.sweep(busy=finished > before)
+                    self.resources.sweep(busy=launches > before)
                 sweep_due = time.monotonic() + SWEEP_SECONDS
             try:
                 run = inbox.get(timeout=sweep_due and max(sweep_due - time.monotonic(), 0))
@@ -183,13 +182,14 @@ class Executor:
 
     def _finish(self, run: Run) -> bool:
         """Wait for the device and end the run, or else note its failure and give False."""
+        naps = run.job.capacity and len(run.data) > 1 and self.resources.across_bus
         try:
             # Even after polling: only a wait promises that the host sees what the device wrote.
             for at in run.tails:
-                while run.naps and cast(int, run.events[at].get_info(STATUS)) > 0:
+                while naps and cast(int, run.events[at].get_info(STATUS)) > 0:
                     time.sleep(_NAP_SECONDS)
                 run.events[at].wait()
-            if self.settings.profile and run.caller.counted:
+            if self.settings.profile and run.job.counted:
                 self._record(run)
         except Exception as error:
             run.failure = error
@@ -198,31 +198,22 @@ class Executor:
         return True
 
     def _record(self, run: Run) -> None:
+        number = next(_numbers)
         for step, event in zip(run.sized.plan.steps, run.events):
             times = event.profile.start, event.profile.end
-            self.trace.append(Span(step.kind, step.label, run.queue_for(step.queue), run.caller.number, *times))
+            self.trace.append(Span(step.kind, step.label, run.queue_for(step.queue), number, *times))
 
     def _recover(self, run: Run) -> None:
         """Let a failed run's commands drain before its memory goes, and see whether the device still answers."""
-        failure, run.failure, enqueued = run.failure, None, bool(run.memories)
+        failure, run.failure = run.failure, None
         # Whole queues are drained, as the event of an interrupted command never reached the run.
-        for number in {run.queue_for(step.queue) for step in run.sized.plan.steps} if enqueued else ():
+        for number in {run.queue_for(step.queue) for step in run.sized.plan.steps} if run.memories else ():
             for _ in range(2):
                 with contextlib.suppress(Exception):
                     self.resources.queues[number].finish()
                     break
         self.check_after(failure)
-        # Drivers allocate lazily, so running out of memory shows only now.
-        if enqueued and is_out_of_memory(failure) and not (run.retried or run.targets or self.lost):
-            _log.info("the device ran out of memory, so the pools are emptied and the run is tried again")
-            run.retried = True
-            run.release(keep_inputs=True, trusted=False)
-            with contextlib.suppress(Exception):
-                self.resources.trim()
-            self.scheduler.retry(run)
-            self._launch(run, False)
-        else:
-            self._end(run, failure)
+        self._end(run, failure)
 
     def check_after(self, failure: BaseException | None) -> None:
         """If OpenCL caused `failure`, find out whether the device is lost."""
@@ -230,62 +221,23 @@ class Executor:
             self._refuse(f"the device was lost ({failure}); make a new engine", lost=True)
 
     def _end(self, run: Run, error: BaseException | None) -> None:
-        """Free what an admitted run holds before telling its caller, who may look at the counters at once."""
-        caller, outputs = run.caller, {}
-        counted = len(run.items) if error is None and caller.counted else 0
-        if error is None and not caller.done:
+        """Free what the run holds before telling its jobs, whose callers may look at the counters at once."""
+        outputs: Sequence[Any] = ()
+        counts: dict[str, int] = {}
+        if error is None and run.is_wanted():
             try:
                 outputs = run.outputs()
             except Exception as failure:
                 error = failure
-        # The job holds its runs, and a cycle would keep the caller's memory until a collection.
-        del run.caller
+        if error is None and run.job.counted:
+            counts = {"kernel_launches": run.sized.built.kernels}
+            counts["bytes_uploaded"], counts["bytes_downloaded"] = run.uploaded, run.downloaded
         if run.targets:
             self._writers.forget(run)
         run.release(trusted=error is None or not run.memories)
-        self.scheduler.end(run, counted, run.sized.built.kernels)
-        caller.run_ended(run.places, outputs, error)
-        if self.scheduler.waiting:
-            self._admit_waiting()
-
-    def _drop(self, run: Run, error: BaseException | None) -> None:
-        """Free a run that was never admitted. With no `error`, its job has given it up and need not be told."""
-        caller = run.caller
-        del run.caller
-        run.release()
-        if error:
-            caller.run_ended(run.places, {}, error)
-
-    def _admit_waiting(self) -> None:
-        for run in self.scheduler.admit_waiting():
-            self._launch(run, False)
-
-    def fill_pools(self, first: Run, runs: int, staging: bool) -> None:
-        """Allocate now, as far as the limits allow, what `runs` runs like this one need at once."""
-        sized, pool, host, blocks = first.sized, self.resources.pool, self.resources.host, []
-        # An input that needed no block this time came from `Engine.empty`, as the next ones will.
-        host_sizes = [
-            size
-            for at, feed, size in sized.host_feeds
-            if (staging or feed.made) and (at not in first.staged or first.staged[at].block)
-        ]
-        host_sizes += [size for at, size in sized.block_sizes if at not in first.sinks]
-        # The spares are for the frame that waits its turn, and the results that are changing hands.
-        host_sizes *= runs + _SPARES
-        runs = self.scheduler.reserve(first.nbytes, runs)
-        try:
-            keys = first.kit.keys
-            kit = Kit([*keys] * runs, sized.kit.extra * runs)
-            pool.give(kit, pool.take(kit, True) or [])
-            pool.add_spares([keys[at] for at in sized.kit.lent] * (_SPARES + SHARE_A_MARKER * sized.is_frame))
-            for size in host_sizes:
-                if host.in_use + size <= host.limit // 2 and (block := host.take(size, True)):
-                    blocks.append(block)
-        finally:
-            for block in blocks:
-                host.give(block)
-            self.scheduler.unreserve(runs * first.nbytes)
-            self._admit_waiting()
+        self.scheduler.end(run, counts)
+        on_end, run.on_end = run.on_end, cast(Any, None)
+        on_end(run.piece, outputs, error)
 
     def in_use(self) -> dict[str, int]:
         """What runs and host results hold now. Anything here, once they are all gone, is a leak."""
@@ -298,18 +250,26 @@ class Executor:
         }
 
     def stats(self) -> Stats:
-        pool, host, plans, done = self.resources.pool, self.resources.host, self.plans, self.scheduler
-        work = done.launches, done.uploaded, done.downloaded
-        memory = pool.nbytes, pool.peak, host.nbytes, pool.allocations + host.allocations
-        return Stats(done.finished, plans.compiler.programs.builds, *work, *memory, plans.compiled)
+        pool, host = self.resources.pool, self.resources.host
+        return Stats(
+            **dict(self.scheduler.counts),
+            waiting=self.scheduler.waiting,
+            builds=self.plans.compiler.programs.builds,
+            plans=self.plans.compiled,
+            device_bytes=pool.nbytes,
+            peak_device_bytes=pool.peak,
+            pinned_bytes=host.nbytes,
+            allocations=pool.allocations + host.allocations,
+        )
 
     def _refuse(self, reason: str, lost: bool = False) -> None:
         waiting = self.scheduler.refuse(reason)
+        self.stop_polling()
         if lost:
             self.lost = True
             _log.warning("%s", reason)
-        for run in waiting:
-            self._drop(run, DeviceError(reason))
+        for job in waiting:
+            job.fail(DeviceError(reason))
 
     def close(self, timeout: float | None = None) -> None:
         """Runs on the device finish; those that still wait for it fail. Compiling is not waited for."""

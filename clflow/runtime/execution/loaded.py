@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import itertools
+from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from clflow.planner.general import Binding
+import numpy as np
+
+from clflow.ir.symbols import Trace
+from clflow.ir.tensor import Array
+from clflow.planner.general import Binding, PlanBinder
 from clflow.planner.parts import Step
 from clflow.planner.plan import Plan
-from clflow.runtime.memory.device_pool import Key, Kit, coarse_class, size_class
+from clflow.runtime.memory.device_pool import Allocation, Key, coarse_class, size_class
 from clflow.runtime.memory.rectangles import rectangles_of
 from clflow.runtime.opencl.programs import Programs
 from clflow.runtime.opencl.queues import Rectangle
-
-# A run of about one camera frame, which is over in well under a millisecond on a GPU.
-FRAME_BYTES = 16 << 20
 
 
 class Transfer(NamedTuple):
@@ -39,8 +40,10 @@ def _transfer(plan: Plan, step: Step) -> Transfer:
 class BuiltPlan:
     """A plan's kernel objects and the order of its commands. The sizes in `plan` may be symbols."""
 
-    def __init__(self, plan: Plan, programs: Programs) -> None:
+    def __init__(self, plan: Plan, trace: Trace | None, programs: Programs, limit: int, largest: int) -> None:
+        """`limit` bounds a run's memory, and `largest` each buffer."""
         self.plan, steps, slots = plan, plan.steps, plan.slots
+        self.binder, self.limit, self.largest = PlanBinder(plan, trace), limit, largest
         self.launchers = [programs.load(step.kernel, step.label) if step.kernel else None for step in steps]
         self.kernels = sum(launcher is not None for launcher in self.launchers)
         # Each step with its kernel object, or else with what it transfers.
@@ -53,10 +56,9 @@ class BuiltPlan:
         self.flushes = [at in awaited or at in self.tails for at in range(len(steps))]
         # The first step on each queue, uploads apart, which waits for the caller's events.
         self.heads = {step.queue: at for at, step in reversed(list(enumerate(steps))) if step.kind != "upload"}.values()
-        self.one_lane = all(step.queue <= 0 for step in steps)
-        # The slots that come from the device's pool, and whether any comes from elsewhere, and which go to the caller.
+        self.one_queue = all(step.queue <= 0 for step in steps)
+        # The slots that come from the device's pool, and which of them go to the caller.
         self.pooled = [at for at, slot in enumerate(slots) if slot.kind in ("scratch", "table", "given")]
-        self.borrows = len(self.pooled) < len(slots)
         self.lent = [place for place, at in enumerate(self.pooled) if slots[at].kind == "given"]
         self.table_bytes = sum(slot.nbytes for slot in slots if slot.kind == "table")
         self.host_feeds = [at for at, feed in enumerate(plan.feeds) if feed.way != "on_device"]
@@ -67,62 +69,52 @@ class BuiltPlan:
         # The outputs that a kernel writes in host memory, with their slots, and those that are downloaded there.
         self.in_host_memory = {at: slot for at, slot in placed if slots[slot].kind == "host"}
         self.downloads = [s.subject for s in steps if s.kind == "download" and s.subject not in self.in_host_memory]
-        # By feed and whether it is a lone item's, the largest block so far. Pictures of all sizes then share one, which
-        # stays in the cache. Any thread may write it; a lost update only costs a block of another size.
-        self.staging_sizes: dict[tuple[int, bool], int] = {}
         # Some runtimes finish compiling in the first launch. Any thread may set this, and none clears it.
         self.launched = False
+        # Whether the pools have been filled for its batches.
+        self.warmed = False
+
+    def for_one(self, row: Sequence[int]) -> SizedPlan:
+        return SizedPlan(self, self.binder.bind_one(row), [row], 1)
+
+    def for_many(self, table: Array, capacity: int = 0) -> SizedPlan:
+        """Its memory has room for `capacity` such items, so that batches of every length use the same buffers."""
+        return SizedPlan(self, self.binder.bind(table), table, max(capacity / len(table), 1))
 
 
 class SizedPlan:
     """A built plan with the byte counts, launch sizes, arguments and geometry of some items. Those never change."""
 
-    def __init__(self, built: BuiltPlan, binding: Binding, limit: int, largest: int) -> None:
-        """`limit` bounds the run's memory, and `largest` each buffer."""
-        self.built, self.plan = built, built.plan
-        self.items, slot_bytes, self.calls, self.records = binding
-        first, slots, is_general = self.items[0], built.plan.slots, self.records is not None
-        self.images, alone = first.images, len(self.items) == 1
+    def __init__(self, built: BuiltPlan, binding: Binding, rows: Array | list[Sequence[int]], spare: float) -> None:
+        self.built, self.plan, self.rows = built, built.plan, rows
+        self.first, self.slot_bytes, self.feed_bytes, self.output_bytes, self.calls, self.records = binding
+        slots, slot_bytes, is_general = built.plan.slots, self.slot_bytes, self.records is not None
         rounded = coarse_class if is_general else size_class
         host_bytes = sum([slot_bytes[slot] for slot in built.in_host_memory.values()])
         # Rounding sizes up must not be what keeps a run out.
-        for round_up_to in (largest, 0):
+        for factor, round_up_to, room in ((spare, built.largest, 4), (1, built.largest, 1), (1, 0, 1)):
             keys = []
             for at in built.pooled:
-                kind, nbytes, image = slots[at].kind, slot_bytes[at], self.images[at]
+                kind, nbytes, image = slots[at].kind, slot_bytes[at], self.first.images[at]
                 if not image and (kind == "scratch" or (kind == "given" and is_general)):
-                    nbytes = rounded(nbytes, round_up_to)
+                    nbytes = rounded(max(min(round(nbytes * factor), round_up_to), nbytes), round_up_to)
                 keys.append(Key(nbytes, image, slots[at] if kind == "table" else None))
-            self.kit = Kit(keys, host_bytes, built.lent)
-            if self.kit.nbytes <= limit:
+            self.allocation = Allocation(keys, host_bytes, built.lent)
+            if self.allocation.nbytes * room <= built.limit:
                 break
-        self.nbytes = self.kit.nbytes
-        # Its forms for runs with CUDA, by the places of their shared blocks. Any thread may add one.
-        self.shared_kits: dict[frozenset[int], Kit] = {}
-        # A result that stays on the device takes it a small part of the time that a download would.
-        self.poll_bytes = self.nbytes // 8 if built.lent else self.nbytes
-        self.is_frame = self.nbytes <= FRAME_BYTES
-        # Each feed that comes from the host: its position, itself for the first item, and the size of a block for it.
-        self.host_feeds = []
-        for at in built.host_feeds:
-            feed = first.feeds[at]
-            if self.records is not None and feed.made == "records":
-                nbytes = self.records.nbytes
-            else:
-                nbytes = feed.nbytes if alone else sum([item.feeds[at].nbytes for item in self.items])
-            size = rounded(nbytes, largest)
-            if is_general and size <= FRAME_BYTES:
-                size = built.staging_sizes[at, alone] = max(size, built.staging_sizes.get((at, alone), 0))
-            self.host_feeds.append((at, feed, size))
-        self.outputs = [*zip(itertools.count(), first.outputs, first.output_shapes)]
-        self.output_bytes = first.output_bytes if alone else [*map(sum, zip(*[own.output_bytes for own in self.items]))]
-        # Each output that needs a host block: its position, and the block's size.
-        self.block_sizes = [(at, rounded(self.output_bytes[at], largest)) for at in built.downloads]
-        self.block_sizes += [(at, rounded(slot_bytes[slot], largest)) for at, slot in built.in_host_memory.items()]
+        self.nbytes = self.allocation.nbytes
         # By the position of a feed that is better uploaded in parts, those parts.
-        self.rectangles = {at: parts for at, feed, _ in self.host_feeds if feed.rows and (parts := rectangles_of(feed))}
+        self.rectangles = {} if is_general else self._rectangles(counts_commands=True)
+
+    @cached_property
+    def table(self) -> Array:
+        return np.asarray(self.rows, np.int64)
+
+    def _rectangles(self, counts_commands: bool) -> dict[int, list[Rectangle]]:
+        found = {at: rectangles_of(feed, counts_commands) for at, feed in enumerate(self.first.feeds) if feed.rows}
+        return {at: parts for at, parts in found.items() if parts}
 
     @cached_property
     def rectangles_with_cuda(self) -> dict[int, list[Rectangle]]:
         """Passing blocks to CUDA takes so long that a few more commands do not show."""
-        return {at: parts for at, feed, _ in self.host_feeds if (parts := rectangles_of(feed, counts_commands=False))}
+        return self._rectangles(counts_commands=False)

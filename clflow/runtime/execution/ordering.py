@@ -25,11 +25,11 @@ class Writers:
     def enqueue(self, run: Run) -> None:
         places = run.device_memory()
         own = [event for place in places for event in getattr(place.owner, "events", ())]
-        before = still_pending([*run.caller.wait_for, *own])
+        before = still_pending([*run.wait_for, *own])
         read = {root_of(place.memory)[0] for place in places if place.memory is not None}
         written = {root_of(place.memory)[0] for place in run.targets.values() if place.memory is not None}
         with self._lock:
-            if run.caller.done:
+            if not run.is_wanted():
                 raise DeviceError("the run was cancelled")
             for root in read & self._latest.keys():
                 before += self._latest[root][1]

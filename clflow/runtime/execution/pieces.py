@@ -1,139 +1,153 @@
-"""Cuts a list into as few runs as its items' plans and the device's memory allow. Usually that is one."""
+"""Cuts a batch into as few runs as its items' plans and the device's memory allow. Usually that is one."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from clflow.errors import InputError
-from clflow.ir.signature import LARGEST, Signature
-from clflow.pipeline.model import Pipeline, list_pads, resamples
-from clflow.planner.parts import Delivery
-from clflow.runtime.execution.arguments import Signatures
+from clflow.errors import ClflowError, InputError
+from clflow.ir.tensor import Array, Shape
+from clflow.planner.outline import outline
+from clflow.planner.parts import Destination, Request
+from clflow.runtime.execution.job import Item, Job
 from clflow.runtime.execution.loaded import BuiltPlan, SizedPlan
-from clflow.runtime.execution.plan_cache import Fit, Plans, Want, input_bytes
+from clflow.runtime.execution.plan_cache import Plans
 
 # A list up to the first size is one run. A longer one goes in pieces of the second, whose transfers overlap.
 _WHOLE_BYTES, _PIECE_BYTES = 1 << 30, 128 << 20
-# From this size, an item with a specialised plan gains more from it than from sharing a launch. The second
-# is for pageable items across a bus, whose copies go far quicker if no thread wants the interpreter meanwhile.
-_ALONE_BYTES, _ALONE_IF_PAGEABLE = 1 << 20, 4 << 20
-
-# A run's plan, and the places in the list of its items.
-Piece = tuple[SizedPlan, Sequence[int]]
+# The most for a run that several jobs share, each of which would rather not wait for the others.
+JOINED_BYTES = 32 << 20
 
 
-def _cut(places: list[int], fits: list[Fit], limit: int, largest: int) -> Iterator[list[int]]:
-    sizes = [fit.item.slot_bytes for fit in fits]
-    totals = [*map(sum, zip(*sizes))]
-    if sum(totals) <= min(limit, _WHOLE_BYTES) and max(totals, default=0) <= largest:
-        yield places
-        return
-    room, piece, used = min(limit // 2, largest, _PIECE_BYTES), list[int](), 0
-    for place, own in zip(places, map(sum, sizes)):
-        if piece and used + own > room:
-            yield piece
-            piece, used = [], 0
-        piece.append(place)
-        used += own
-    yield piece
+class Piece(NamedTuple):
+    sized: SizedPlan
+    items: Sequence[Item]
 
 
-def _pieces(plans: Plans, found: list[SizedPlan | Fit]) -> list[Piece]:
-    pieces: list[Piece] = []
-    groups: dict[BuiltPlan, dict[int, Fit]] = {}
-    for place, own in enumerate(found):
-        if isinstance(own, Fit) and own.general.takes_lists:
-            groups.setdefault(own.built, {})[place] = own
-        else:
-            pieces.append((plans.bind([own]) if isinstance(own, Fit) else own, [place]))
-    for fits in groups.values():
-        for places in _cut([*fits], [*fits.values()], plans.compiler.limit, plans.compiler.target.max_allocation):
-            pieces.append((plans.bind([fits[place] for place in places]), places))
-    return pieces
+def alone_bytes(plans: Plans) -> int:
+    """From this size an item gains less from sharing a launch than from a plan of its own, or from not being copied."""
+    return 4 << 20 if plans.compiler.target.memory == "device" else 1 << 20
 
 
-def _in_item(place: int, error: InputError) -> InputError:
-    return type(error)(f"item {place} of the batch: {error}")
+def input_bytes(signatures: Sequence[Any]) -> int:
+    return sum([math.prod(each.shape) * each.dtype.itemsize for each in signatures if not each.jpeg])
 
 
-def _with_largest(
-    plans: Plans, pipeline: Pipeline, signatures: Sequence[Signatures], may_compile: bool
-) -> list[Signatures] | None:
-    """Each item's signatures, and with them the sizes that the list is padded to. None if that takes compiling."""
-    pads = list_pads(pipeline).values()
-    largest = Signature((1,) * sum(len(stage.axes) for stage in pads), np.dtype("uint8"))
-    # A stage may read what an earlier one has padded, so each round settles at least one more.
-    for _ in pads:
-        found = []
-        for place, own in enumerate(signatures):
-            try:
-                sizes = plans.sizes_to_pad(pipeline, ((*own, (LARGEST, largest)), "host", (), False), may_compile)
-            except InputError as error:
-                raise _in_item(place, error) from None
-            if sizes is None:
-                return None
-            found.append(sizes)
-        largest = largest._replace(shape=tuple(map(max, zip(*found))))
-    return [(*own, (LARGEST, largest)) for own in signatures]
+def request_of(item: Item, destinations: tuple[Destination, ...] = (), largest: Shape = ()) -> Request:
+    job = item.job
+    signatures = tuple(zip(job.traits.names, item.signatures))
+    return Request(signatures, "device" if job.on_device else "host", destinations, 0, item.key, largest)
 
 
-def plan_list(
-    plans: Plans,
-    pipeline: Pipeline,
-    signatures: Sequence[Signatures],
-    deliveries: tuple[Delivery, Delivery],
-    snapshot: bool,
-    want: Want,
-    may_compile: bool,
-    given_up: Callable[[], bool],
-    pageable: bool = False,
-) -> tuple[list[Piece], Delivery] | None:
-    """`deliveries` are those for one run and for several. None if it takes compiling and may not, or is given up.
+class Planner:
+    """Plans the items of one batch. One that cannot run is handed to `refuse`, with the cause."""
 
-    Items are `pageable` if they must be copied into pinned memory.
-    """
+    def __init__(self, plans: Plans, job: Job, refuse: Callable[[Item, ClflowError], None]) -> None:
+        self._plans, self._job, self._refuse = plans, job, refuse
+        self.largest: Shape = ()
 
-    def attempt(delivery: Delivery, copied: bool, want: Want, count: int) -> list[Piece] | None:
-        found: list[SizedPlan | Fit] = []
-        match: SizedPlan | Fit | None = None
-        # Frames from many cameras come in a few sizes.
-        seen: dict[Signatures, SizedPlan | Fit] = {}
-        for place, own in enumerate(signatures[:count]):
-            if own in seen:
-                found.append(seen[own])
-                continue
-            request = own, delivery, (), copied
-            try:
-                match = plans.match_like(pipeline, request, match) if isinstance(match, Fit) else None
-                match = match or (None if given_up() else plans.match(pipeline, request, may_compile, want))
-            except InputError as error:
-                raise _in_item(place, error) from None
-            if match is None:
-                return None
-            found.append(match)
-            seen[own] = match
-        return _pieces(plans, found)
-
-    count, (whole, in_parts) = len(signatures), deliveries
-    request: tuple[Any, ...] = (signatures[0], in_parts, (), snapshot)
-    alone = (nbytes := input_bytes(request)) >= _ALONE_BYTES and signatures.count(signatures[0]) == count
-    may_share = pageable and count > 1 and nbytes < _ALONE_IF_PAGEABLE and want is not Want.SPECIALISED
-    # Only where there is a resize has `prepare` made the general plan ready too.
-    if alone and may_share and resamples(pipeline):
-        if (pair := attempt(whole, True, Want.GENERAL, 2)) is None:
+    def alone(self, item: Item, destinations: tuple[Destination, ...] = ()) -> Piece | None:
+        try:
+            sized = self._plans.find(self._job.pipeline, request_of(item, destinations, self.largest))
+        except ClflowError as error:
+            self._refuse(item, error)
             return None
-        alone = len(pair) > 1
-    if alone and plans.has_specialised(pipeline, request, want):
-        pieces = attempt(in_parts, snapshot, Want.SPECIALISED, 1)
-        return ([(pieces[0][0], [place]) for place in range(count)], in_parts) if pieces else None
-    if count > 1 and in_parts == "joined" and list_pads(pipeline):
-        if (padded := _with_largest(plans, pipeline, signatures, may_compile)) is None:
-            return None
-        signatures = padded
-    pieces, delivery = attempt(whole, snapshot or count > 1, Want.GENERAL, count), whole
-    if pieces and len(pieces) > 1 and in_parts != whole:
-        pieces, delivery = attempt(in_parts, True, Want.GENERAL, count), in_parts
-    return (pieces, delivery) if pieces else None
+        return Piece(sized, (item,)) if not sized.plan.number_checks or self._passes(sized.built, item) else None
+
+    def _passes(self, built: BuiltPlan, item: Item) -> bool:
+        """Whether the plain numbers among its inputs fit the dtypes that they meet."""
+        for label, (names, check) in built.plan.number_checks:
+            places = [self._job.traits.place_of[name] for name in names]
+            if (data := item.data) and all(item.signatures[at].place == "host" for at in places):
+                try:
+                    check(*[data[at].view(item.signatures[at].dtype).item() for at in places])
+                except InputError as error:
+                    self._refuse(item, InputError(f"{label}: {error}"))
+                    return False
+        return True
+
+    def pieces(self, items: Sequence[Item]) -> Iterator[Piece]:
+        """Those whose plans are ready come first, so that compiling holds up no other."""
+        job, plans, traits = self._job, self._plans, self._job.traits
+        groups: dict[tuple[Any, ...], list[tuple[Item, Shape]]] = {}
+        apart = [*items] if len(items) == 1 and not job.capacity else self._large_and_specialised(items)
+        # The items of a batch are copied, as they must lie end to end.
+        shared, rules, left_out = (1, *self.largest), traits.open_sizes, {*apart}
+        for item in [item for item in items if item not in left_out] if apart else items:
+            kind, numbers = outline(item.signatures, rules)
+            groups.setdefault(kind, []).append((item, (*numbers, *shared, item.key)))
+        cold = []
+        for kind, members in groups.items():
+            family = plans.family(job.pipeline, (kind, "device" if job.on_device else "host", len(self.largest)))
+            for built in family.variants:
+                yield from self._suited(built, members)
+            cold += [(family, members)] * bool(members)
+        yield from filter(None, map(self.alone, apart))
+        for family, members in cold:
+            while members:
+                item, numbers = members[0]
+                request = request_of(item, (), self.largest)
+                # Jobs that only happened to meet never wait for a general plan if they have one of their own.
+                if item.values and (job.is_list or not plans.own(traits.key, request)):
+                    found = plans.add_variant(job.pipeline, request._replace(snapshot=1), numbers, family)
+                    if found:
+                        yield from self._suited(found[0], members)
+                        continue
+                del members[0]
+                yield from filter(None, [item.values and self.alone(item)])
+
+    def _large_and_specialised(self, items: Sequence[Item]) -> list[Item]:
+        """Sizes that never repeat are not worth a look each, so only the first item's and the last's are tried."""
+        plans, job, found = self._plans, self._job, []
+        for signatures, sample in {item.signatures: item for item in (items[0], items[-1])}.items():
+            if input_bytes(signatures) >= alone_bytes(plans) and not self.largest:
+                if plans.own(job.traits.key, request := request_of(sample)):
+                    found += [item for item in items if item.signatures == signatures]
+                else:
+                    plans.count_repeat(job.pipeline, request)
+        return found
+
+    def _suited(self, built: BuiltPlan, members: list[tuple[Item, Shape]]) -> Iterator[Piece]:
+        """The pieces of the members that the plan suits, which are taken out of the list."""
+        passed, table = built.binder.table([numbers for _, numbers in members]) if members else ([], None)
+        if table is None or not passed:
+            return
+        items, taken = [members[at][0] for at in passed], {*passed}
+        members[:] = [member for at, member in enumerate(members) if at not in taken]
+        if not built.binder.takes_lists:
+            yield from filter(None, map(self.alone, items))
+            return
+        if built.plan.number_checks:
+            good = [self._passes(built, item) for item in items]
+            items, table = [item for item, is_good in zip(items, good) if is_good], table[good]
+        for start, stop, capacity in self._cuts(built, table) if items else ():
+            yield Piece(built.for_many(table[start:stop], capacity), items[start:stop])
+
+    def _cuts(self, built: BuiltPlan, table: Array) -> Iterator[tuple[int, int, int]]:
+        """Each piece's first row and its end, and the items that its memory is to have room for."""
+        job, sizes = self._job, built.binder.slot_bytes(table)
+        totals = sizes.sum(axis=0).tolist()
+        whole, piece = (_WHOLE_BYTES, _PIECE_BYTES) if job.is_list else (JOINED_BYTES, JOINED_BYTES)
+        capacity = min(job.capacity, len(table) * piece // max(sum(totals), 1))
+        if sum(totals) <= min(built.limit, whole) and max(totals, default=0) <= built.largest:
+            yield 0, len(table), capacity
+            return
+        room, ends, start = min(built.limit // 2, built.largest, piece), sizes.sum(axis=1).cumsum(), 0
+        while start < len(table):
+            stop = max(int(np.searchsorted(ends, room + (ends[start - 1] if start else 0), "right")), start + 1)
+            yield start, stop, capacity
+            start = stop
+
+    def largest_of(self, items: Sequence[Item], so_far: Shape) -> Shape:
+        """The largest sizes along padded axes, among these items and those before, were they padded to `largest`."""
+        for item in items:
+            try:
+                sizes = self._plans.sizes_to_pad(self._job.pipeline, request_of(item, (), self.largest))
+            except InputError as error:
+                self._refuse(item, error)
+            else:
+                so_far = tuple(map(max, so_far, sizes))
+        return so_far

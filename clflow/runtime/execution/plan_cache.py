@@ -1,89 +1,66 @@
 """Finds the plan for a pipeline and its inputs on one device, and compiles it if there is none.
 
-A general plan serves a shape until that shape has a specialised plan of its own.
+A general plan serves a shape until that shape has a specialised plan of its own, which it gets on request or once it
+repeats.
 """
 
 from __future__ import annotations
 
 import contextlib
 import logging
-import math
 import threading
-from collections.abc import Callable
-from enum import Enum, auto
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
 
 from clflow.compiler.target import Tuning
 from clflow.errors import ClflowError
-from clflow.ir.symbols import NeedsNumbers
+from clflow.ir.binder import binder
+from clflow.ir.symbols import NeedsNumbers, Trace
 from clflow.ir.tensor import Shape
-from clflow.pipeline.model import Pipeline, box_sources, cache_key, has_custom_code, resamples
-from clflow.planner.general import General, Item
-from clflow.planner.outline import outline
+from clflow.pipeline.model import Pipeline
+from clflow.planner.outline import has_open_sizes, request_outline, with_symbols
 from clflow.planner.parts import Request
-from clflow.runtime.execution.compiling import Compiler, ruler, sizes_to_pad
+from clflow.runtime.execution.compiling import Compiler, sizes_to_pad
 from clflow.runtime.execution.loaded import BuiltPlan, SizedPlan
+from clflow.runtime.execution.traits import traits_of
 from clflow.runtime.execution.tuning_cache import Winners
-from clflow.util.workers import KeyedLocks, hand_over
+from clflow.util.workers import KeyedLocks, hand_over, standing_aside
 
 _log = logging.getLogger("clflow")
-
 MOST_PLANS = 256
 _MOST_TABLE_BYTES = 256 << 20
-# The general plans of one outline, and the shapes of it that are specialised before their first run.
-_MOST_VARIANTS, _MOST_EARLY = 8, 2
+# The general plans of one outline, and the shapes of it that are specialised because a stream starts with them.
+_MOST_VARIANTS, _MOST_EXPECTED = 8, 2
 # A shape repeats if it keeps coming back before this many others have.
 _RECENT = 16
-# Moving this much takes a general kernel long enough for a tuned one to be worth waiting for.
-_LARGE_BYTES, _LARGE_TO_RESAMPLE = 4 << 20, 16 << 20
 
-# A pipeline's key, and a Request's fields: a plain tuple is the same key, and quicker to make.
-_Key = tuple[str, tuple[Any, ...]]
+# A pipeline's key, and a request or an outline. A plain tuple is the same key as a request, and quicker to make.
+_Key = tuple[str, Hashable]
 
 
-class Want(Enum):
-    EITHER = auto()
-    # The shape is likely to come again, as a stream's first does.
-    EITHER_TO_REPEAT = auto()
-    SPECIALISED = auto()
-    GENERAL = auto()
-
-
-# Looking a member up on an enum is slow enough to show in a warm run.
-_GENERAL = Want.GENERAL
-
-
-class Fit(NamedTuple):
-    """A general plan that suits some inputs, and their sizes in it."""
-
-    built: BuiltPlan
-    general: General
-    outlined: tuple[Any, ...]
-    item: Item
-
-
-class _Entry:
+class Family:
     """The specialised plan of a request, or the general ones of an outline. Fields are written in one step each."""
 
-    def __init__(self, sized: SizedPlan | None = None) -> None:
+    def __init__(self, sized: SizedPlan | None = None, takes_symbols: bool = True) -> None:
         self.sized, self.table_bytes = sized, sized.built.table_bytes if sized else 0
+        self.takes_symbols = takes_symbols
         # Whether it was found since eviction last looked.
         self.used = True
         # The newest comes first.
-        self.variants: tuple[tuple[BuiltPlan, General], ...] = ()
-        self.rulers: tuple[Callable[..., Shape | None], ...] = ()
-        self.takes_symbols, self.resamples = True, False
-        self.early: frozenset[_Key] = frozenset()
+        self.variants: tuple[BuiltPlan, ...] = ()
+        # Quick forms of `sizes_to_pad`, each of which gives None for the sizes that fail its guards.
+        self.measures: tuple[Callable[..., Shape | None], ...] = ()
+        self.expected = 0
 
-    def fit(self, outlined: tuple[Any, ...], sizes: list[int]) -> Fit | None:
-        for built, general in self.variants:
-            if item := general.measure(*sizes):
-                return Fit(built, general, outlined, item)
+    def fit(self, numbers: Shape) -> tuple[BuiltPlan, Shape] | None:
+        for built in self.variants:
+            if (row := built.binder.row(*numbers)) is not None:
+                return built, row
         return None
 
 
-def input_bytes(request: tuple[Any, ...]) -> int:
-    return sum(math.prod(signature.shape) * signature.dtype.itemsize for _, signature in request[0])
+def _varies_by_value(pipeline: Pipeline, request: Request) -> bool:
+    """Whether a specialised plan would hold one item's draws, or one file's header."""
+    return traits_of(pipeline).is_random or any(signature.jpeg for _, signature in request.signatures)
 
 
 class Plans:
@@ -95,7 +72,7 @@ class Plans:
         self._compiling = KeyedLocks()
         # Never held while compiling. The fields below are written under it.
         self._lock = threading.Lock()
-        self._cached: dict[_Key, _Entry] = {}
+        self._cached: dict[_Key, Family] = {}
         # The runs of each shape that a general plan served lately, the latest last.
         self._repeats: dict[_Key, int] = {}
         self.specialising = False
@@ -104,100 +81,43 @@ class Plans:
     def __len__(self) -> int:
         return len(self._cached)
 
-    def find(self, pipeline: Pipeline, request: tuple[Any, ...], may_compile: bool, want: Want) -> SizedPlan | None:
-        """The plan for one item. None if that would take compiling, and it may not."""
-        if (entry := self._cached.get((cache_key(pipeline), request))) and entry.sized and want is not _GENERAL:
+    def own(self, key: str, request: Hashable) -> SizedPlan | None:
+        """The specialised plan, if there is one already. `key` is the pipeline's."""
+        if entry := self._cached.get((key, request)):
             entry.used = True
-            return entry.sized
-        found = self.match(pipeline, request, may_compile, want)
-        return self.bind([found]) if isinstance(found, Fit) else found
+        return entry.sized if entry else None
 
-    def bind(self, fits: list[Fit]) -> SizedPlan:
-        """One run for items that fit the same plan."""
-        built, general, *_ = fits[0]
-        binding = general.bind([fit.item for fit in fits])
-        return SizedPlan(built, binding, self.compiler.limit, self.compiler.target.max_allocation)
+    def find(self, pipeline: Pipeline, request: Request) -> SizedPlan:
+        """The plan for one item."""
+        traits = traits_of(pipeline)
+        if sized := self.own(traits.key, request):
+            return sized
+        outlined, numbers = request_outline(request, traits.open_sizes)
+        family = self.family(pipeline, outlined)
+        if found := family.fit(numbers):
+            self.count_repeat(pipeline, request)
+        elif has_open_sizes(request, traits.open_sizes) or _varies_by_value(pipeline, request):
+            found = self.add_variant(pipeline, request, numbers, family)
+        return found[0].for_one(found[1]) if found else self.specialised(pipeline, request)
 
-    def match(
-        self, pipeline: Pipeline, request: tuple[Any, ...], may_compile: bool, want: Want
-    ) -> SizedPlan | Fit | None:
-        name = cache_key(pipeline)
-        outlined, sizes = outline(request, pipeline.inputs, box_sources(pipeline))
-        family = self._family(pipeline, (name, outlined))
-        if family.takes_symbols and not self._is_due(pipeline, (name, request), family, len(sizes) > 1, want):
-            fit = family.fit(outlined, sizes)
-            if fit is None and len(family.variants) < _MOST_VARIANTS:
-                if not may_compile:
-                    return None
-                fit = self._add_variant(pipeline, outlined, sizes, family)
-            if fit:
-                if want is not Want.GENERAL:
-                    self._count_repeat(pipeline, (name, request))
-                return fit
-        return self._specialised(pipeline, (name, request), may_compile)
-
-    def match_like(self, pipeline: Pipeline, request: tuple[Any, ...], before: Fit) -> Fit | None:
-        """A shortcut for a list's next item, which the plan of the one before nearly always suits."""
-        outlined, sizes = outline(request, pipeline.inputs, box_sources(pipeline))
-        item = before.general.measure(*sizes) if outlined == before.outlined else None
-        return Fit(*before[:3], item) if item else None
-
-    def sizes_to_pad(self, pipeline: Pipeline, request: tuple[Any, ...], may_compile: bool) -> Shape | None:
-        """An item's own sizes where its list is padded to the largest. It takes no plan, and builds nothing."""
-        outlined, sizes = outline(request, pipeline.inputs, box_sources(pipeline))
-        family = self._family(pipeline, (cache_key(pipeline), outlined))
-        for measure in family.rulers:
-            if found := measure(*sizes):
-                return found
-        if not may_compile:
-            return None
-        if family.takes_symbols and len(family.rulers) < _MOST_VARIANTS:
-            with contextlib.suppress(NeedsNumbers):
-                family.rulers += (measure := ruler(pipeline, Request(*outlined), sizes),)
-                return measure(*sizes)
-        return sizes_to_pad(pipeline, Request(*request))
-
-    def has_specialised(self, pipeline: Pipeline, request: tuple[Any, ...], want: Want) -> bool:
-        """Whether `find` would give a specialised plan, if it may compile. If not, this counts as a run."""
-        key = (cache_key(pipeline), request)
-        if want is Want.GENERAL or key in self._cached:
-            return want is not Want.GENERAL
-        outlined, sizes = outline(request, pipeline.inputs, box_sources(pipeline))
-        if self._is_due(pipeline, key, self._family(pipeline, (key[0], outlined)), len(sizes) > 1, want):
-            return True
-        self._count_repeat(pipeline, key)
-        return False
-
-    def _family(self, pipeline: Pipeline, key: _Key) -> _Entry:
-        if (family := self._cached.get(key)) is None:
-            family = _Entry()
-            # A subclass's code may do anything with a size.
-            family.takes_symbols, family.resamples = not has_custom_code(pipeline), resamples(pipeline)
-            family = self._keep(key, family)
+    def family(self, pipeline: Pipeline, outlined: Hashable) -> Family:
+        traits = traits_of(pipeline)
+        if (family := self._cached.get((traits.key, outlined))) is None:
+            family = self._keep((traits.key, outlined), Family(takes_symbols=traits.takes_symbols))
         family.used = True
         return family
 
-    def _is_due(self, pipeline: Pipeline, key: _Key, family: _Entry, open_sizes: bool, want: Want) -> bool:
-        """Whether to wait for a specialised plan, rather than begin with a general one."""
-        if want is Want.SPECIALISED or not self.compiler.target.specialise_after:
-            return True
-        if want is Want.GENERAL or not open_sizes:
-            return want is not Want.GENERAL
-        if len(family.early) < _MOST_EARLY:
-            large = input_bytes(key[1]) >= (_LARGE_TO_RESAMPLE if family.resamples else _LARGE_BYTES)
-            # The number of boxes changes from frame to frame.
-            if (large or want is Want.EITHER_TO_REPEAT) and not box_sources(pipeline):
-                family.early |= {key}
-        return key in family.early
-
-    def _add_variant(
-        self, pipeline: Pipeline, outlined: tuple[Any, ...], sizes: list[int], family: _Entry
-    ) -> Fit | None:
-        with self._compiling.holding(family):
-            if (fit := family.fit(outlined, sizes)) or not family.takes_symbols:
-                return fit
+    def add_variant(
+        self, pipeline: Pipeline, request: Request, numbers: Shape, family: Family
+    ) -> tuple[BuiltPlan, Shape] | None:
+        """A general plan that suits the request, and its row there. None if it needs a specialised one."""
+        if not (self.compiler.target.specialise_after or _varies_by_value(pipeline, request)):
+            return None
+        with standing_aside(), self._compiling.holding(family):
+            if (found := family.fit(numbers)) or not family.takes_symbols or len(family.variants) >= _MOST_VARIANTS:
+                return found
             try:
-                variant = self.compiler.general(pipeline, Request(*outlined), sizes)
+                built = self.compiler.general(pipeline, request)
             except NeedsNumbers:
                 _log.info("this pipeline is too involved for a general plan, so each shape gets its own")
                 family.takes_symbols = False
@@ -206,23 +126,55 @@ class Plans:
                 # A specialised plan needs a little less memory. If it fails too, its error has the exact figures.
                 return None
             with self._lock:
-                family.variants = (variant, *family.variants)
-                family.table_bytes += variant[0].table_bytes
+                family.variants = (built, *family.variants)
+                family.table_bytes += built.table_bytes
                 self.compiled += 1
-            return family.fit(outlined, sizes)
+            return family.fit(numbers)
 
-    def _specialised(self, pipeline: Pipeline, key: _Key, may_compile: bool) -> SizedPlan | None:
-        if (entry := self._cached.get(key)) is None and may_compile:
-            with self._compiling.holding(key):
-                with self._lock:
-                    entry = self._cached.get(key)
-                if entry is None:
-                    request = Request(*key[1])
-                    tuning = self.forced or self.winners.get(pipeline, request)
-                    entry = self._keep(key, _Entry(self.compiler.specialised(pipeline, request, tuning)))
-        return entry.sized if entry else None
+    def general(self, pipeline: Pipeline, request: Request) -> tuple[BuiltPlan, Shape] | None:
+        outlined, numbers = request_outline(request, traits_of(pipeline).open_sizes)
+        family = self.family(pipeline, outlined)
+        return family.fit(numbers) or self.add_variant(pipeline, request, numbers, family)
 
-    def _count_repeat(self, pipeline: Pipeline, key: _Key) -> None:
+    def specialised(self, pipeline: Pipeline, request: Request) -> SizedPlan:
+        key = traits_of(pipeline).key
+        with standing_aside(), self._compiling.holding((key, request)):
+            if (sized := self.own(key, request)) is None:
+                sized = self.compiler.specialised(pipeline, request, self.forced or self.winners.get(pipeline, request))
+                self._keep((key, request), Family(sized))
+            return sized
+
+    def expect(self, pipeline: Pipeline, request: Request, always: bool = False) -> SizedPlan:
+        """The plan for a shape that is likely to come again. The number of boxes changes from frame to frame."""
+        traits = traits_of(pipeline)
+        family = self.family(pipeline, request_outline(request, traits.open_sizes)[0])
+        due = always or (family.expected < _MOST_EXPECTED and not traits.has_boxes)
+        if self.own(traits.key, request) or _varies_by_value(pipeline, request) or not due:
+            return self.find(pipeline, request)
+        sized = self.specialised(pipeline, request)
+        family.expected += not always
+        return sized
+
+    def sizes_to_pad(self, pipeline: Pipeline, request: Request) -> Shape:
+        """An item's own sizes where its list is padded to the largest. It takes no plan, and builds nothing."""
+        rules = traits_of(pipeline).open_sizes
+        outlined, numbers = request_outline(request, rules)
+        family = self.family(pipeline, outlined)
+        for measure in family.measures:
+            if found := measure(*numbers):
+                return found
+        if family.takes_symbols and len(family.measures) < _MOST_VARIANTS:
+            with contextlib.suppress(NeedsNumbers):
+                sizes = sizes_to_pad(pipeline, with_symbols(request, rules, trace := Trace()))
+                family.measures += (measure := binder(trace, sizes),)
+                return measure(*numbers) or ()
+        return sizes_to_pad(pipeline, request)
+
+    def count_repeat(self, pipeline: Pipeline, request: Request) -> None:
+        """Note a run on a general plan. A shape that repeats is specialised in the background."""
+        if request.largest or _varies_by_value(pipeline, request):
+            return
+        key = traits_of(pipeline).key, request
         with self._lock:
             runs = self._repeats[key] = self._repeats.pop(key, 0) + 1
             if len(self._repeats) > _RECENT:
@@ -230,12 +182,12 @@ class Plans:
             if self.specialising or runs < self.compiler.target.specialise_after:
                 return
             self.specialising = True
-        hand_over("build", self._specialise_aside, pipeline, key)
+        hand_over(self._specialise_aside, pipeline, request, key)
 
-    def _specialise_aside(self, pipeline: Pipeline, key: _Key) -> None:
+    def _specialise_aside(self, pipeline: Pipeline, request: Request, key: _Key) -> None:
         runs = 0
         try:
-            self._specialised(pipeline, key, True)
+            self.specialised(pipeline, request)
         except Exception as error:
             _log.info("a shape that repeats stays on its general plan: %s", error)
             runs = -(1 << 62)
@@ -245,7 +197,7 @@ class Plans:
                     self._repeats[key] = runs
                 self.specialising = False
 
-    def _keep(self, key: _Key, new: _Entry) -> _Entry:
+    def _keep(self, key: _Key, new: Family) -> Family:
         """The oldest entries go first, but one that has run since it was last looked at gets another round."""
         evicted = []
         with self._lock:
@@ -264,14 +216,14 @@ class Plans:
             self._cached[key] = new
             self.compiled += new.sized is not None
         for old in evicted:
-            for built in [old.sized.built] if old.sized else [built for built, _ in old.variants]:
+            for built in [old.sized.built] if old.sized else old.variants:
                 _log.debug("evicted the plan for %s", ", ".join(map(str, built.plan.inputs.values())))
         return new
 
     def forget(self, pipeline: Pipeline | None = None) -> None:
         """Drop the specialised plans of one pipeline, or else every plan."""
         with self._lock:
-            name = pipeline and cache_key(pipeline)
+            name = pipeline and traits_of(pipeline).key
             self._cached = {
                 key: entry for key, entry in self._cached.items() if name and not (entry.sized and key[0] == name)
             }

@@ -21,7 +21,7 @@ from clflow.runtime.cuda.driver import Copy
 from clflow.runtime.cuda.foreign import Borrowed
 from clflow.runtime.cuda.layout import Packing, signature_of
 from clflow.runtime.execution.resources import Resources
-from clflow.runtime.memory import staging
+from clflow.runtime.memory import copies as host_copies
 from clflow.runtime.memory.binding import repeats_elements
 from clflow.runtime.memory.device_pool import Key, coarse_class
 from clflow.runtime.memory.shared_blocks import loan_of
@@ -143,7 +143,7 @@ class ForeignTargets:
             result = outputs[name].get() if isinstance(outputs[name], DeviceArray) else outputs[name]
             with _host_lock:
                 if not cancelled():
-                    staging.copy(array, result)
+                    host_copies.make([host_copies.Copy(array, result)], array.nbytes)
         outputs |= {name: self._out[name] for name in self._host}
         outputs |= {name: target.owner for name, target in self.cuda.items()}
 

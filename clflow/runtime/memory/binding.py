@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,13 +17,17 @@ from clflow.planner.parts import Destination
 from clflow.runtime.cuda import layout
 from clflow.runtime.cuda.foreign import Borrowed
 from clflow.runtime.opencl.memory import DeviceArray, Image, image_dtype, is_buffer, is_read_only, root_of
-from clflow.sources.intake import is_video_frame
+from clflow.sources import clips
+from clflow.sources.file_bytes import is_cell
 from clflow.util import tensors
 from clflow.util.spelling import suggestion
+from clflow.util.workers import before_slow_work
 
 _BYTE = np.dtype("uint8")
-# Finding one takes half the time of making it, and the same object is quicker to compare.
-_plain_signature = lru_cache(256)(Signature)
+# A longer Python list takes too long to convert on an event loop.
+_QUICK_NUMBERS = 64
+# A NamedTuple's own constructor is a Python function, which shows in a list of a thousand small arrays.
+_new, _DENSE = tuple.__new__, Signature((), _BYTE)[2:]
 
 
 class OnDevice(NamedTuple):
@@ -36,17 +39,15 @@ class OnDevice(NamedTuple):
     owner: Any
 
 
-class Bound:
+class Bound(NamedTuple):
     """By the signature's place, `data` is the bytes that the array spans, a list of arrays, OnDevice or FromCuda."""
 
-    __slots__ = ("data", "signature")
-
-    def __init__(self, signature: Signature, data: Any) -> None:
-        self.signature, self.data = signature, data
+    signature: Signature
+    data: Any
 
 
 def named(inputs: Any, specs: Mapping[str, Input]) -> Mapping[str, Any]:
-    if type(inputs) is np.ndarray or not (type(inputs) is dict or isinstance(inputs, Mapping)):
+    if type(inputs) is np.ndarray or not (type(inputs) is dict or isinstance(inputs, Mapping)) or is_cell(inputs):
         if len(specs) != 1:
             raise InputError(f"the pipeline has several inputs, so pass a dict with {', '.join(specs)}")
         return dict.fromkeys(specs, inputs)
@@ -66,20 +67,13 @@ def _is_set_of_boxes(item: Any) -> bool:
     return len(shape) >= 2 or shape == (0,)
 
 
-def is_batch(value: Any, holds_boxes: bool) -> bool:
+def is_batch(value: Any, spec: Input, holds_boxes: bool) -> bool:
     """A list of arrays or frames is a batch. Nested lists of numbers, and lists of single boxes, are arrays."""
     if not isinstance(value, list | tuple) or not value or isinstance(value[0], int | float | np.generic):
         return False
     if holds_boxes:
         return any(map(_is_set_of_boxes, value))
-    return not isinstance(value[0], list | tuple)
-
-
-def is_at_hand(value: Any, holds_boxes: bool) -> bool:
-    """Whether reading this input takes no time: nothing is decoded or walked."""
-    if isinstance(value, np.ndarray | DeviceArray):
-        return True
-    return not holds_boxes and (isinstance(value, Frame | Image) or is_video_frame(value))
+    return clips.are_clips(value, spec) or not (isinstance(value[0], list | tuple) or clips.is_clip(value, spec))
 
 
 def bind(value: Any, spec: Input) -> Bound:
@@ -88,7 +82,7 @@ def bind(value: Any, spec: Input) -> Bound:
             if layout.is_in_cuda(value):
                 return Bound(*layout.frame_input(value, spec))
             signature, arrays = unpack(value, spec.format)
-            return Bound(signature, arrays if signature.place == "parts" else arrays[0].view(_BYTE))
+            return Bound(signature, arrays[0].view(_BYTE) if signature.place == "host" else arrays)
         if isinstance(value, DeviceArray | Image):
             return _bind_device(value)
         if type(value) is Borrowed:
@@ -99,7 +93,8 @@ def bind(value: Any, spec: Input) -> Bound:
         raise InputError(f"dtype {dtype} is not supported: elements must be plain data of 1, 2, 4 or 8 bytes")
     if value.flags.c_contiguous and dtype.isnative:
         flat = value.ravel()
-        return Bound(_plain_signature(value.shape, dtype), flat if dtype is _BYTE else flat.view(_BYTE))
+        signature = _new(Signature, (value.shape, dtype, *_DENSE))
+        return _new(Bound, (signature, flat if dtype is _BYTE else flat.view(_BYTE)))
     if not dtype.isnative or spec.image or spec.format in YUV_FORMATS or any(s % dtype.itemsize for s in value.strides):
         return Bound(Signature(value.shape, dtype.newbyteorder("="), None, "parts"), [value])
     # The kernel follows the strides, so a transposed or reversed view moves at the speed of a plain copy.
@@ -122,9 +117,13 @@ def _as_array(value: Any, spec: Input) -> Array:
         if isinstance(value, list | tuple | int | float):
             if isinstance(value, list | tuple) and not value:
                 raise ValueError("the list is empty")
+            if isinstance(value, list | tuple) and (len(value) > _QUICK_NUMBERS or np.ndim(value[0]) > 1):
+                before_slow_work()
             return np.asarray(value, spec.dtype)
         if tensors.is_tensor(value):
             return tensors.as_array(value)
+        # Such an object may compute or load its values.
+        before_slow_work()
         if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
             return np.asarray(value)
         return np.from_dlpack(value) if hasattr(value, "__dlpack__") else np.asarray(memoryview(value))

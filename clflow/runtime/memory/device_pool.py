@@ -10,11 +10,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from clflow.planner.parts import ImageShape, Slot
-from clflow.runtime.memory.shelf import MOST_IDLE, Shelf
 from clflow.runtime.opencl import process
 from clflow.runtime.opencl.handles import DriverError, Event, Queue
 from clflow.runtime.opencl.memory import new_buffer, new_image, new_table, second_handle
 from clflow.runtime.opencl.queues import STATUS, mark
+from clflow.util.workers import before_slow_work
 
 T = TypeVar("T")
 _log = logging.getLogger("clflow")
@@ -22,13 +22,16 @@ _log = logging.getLogger("clflow")
 # Past this, idle memory is freed once it is stale, or when the pool holds four times the most ever in use.
 IDLE_ALLOWANCE = 256 << 20
 SHARE_A_MARKER = 4
+# Memory is stale once it has lain idle through this many sweeps.
+STALE_SWEEPS = 3
+_MOST_IDLE = 512
 _LEAST_BYTES, _SMALL_BYTES, _COARSE_BYTES = 1024, 32 << 10, 256 << 20
 
 
 def size_class(nbytes: int, largest: int) -> int:
     """Sizes are rounded up by at most an eighth, so that similar ones share memory, but never past `largest`.
 
-    Small ones go up to a power of two. In finer classes, a mix of them would overflow a pool's shelf, and nearly every
+    Small ones go up to a power of two. In finer classes, a mix of them would overflow the pool, and nearly every
     run would allocate.
     """
     if nbytes <= _SMALL_BYTES:
@@ -57,7 +60,7 @@ class Key(NamedTuple):
     shared: bool = False
 
 
-class Kit:
+class Allocation:
     """What one run takes from the pool. `extra` counts the bytes that it holds outside the pool, and `lent` are the
     places of the keys whose memory goes to the caller."""
 
@@ -93,81 +96,74 @@ class DevicePool:
         self.new_shared: Callable[[int], Any]
         # Everything below is under the lock.
         self._lock = threading.Lock()
-        self._idle: Shelf[Key, Any] = Shelf()
-        # A stream asks for the same kit again and again, so the latest one's sets are kept together.
-        self._last_kit: Kit | None = None
-        self._whole: list[list[Any]] = []
+        # Idle memory with its key and the sweeps before it came, by a rising number; and those numbers by key. A key's
+        # newest is used first, so what a burst left over grows old.
+        self._idle: dict[int, tuple[Key, Any, int]] = {}
+        self._numbers: dict[Key, list[int]] = {}
+        self._puts = self._sweeps = 0
         self.nbytes = self.peak = self.in_use = self._most_in_use = self.allocations = 0
 
-    def take(self, kit: Kit, may_allocate: bool) -> list[Any] | None:
-        """Memory for each of the kit's keys, or None if that would take allocating or freeing and it may not."""
-        keys, extra = kit.keys, kit.extra
+    def take(self, wanted: Allocation) -> list[Any]:
+        """Memory for each of the keys."""
+        keys, missing, evicted = wanted.keys, [], []
         with self._lock:
-            at_hand = kit is self._last_kit and self._whole and (not kit.lent or self._refill(kit, self._whole[-1]))
-            if at_hand and self.nbytes + extra <= self.limit:
-                self._count(kit, extra)
-                return self._whole.pop()
-            self._collect()
-            found = [self._idle.take(key) for key in keys]
-            missing = [at for at, memory in enumerate(found) if memory is None]
-            growth = extra + sum(keys[at].nbytes for at in missing)
-            if not may_allocate and (missing or self.nbytes + growth > self.limit):
-                self._shelve(keys, found)
-                return None
-            allowed = min(self.limit, max(IDLE_ALLOWANCE, 4 * self._most_in_use, 4 * (self.in_use + kit.nbytes)))
-            evicted = self._evict(allowed - growth) if may_allocate else []
-            self._count(kit, growth)
-            self._last_kit = kit
-            self.allocations += len(missing)
-        _free(evicted)
+            found, growth = [*map(self._take_idle, keys)], wanted.extra
+            if not all(found):
+                self._collect()
+                found = [memory or self._take_idle(key) for key, memory in zip(keys, found)]
+                missing = [at for at, memory in enumerate(found) if memory is None]
+                growth += sum([keys[at].nbytes for at in missing])
+            if missing or self.nbytes + growth > self.limit:
+                try:
+                    before_slow_work()
+                except BaseException:
+                    self._put_back(keys, found)
+                    raise
+                allowed = max(IDLE_ALLOWANCE, 4 * self._most_in_use, 4 * (self.in_use + wanted.nbytes))
+                evicted = self._evict(min(self.limit, allowed) - growth)
+                self.allocations += len(missing)
+            self.in_use += wanted.nbytes
+            self.nbytes += growth
+            self._most_in_use, self.peak = max(self._most_in_use, self.in_use), max(self.peak, self.nbytes)
         try:
+            _free(evicted)
             for at in missing:
                 found[at] = self._allocate(keys[at])
         except BaseException:
-            self.give(kit, found)
+            self.give(wanted, found)
             raise
         return found
 
-    def _refill(self, kit: Kit, memories: list[Any]) -> bool:
-        """Put memory in the place of what was lent, if there is any."""
-        for at in kit.lent:
-            key = kit.keys[at]
-            if memories[at] is None:
-                memories[at] = self._idle.take(key)
-            if memories[at] is None:
-                fits = self._returned and self._returned[0][0] == key and self.nbytes + key.nbytes <= self.limit
-                if not fits or (found := self._next_returned()) is None:
-                    return False
-                memories[at] = found[1]
-                self.nbytes += key.nbytes
-        return True
-
-    def _count(self, kit: Kit, growth: int) -> None:
-        self.in_use += kit.nbytes
-        self.nbytes += growth
-        if self.in_use > self._most_in_use:
-            self._most_in_use = self.in_use
-        if self.nbytes > self.peak:
-            self.peak = self.nbytes
-
-    def give(self, kit: Kit, memories: list[Any], whole: bool = False) -> None:
-        """The end of a `take`. A memory that is None has left the pool. If they are `whole`, only lent ones have."""
+    def give(self, wanted: Allocation, memories: Sequence[Any]) -> None:
+        """The end of a `take`. A memory that is None has left the pool."""
         with self._lock:
-            self.in_use -= kit.nbytes
-            self.nbytes -= kit.extra
-            if whole and kit is self._last_kit:
-                self._whole.append(memories)
-                for at in kit.lent:
-                    self.nbytes -= kit.keys[at].nbytes if memories[at] is None else 0
-            else:
-                self._shelve(kit.keys, memories)
-                self.nbytes -= sum(key.nbytes for key, memory in zip(kit.keys, memories) if memory is None)
+            self.in_use -= wanted.nbytes
+            self.nbytes -= wanted.nbytes - self._put_back(wanted.keys, memories)
+
+    def _take_idle(self, key: Key, at: int = -1) -> Any:
+        if not (numbers := self._numbers.get(key)):
+            return None
+        number = numbers.pop(at)
+        if not numbers:
+            del self._numbers[key]
+        return self._idle.pop(number)[1]
+
+    def _put_back(self, keys: Sequence[Key], memories: Sequence[Any]) -> int:
+        """Gives the bytes that were put back."""
+        nbytes = 0
+        for key, memory in zip(keys, memories):
+            if memory is not None:
+                self._puts += 1
+                self._idle[self._puts] = key, memory, self._sweeps
+                self._numbers.setdefault(key, []).append(self._puts)
+                nbytes += key.nbytes
+        return nbytes
 
     def take_to_lend(self, key: Key) -> Any:
-        """Memory for a result that is no part of a run's kit. From here on it does not count against the limit."""
+        """Memory for a result that is no part of a run's allocation. It no longer counts against the limit."""
         with self._lock:
             self._collect()
-            memory = self._idle.take(key)
+            memory = self._take_idle(key)
             self.nbytes -= 0 if memory is None else key.nbytes
             self.allocations += memory is None
         return self._allocate(key) if memory is None else memory
@@ -203,30 +199,20 @@ class DevicePool:
             return
         self._returned.extend([(key, memory, marker) for key, memory in dropped])
 
-    def _next_returned(self) -> tuple[Key, Any] | None:
-        """None if the first is not ready, or turns out to be unfit for reuse."""
-        key, memory, marker = self._returned.popleft()
-        try:
-            status: Any = marker.get_info(STATUS)
-            if status > 0:
-                self._returned.appendleft((key, memory, marker))
-            # Any other reference is the caller's, such as a handle that another library has retained.
-            return (key, memory) if status == 0 and memory.reference_count == 1 else None
-        except DriverError:
-            return None
-
     def _collect(self) -> None:
-        """Shelve what is idle but not on the shelf."""
-        while self._last_kit and self._whole:
-            self._shelve(self._last_kit.keys, self._whole.pop())
+        """Take back the results that were dropped, once the caller's commands are done with them."""
         if self._dropped:
             self._mark_dropped()
         while self._returned:
-            first = self._returned[0]
-            if found := self._next_returned():
-                self._adopt(*found)
-            elif self._returned and self._returned[0][1] is first[1]:
-                return
+            key, memory, marker = self._returned[0]
+            with contextlib.suppress(DriverError):
+                status: Any = marker.get_info(STATUS)
+                if status > 0:
+                    return
+                # Any other reference is the caller's, such as a handle that another library has retained.
+                if status == 0 and memory.reference_count == 1:
+                    self._adopt(key, memory)
+            self._returned.popleft()
 
     def adopt(self, key: Key, memory: Any) -> None:
         """Take back memory that was lent by other means."""
@@ -236,20 +222,16 @@ class DevicePool:
 
     def _adopt(self, key: Key, memory: Any) -> None:
         if self.nbytes + key.nbytes <= self.limit:
-            self._idle.put(key, memory)
-            self.nbytes += key.nbytes
+            self.nbytes += self._put_back([key], [memory])
             self.peak = max(self.peak, self.nbytes)
 
     def sweep(self) -> None:
         """Free what is stale, down to the allowance."""
-        evicted = []
         with self._lock:
             self._collect()
-            for key in self._idle.sweep():
-                if self.nbytes - self.in_use > IDLE_ALLOWANCE:
-                    evicted.append(self._idle.take_oldest(key)[1])
-                    self.nbytes -= key.nbytes
-            evicted += self._evict(self.limit)
+            self._sweeps += 1
+            stale = sum([key.nbytes for key, _, since in self._idle.values() if since <= self._sweeps - STALE_SWEEPS])
+            evicted = self._evict(max(self.nbytes - stale, self.in_use + IDLE_ALLOWANCE))
         _free(evicted)
 
     def trim(self) -> None:
@@ -263,18 +245,13 @@ class DevicePool:
         self._closed = True
         self.trim()
 
-    def _shelve(self, keys: Sequence[Key], memories: Sequence[Any]) -> None:
-        for key, memory in zip(keys, memories):
-            if memory is not None:
-                self._idle.put(key, memory)
-
     def _evict(self, allowed: int) -> list[Any]:
-        """What is evicted is returned, so that the driver frees it outside the lock."""
+        """The oldest go first. They are returned, so that the driver frees them outside the lock."""
         evicted = []
-        while self._idle.count and (self.nbytes > allowed or self._idle.count > MOST_IDLE):
-            key, memory = self._idle.take_oldest()
+        while self._idle and (self.nbytes > allowed or len(self._idle) > _MOST_IDLE):
+            key = next(iter(self._idle.values()))[0]
             self.nbytes -= key.nbytes
-            evicted.append(memory)
+            evicted.append(self._take_idle(key, 0))
         return evicted
 
     def _allocate(self, key: Key) -> Any:

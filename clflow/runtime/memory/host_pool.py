@@ -1,40 +1,41 @@
-"""Reuses the host memory that the device reaches fastest, for staging inputs and for holding results."""
+"""The host memory that the device reaches fastest, for staging inputs and for holding results.
+
+Pinning is slow, and holds up the GPU meanwhile. So memory is made in a few large chunks, and blocks of any size are cut
+from those. A block is an array, and its bytes come back when the last view of it is gone.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
 import logging
-import math
 import mmap
 import threading
-import time
+from bisect import bisect_left, insort
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
-from operator import attrgetter, methodcaller
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
-from clflow.ir.tensor import Array, Shape
-from clflow.runtime.memory.device_pool import coarse_class, retrying, size_class
-from clflow.runtime.memory.shelf import MOST_IDLE, Shelf
+from clflow.ir.tensor import Array
+from clflow.runtime.memory.device_pool import STALE_SWEEPS, retrying, size_class
 from clflow.runtime.opencl.handles import Buffer, Queue
-from clflow.runtime.opencl.memory import buffer_over, new_pinned
-from clflow.util.workers import KeyedLocks
+from clflow.runtime.opencl.memory import new_pinned
+from clflow.util.workers import before_slow_work
 
 _log = logging.getLogger("clflow")
-
-_PAGE = 4096
+_BYTE = np.dtype("uint8")
+# Intel's CPU runtime silently copies a host pointer that is not aligned to the first, and its GPUs want the second.
+ALIGNMENT, PAGE = 128, 4096
 # From this size, numpy asks for huge pages.
 _HUGE_PAGES_FROM = 4 << 20
-# Past this, idle memory is freed once it is stale, or when the pool holds four times the most ever in use.
+# A new chunk adds a quarter to the pool, within these bounds, unless one block needs more.
+_LEAST_CHUNK, _MOST_CHUNK = 64 << 10, 64 << 20
+# Past this, idle chunks are freed once they are stale, or when the pool holds four times the most ever in use.
 IDLE_ALLOWANCE = 128 << 20
-# A driver launches nothing while it pins or unpins. So threads that would pin back to back leave it a pause, which
-# is longer while blocks are coming back, and a sweep between runs unpins only about so many bytes.
-_PINNING_PAUSE, _LONG_PAUSE, _LOOK_SECONDS = 4e-3, 25e-3, 1e-3
-_UNPINNED_AT_ONCE = 8 << 20
 
 
 def address_of(array: Array) -> int:
@@ -47,28 +48,29 @@ def page_aligned(nbytes: int) -> Array:
         # If the system has no mapping to give, numpy either finds room or raises the usual MemoryError.
         with contextlib.suppress(OSError):
             return np.frombuffer(mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY), np.uint8)
-    spare = np.empty(nbytes + _PAGE, np.uint8)
-    return spare[-address_of(spare) % _PAGE :][:nbytes]
+    spare = np.empty(nbytes + PAGE, np.uint8)
+    return spare[-address_of(spare) % PAGE :][:nbytes]
 
 
-class Block:
-    """Host memory, and the OpenCL buffer behind it or over it. Only a `pooled` one is counted and reused."""
+class Chunk:
+    """Host memory, and the OpenCL buffer behind it if it is pinned. One that is past the limit has no `pool`."""
 
-    __slots__ = ("address", "array", "buffer", "lease_type", "pooled", "size")
-
-    def __init__(self, array: Array, buffer: Buffer | None, pooled: bool) -> None:
-        self.buffer, self.array, self.pooled, self.address = buffer, array, pooled, address_of(array)
-        self.size, self.lease_type = array.size, _lease_type(array.size)
+    def __init__(self, array: Array, buffer: Buffer | None, pool: HostPool | None) -> None:
+        self.array, self.buffer, self.pool = array, buffer, pool
+        self.start, self.stop = address_of(array), address_of(array) + array.size
+        # The sweeps that it has lain through with no block in use.
+        self.idle_sweeps = 0
 
 
 class Lease:
-    """The base of every array that is lent out, so the block returns only when the last view of it is gone."""
+    """The base of every block. It lies in `chunk` from the address `start`."""
 
-    pool: HostPool
-    block: Block
+    chunk: Chunk
+    start: int
+    stop: int
+    # Whether whoever fills it leaves it alone once it is given to a run.
     for_input: bool
     end: Callable[[], object] = bool
-
     # No line of Python runs here: a Ctrl-C that fell in one would be swallowed, and the block lost.
     __del__ = property(attrgetter("end"))
 
@@ -81,108 +83,136 @@ def _lease_type(size: int) -> Any:
 
 def lease_of(array: Array) -> Lease | None:
     owner: Any = array.base
-    # numpy points a view straight at the array that owns its memory, which is the usual end of the search.
-    if type(owner) is np.ndarray:
-        owner = owner.base
     while owner is not None and not isinstance(owner, Lease):
         owner = owner.obj if type(owner) is memoryview else getattr(owner, "base", None)
     return owner
 
 
-def is_for_input(value: Any) -> bool:
-    return type(value) is np.ndarray and (lease := lease_of(value)) is not None and lease.for_input
-
-
 class HostPool:
-    """Pinned blocks for a device across a bus; page-aligned ones that a device can share otherwise."""
+    """A best-fit allocator. Its memory is pinned for a device across a bus, and else ordinary."""
 
-    def __init__(self, queue: Queue, pinned: bool, limit: int, largest: int, make_room: Callable[[], None]) -> None:
+    def __init__(
+        self, queue: Queue, pinned: bool, alignment: int, limit: int, largest: int, make_room: Callable[[], None]
+    ) -> None:
         """`largest` is the size of the device's largest buffer."""
-        self._queue, self._pinned, self._make_room = queue, pinned, make_room
+        self._queue, self._pinned, self._alignment, self._make_room = queue, pinned, alignment, make_room
         self.context, self.limit, self.largest = queue.context, limit, largest
         # The collector can end a lease at any point, even inside the lock, so any thread may append.
-        self._returned: deque[Block] = deque()
-        self._take_back: Callable[[Block], object] = self._returned.append
-        # The turns at pinning, by size. A thread that has one notes when it pinned, or else found a block of its size.
-        self._pinning, self._pinned_at = KeyedLocks(), 0.0
-        self._found_at: dict[int, float] = {}
+        self._returned: deque[tuple[int, int]] = deque()
+        # Held while a chunk is made, so that those who run short together make only one.
+        self._growing = threading.Lock()
         # Everything below is under the lock. `in_use` includes what is returned and not yet collected.
         self._lock = threading.Lock()
-        self._idle: Shelf[int, Block] = Shelf()
+        # In order of address. A chunk that has gone leaves with its holes, and later returns to it are ignored.
+        self._chunks: dict[int, Chunk] = {}
+        self._chunk_starts: list[int] = []
+        # The free stretches: as (bytes, start) in order, and by each end to the other.
+        self._holes: list[tuple[int, int]] = []
+        self._stop_of: dict[int, int] = {}
+        self._start_of: dict[int, int] = {}
         self.nbytes = self.in_use = self._most_in_use = self.allocations = 0
 
-    def take(self, size: int, may_allocate: bool) -> Block | None:
-        """A block of a size from `size_class`, or None if there is no idle one and it may not allocate.
+    def take(self, nbytes: int, for_input: bool = False) -> Array:
+        """A block of bytes. It never waits for one: at the limit it gives ordinary memory, which is only slower."""
+        size = nbytes + -nbytes % self._alignment or self._alignment
+        if (found := self._cut(size)) is None:
+            before_slow_work()
+            with self._growing:
+                found = self._cut(size) or self._grow(size)
+        return self._lend(*found, size, nbytes, for_input)
 
-        It never waits long for a block: at the limit it gives ordinary memory, which is slower but right.
-        """
-        block = self._take(size, may_allocate and not self._pinned)
-        if block or not (may_allocate and self._pinned):
-            return block
-        # Without the pauses, too few runs would end and give their blocks back, and yet more would be needed.
-        asked = time.monotonic()
-        with self._pinning.holding(size):
-            flowing = self._found_at.get(size, -math.inf) > time.monotonic() - 2 * _LONG_PAUSE
-            due = self._pinned_at + (_LONG_PAUSE if flowing else _PINNING_PAUSE) if self._pinned_at > asked else 0
-            while not (block := self._take(size, False)) and time.monotonic() < due:
-                time.sleep(_LOOK_SECONDS)
-            if block:
-                self._found_at[size] = time.monotonic()
-            else:
-                block, self._pinned_at = self._take(size, True), time.monotonic()
-            return block
+    def _lend(self, chunk: Chunk, start: int, size: int, nbytes: int, for_input: bool = False) -> Array:
+        # The type's size is only nominal, so that a few types serve all blocks.
+        lease = _lease_type(1 << size.bit_length()).from_address(start)
+        lease.chunk, lease.start, lease.stop, lease.for_input = chunk, start, start + size, for_input
+        if chunk.pool:
+            lease.end = partial(self._returned.append, (start, start + size))
+        return np.ndarray(nbytes, _BYTE, lease)
 
-    def _take(self, size: int, may_allocate: bool) -> Block | None:
+    def split(self, block: Array, sizes: Sequence[int]) -> list[Array]:
+        """The block as several, end to end, each of which comes back by itself. The whole must not be used again."""
+        whole, parts = lease_of(block), []
+        assert whole is not None
+        start, whole.end = whole.start, bool
+        for nbytes in sizes:
+            parts.append(self._lend(whole.chunk, start, nbytes, nbytes) if whole.chunk.pool else block[:nbytes].copy())
+            start, block = start + nbytes, block[nbytes:]
+        if whole.chunk.pool:
+            self._returned.append((start, whole.stop))
+        return parts
+
+    def _cut(self, size: int) -> tuple[Chunk, int] | None:
         with self._lock:
-            # In a stream, the block that has just come back is the one that is wanted, and is still in the cache.
-            if returned := self._returned:
-                if (latest := returned.pop()).size == size:
-                    return latest
-                returned.append(latest)
-            self._collect()
-            block = self._idle.take(size)
-            if block is not None:
-                self.in_use += size
-                return block
-            if not may_allocate:
-                return None
-            self.allocations += 1
-            pooled = self.in_use + size <= self.limit and size <= self.largest
-            if pooled:
-                self.in_use += size
-                self.nbytes += size
-                self._most_in_use = max(self._most_in_use, self.in_use)
-            evicted = self._evict(min(self.limit, max(IDLE_ALLOWANCE, 4 * self._most_in_use)))
-        self._free(evicted)
-        try:
-            return retrying(lambda: self._allocate(size, pooled), self._make_room)
-        except BaseException:
-            with self._lock:
-                self.in_use -= size * pooled
-                self.nbytes -= size * pooled
-            raise
+            if self._returned:
+                self._collect()
+            holes = self._holes
+            for at in range(bisect_left(holes, (size, 0)), len(holes)):
+                room, first = holes[at]
+                if (start := first + -first % self._alignment) + size <= first + room:
+                    del holes[at], self._stop_of[first], self._start_of[first + room]
+                    self._add_hole(first, start)
+                    self._add_hole(start + size, first + room)
+                    return self._use(self._chunk_at(start), size), start
+        return None
 
-    def give(self, block: Block) -> None:
-        if block.pooled:
-            self._take_back(block)
+    def _use(self, chunk: Chunk, size: int) -> Chunk:
+        chunk.idle_sweeps = 0
+        self.in_use += size
+        if self.in_use > self._most_in_use:
+            self._most_in_use = self.in_use
+        return chunk
 
-    def lend(self, block: Block, shape: Shape, dtype: np.dtype[Any], for_input: bool = False) -> Array:
-        lease = block.lease_type.from_address(block.address)
-        lease.pool, lease.block, lease.for_input = self, block, for_input
-        if block.pooled:
-            lease.end = partial(methodcaller("_take_back", block), self)
-        return np.ndarray(shape, dtype, lease)
+    def _chunk_at(self, address: int) -> Chunk:
+        return self._chunks[self._chunk_starts[bisect_left(self._chunk_starts, address + 1) - 1]]
 
-    def new_array(self, shape: Shape, dtype: np.dtype[Any], nbytes: int, for_input: bool = False) -> Array:
-        block = self.take(size_class(nbytes, self.largest), True)
-        assert block is not None
-        return self.lend(block, shape, dtype, for_input)
+    def _add_hole(self, start: int, stop: int) -> None:
+        if start < stop:
+            insort(self._holes, (stop - start, start))
+            self._stop_of[start], self._start_of[stop] = stop, start
 
-    def new_pixels(self, shape: Shape) -> Array:
-        """For a picture that is decoded for one run."""
-        block = self.take(coarse_class(math.prod(shape), self.largest), True)
-        assert block is not None
-        return self.lend(block, shape, np.dtype(np.uint8), for_input=True)
+    def _remove_hole(self, start: int) -> int:
+        stop = self._stop_of.pop(start)
+        del self._holes[bisect_left(self._holes, (stop - start, start))], self._start_of[stop]
+        return stop
+
+    def _collect(self) -> None:
+        """Two chunks may be neighbours in memory, but a hole never spans them."""
+        while self._returned:
+            start, stop = self._returned.popleft()
+            self.in_use -= stop - start
+            if start < stop:
+                if stop in self._stop_of and stop not in self._chunks:
+                    stop = self._remove_hole(stop)
+                if start in self._start_of and start not in self._chunks:
+                    self._remove_hole(start := self._start_of[start])
+                self._add_hole(start, stop)
+
+    def _grow(self, size: int) -> tuple[Chunk, int]:
+        # Blocks of this size will come again, and are better pinned together than one by one.
+        step = max(self.nbytes // 4, _LEAST_CHUNK, min(self.nbytes, 8 * size) * self._pinned)
+        wanted = max(size_class(size, self.largest), min(step, _MOST_CHUNK, self.largest))
+        allowed = max(IDLE_ALLOWANCE, 4 * self._most_in_use, 4 * (self.in_use + size))
+        self._free_idle(lambda _: self.nbytes + size > self.limit or self.nbytes + wanted > allowed)
+        self.allocations += 1
+        if (nbytes := min(wanted, self.limit - self.nbytes)) < size or size > self.largest:
+            chunk = Chunk(retrying(partial(page_aligned, size), self._make_room), None, None)
+            return chunk, chunk.start
+        chunk = Chunk(*retrying(partial(self._allocate, nbytes), self._make_room), self)
+        start = chunk.start
+        with self._lock:
+            self._chunks[start] = self._use(chunk, size)
+            insort(self._chunk_starts, start)
+            self.nbytes += nbytes
+            self._add_hole(start + size, chunk.stop)
+        return chunk, start
+
+    def _allocate(self, nbytes: int) -> tuple[Array, Buffer | None]:
+        return new_pinned(self._queue, nbytes) if self._pinned else (page_aligned(nbytes), None)
+
+    def reserve(self, sizes: Sequence[int]) -> None:
+        """Make room now for blocks of these sizes at once, as far as half the limit allows."""
+        blocks = [self.take(size) for size in sizes if self.in_use + size <= self.limit // 2]
+        del blocks
 
     def lent_bytes(self) -> int:
         with self._lock:
@@ -190,53 +220,42 @@ class HostPool:
             return self.in_use
 
     def sweep(self, busy: bool) -> None:
-        """Free what is stale, down to the allowance. While the device is `busy`, pinned blocks go a few at a time."""
-        evicted = []
-        with self._lock:
-            self._collect()
-            least = self.nbytes - _UNPINNED_AT_ONCE if busy and self._pinned else 0
-            for size in self._idle.sweep():
-                if self.nbytes > max(self.in_use + IDLE_ALLOWANCE, least):
-                    evicted.append(self._idle.take_oldest(size)[1])
-                    self.nbytes -= size
-        self._free(evicted)
+        """Free what is stale, down to the allowance. Unpinning holds up a `busy` device, so it then frees one chunk."""
+        least = self.nbytes - 1 if busy and self._pinned else 0
+
+        def is_stale(chunk: Chunk) -> bool:
+            chunk.idle_sweeps += 1
+            return chunk.idle_sweeps >= STALE_SWEEPS and self.nbytes > max(self.in_use + IDLE_ALLOWANCE, least)
+
+        self._free_idle(is_stale)
 
     def trim(self) -> None:
-        with self._lock:
-            self._collect()
-            evicted = self._evict(0)
-        self._free(evicted)
+        self._free_idle(lambda _: True)
 
     def close(self) -> None:
-        # From now on, a block that comes back is just dropped.
-        self._take_back = id
+        """The chunks that results still lie in are freed with the last of those."""
         self.trim()
+        with self._lock:
+            for chunk in self._chunks.values():
+                chunk.pool = None
+            self._returned, self._chunks, self._chunk_starts = deque(), {}, []
+            self._holes, self._stop_of, self._start_of = [], {}, {}
+            self.nbytes = self.in_use = self.limit = 0
 
-    def _collect(self) -> None:
-        while self._returned:
-            block = self._returned.popleft()
-            self.in_use -= block.size
-            self._idle.put(block.size, block)
-
-    def _evict(self, allowed: int) -> list[Block]:
-        evicted = []
-        while self._idle.count and (self.nbytes > allowed or self._idle.count > MOST_IDLE):
-            size, block = self._idle.take_oldest()
-            self.nbytes -= size
-            evicted.append(block)
-        return evicted
-
-    def _free(self, blocks: list[Block]) -> None:
-        if blocks:
-            _log.debug("evicted %d idle host blocks", len(blocks))
-        if blocks and self._pinned:
+    def _free_idle(self, is_unwanted: Callable[[Chunk], bool]) -> None:
+        freed = []
+        with self._lock:
+            self._collect()
+            for start, chunk in reversed([*self._chunks.items()]):
+                if self._stop_of.get(start) == chunk.stop and is_unwanted(chunk):
+                    self._remove_hole(start)
+                    self._chunk_starts.remove(start)
+                    self.nbytes -= chunk.array.size
+                    freed.append(self._chunks.pop(start))
+                del chunk
+        if freed:
+            _log.debug("freed %d idle chunks of host memory", len(freed))
             # Dropping a mapped array enqueues its unmapping, and the memory is freed once that has run.
-            blocks.clear()
-            self._queue.flush()
-
-    def _allocate(self, size: int, pooled: bool) -> Block:
-        if self._pinned and pooled:
-            return Block(*new_pinned(self._queue, size), pooled)
-        array = page_aligned(size)
-        # What is larger than any buffer can still be a joined result, or an input of which a part is read.
-        return Block(array, None if self._pinned or size > self.largest else buffer_over(self.context, array), pooled)
+            freed.clear()
+            if self._pinned:
+                self._queue.flush()

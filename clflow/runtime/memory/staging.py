@@ -1,215 +1,180 @@
-"""Gets a host input to where the device can read it, with at most one copy on the host."""
+"""Gets host inputs to where the device can read them, with at most one copy on the host."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache, partial
+import math
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from clflow.ir.axis_taps import AxisTaps
+from clflow.ir.signature import reach
 from clflow.ir.tensor import Array
-from clflow.planner.parts import Feed, HostTables
-from clflow.runtime.memory.copy_trials import CopyTrials
-from clflow.runtime.memory.host_pool import Block, HostPool, address_of, lease_of
-from clflow.runtime.memory.shared_copies import LIST_PART_BYTES, Part, cuts, list_threads, share_out
+from clflow.planner.parts import Feed, Piece
+from clflow.runtime.memory import copies
+from clflow.runtime.memory.binding import Bound
+from clflow.runtime.memory.copies import Copy
+from clflow.runtime.memory.host_pool import ALIGNMENT, HostPool, address_of, lease_of
 from clflow.runtime.opencl.handles import Buffer
-from clflow.runtime.opencl.memory import read_only_buffer_at
-from clflow.util.workers import cores
+from clflow.runtime.opencl.memory import buffer_over, read_only_buffer_at
+from clflow.runtime.opencl.queues import Write
+from clflow.util.workers import before_slow_work
 
-# A copy this small takes less time than handing it to a thread, or than wrapping the array in a buffer.
-_QUICK_BYTES = 128 << 10
-# A thread always pays for itself on this share of a copy. A frame of the second size or more may gain from a few.
-_PART_BYTES, _TRIED_BYTES = 4 << 20, 1 << 20
-_trials = CopyTrials()
-# The host's tables are kept for axes up to this long.
-_KEPT_SIDES = 8192
+# A copy this small takes less time than one more upload, or than wrapping the array in a buffer.
+_SMALL_BYTES = 128 << 10
 _BITS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
-# Intel's CPU runtime silently copies a host pointer that is not aligned to this.
-ALIGNMENT = 128
+_new = tuple.__new__
+
+# One item's share of a feed, and its data: a span of bytes, a file's bytes, or a list of arrays.
+Part = tuple[Feed, Any]
 
 
 class Staged:
-    """`array` holds the bytes to upload. A device that shares host memory reads `buffer` from `start`."""
+    """A feed's bytes. A device that shares host memory reads `buffer` from the element `start`.
 
-    __slots__ = ("array", "block", "buffer", "later", "start", "uncopied")
+    Another gets the `writes`, or else all of `array` once the `copies` into it are made.
+    """
 
-    def __init__(self, array: Array, buffer: Buffer | None = None, start: int = 0, block: Block | None = None) -> None:
-        self.array, self.buffer, self.start, self.block = array, buffer, start, block
-        # For a list that is uploaded item by item: the bytes that follow `array`.
-        self.later: Sequence[Array] = ()
-        # For a list that is uploaded while it is copied: the copies into `array`, until they are all made.
-        self.uncopied: Sequence[Part] = ()
+    __slots__ = ("array", "buffer", "copies", "start", "writes")
+
+    def __init__(self, array: Array, buffer: Buffer | None = None, start: int = 0) -> None:
+        self.array, self.buffer, self.start = array, buffer, start
+        self.writes: Sequence[Write] = ()
+        self.copies: Sequence[Copy] = ()
 
 
-def copy(target: Array, source: Array, wanted: Array | None = None, split: bool = True) -> None:
-    """A large copy is split among threads. `wanted` picks elements."""
-    if (nbytes := source.nbytes) < _TRIED_BYTES or not split:
-        _copy_whole(target, source, wanted)
-    elif nbytes < 2 * _PART_BYTES:
-        _trials.copy(partial(_copy_on, target, source, wanted), nbytes)
+def _view(span: Array, piece: Piece, size: int) -> Array:
+    strides = piece.strides if size == 1 else [stride * size for stride in piece.strides]
+    return np.ndarray(piece.shape, _BITS[size], span, piece.source * size, strides)
+
+
+def _copies(block: Array, parts: Iterable[Part], packs: bool = True) -> list[Copy]:
+    """Those that lay the items end to end in a block. Unless it `packs`, pieces keep their places."""
+    found, start = list[Copy](), 0
+    for feed, data in parts:
+        if type(data) is list:
+            at = start
+            for part in data:
+                found.append(Copy(np.ndarray(part.shape, part.dtype.newbyteorder("="), block, at), part, None, start))
+                at += part.nbytes
+        elif type(data) is bytes:
+            found.append(_new(Copy, (block[start : start + len(data)], np.frombuffer(data, np.uint8), None, start)))
+        elif feed.pieces and (feed.packed > 0 or not packs):
+            size = feed.itemsize
+            for piece in feed.pieces:
+                packed = packs and np.ndarray(piece.shape, _BITS[size], block, start + piece.target * size)
+                target = _view(block, piece, size) if packed is False else packed
+                found.append(_new(Copy, (target, _view(data, piece, size), None, start)))
+        elif feed.rows:
+            size, wanted = feed.rows
+            whole = size * len(wanted)
+            found.append(Copy(block[:whole].view(f"V{size}"), data[:whole].view(f"V{size}"), wanted))
+            found += [Copy(block[whole:], data[whole:])] * (whole < len(data))
+        else:
+            found.append(_new(Copy, (block[start : start + feed.nbytes], data, None, start)))
+        start += feed.nbytes
+    return found
+
+
+def _new_block(feed: Feed, nbytes: int, pool: HostPool) -> Staged:
+    block = pool.take(nbytes)
+    # A write from ordinary memory may not return until it is over.
+    if nbytes >= copies.QUICK_BYTES or not _is_pinned(block, pool):
+        before_slow_work()
+    return Staged(block, None if feed.way == "upload" else buffer_over(pool.context, block))
+
+
+def copied(parts: Sequence[Part], nbytes: int, pool: HostPool, later: bool) -> Staged:
+    """The items' data, end to end in a block. The copies may be left for `later`, to overlap with their upload."""
+    staged = _new_block(parts[0][0], nbytes, pool)
+    if later and len(parts) > 1 and staged.buffer is None:
+        staged.copies = _copies(staged.array, parts)
     else:
-        _copy_on(target, source, wanted, min(nbytes // _PART_BYTES, cores() // 2, 8))
+        copies.make(_copies(staged.array, parts), nbytes)
+    return staged
 
 
-def _copy_on(target: Array, source: Array, wanted: Array | None, threads: int) -> None:
-    if threads > 1:
-        share_out([partial(_copy_whole, *views) for views in _cut_up(target, source, wanted, threads)], threads)
-    else:
-        _copy_whole(target, source, wanted)
+def of_tables(feed: Feed, tables: Sequence[Any], pool: HostPool) -> Staged:
+    """Dense arrays that the host has made for this run."""
+    data = b"".join(tables)
+    staged = _new_block(feed, len(data), pool)
+    staged.array.data[:] = data
+    return staged
 
 
-def _copy_whole(target: Array, source: Array, wanted: Array | None) -> None:
-    if wanted is None:
-        target[...] = source
-    else:
-        np.copyto(target, source, where=wanted)
+def _is_pinned(span: Array, pool: HostPool) -> bool:
+    return (lease := lease_of(span)) is not None and lease.chunk.pool is pool
 
 
-def _cut_up(target: Array, source: Array, wanted: Array | None, count: int) -> list[tuple[Array, Array, Array | None]]:
-    if count < 2:
-        return [(target, source, wanted)]
-    return [(target[cut], source[cut], None if wanted is None else wanted[cut]) for cut in cuts(source.shape, count)]
-
-
-def _wrap(span: Array, itemsize: int, pool: HostPool, others: Mapping[int, Staged]) -> Staged | None:
-    """A buffer over the caller's own memory. It starts at an aligned address just below, in the same page."""
+def in_place(feed: Feed, span: Any, pool: HostPool, others: Iterable[Staged]) -> Staged | None:
+    """For a device that shares host memory: a buffer over a lone input as it lies. `others` are the run's so far."""
+    if type(span) is not np.ndarray or feed.packed > 0 or not span.size:
+        return None
+    pooled = _is_pinned(span, pool)
+    if not pooled and (feed.way != "in_place" or span.size <= _SMALL_BYTES):
+        return None
+    # The buffer starts at an aligned address just below, in the same page.
     address = address_of(span)
     below = address % ALIGNMENT
-    if below % itemsize or below + span.size > pool.largest:
+    if below % feed.itemsize or below + span.size > pool.largest or (below and feed.way != "in_place"):
         return None
     # OpenCL leaves a command undefined if two of its buffers lie over the same host memory.
-    for other in others.values():
+    for other in others:
         start = address_of(other.array)
         if start - start % ALIGNMENT < address + span.size and address - below < start + other.array.size:
             return None
-    return Staged(span, read_only_buffer_at(pool.context, address - below, below + span.size), below // itemsize)
+    return Staged(span, read_only_buffer_at(pool.context, address - below, below + span.size), below // feed.itemsize)
 
 
-def in_place(feed: Feed, span: Array, pool: HostPool, snapshot: bool, others: Mapping[int, Staged]) -> Staged | None:
-    """The input as it lies, if the device can use it so. With `snapshot`, the caller may change it straight after.
+def pinned(parts: Sequence[Part], nbytes: int, pool: HostPool) -> Staged | None:
+    """For a device across a bus: the writes that upload items from where they lie, if all are pinned and that pays.
 
-    `others` are the run's inputs so far.
+    Items that follow each other in memory, as a stream's frames mostly do, go in one write.
     """
-    lease = lease_of(span)
-    if snapshot and (lease is None or not lease.for_input):
+    if len(parts) > 1 and nbytes <= _SMALL_BYTES * len(parts):
         return None
-    if feed.packed > 0:
-        piece = feed.pieces[0]
-        view = np.ndarray(
-            piece.shape,
-            f"V{feed.itemsize}",
-            span,
-            piece.source * feed.itemsize,
-            [s * feed.itemsize for s in piece.strides],
-        )
-        if len(feed.pieces) > 1 or not view.flags.c_contiguous:
+    writes, offset, end = list[Write](), 0, 0
+    for feed, span in parts:
+        if type(span) is not np.ndarray or (lease := lease_of(span)) is None or lease.chunk.pool is not pool:
             return None
-        span = span[piece.source * feed.itemsize :][: feed.nbytes]
-    if lease is not None and lease.pool is pool and lease.block.pooled:
-        if feed.way == "upload":
-            return Staged(span)
-        start = address_of(span) - lease.block.address
-        if start == 0 or (feed.way == "in_place" and start % feed.itemsize == 0):
-            return Staged(span, lease.block.buffer, start // feed.itemsize)
-    return _wrap(span, feed.itemsize, pool, others) if feed.way == "in_place" and span.size > _QUICK_BYTES else None
-
-
-def pinned_items(parts: Sequence[tuple[Feed, Any]], pool: HostPool, snapshot: bool) -> Staged | None:
-    """A list's items as they lie, if all are pinned, and so large that an upload for each costs less than a copy."""
-    feed = parts[0][0]
-    if feed.made or feed.way != "upload" or sum([own.nbytes for own, _ in parts]) <= _QUICK_BYTES * len(parts):
-        return None
-    arrays = []
-    for own, data in parts:
-        if type(data) is list or not own.nbytes or (placed := in_place(own, data, pool, snapshot, {})) is None:
-            return None
-        arrays.append(placed.array)
-    staged = Staged(arrays[0])
-    staged.later = arrays[1:]
+        if feed.packed > 0:
+            size, end = feed.itemsize, 0
+            for shape, strides, source, target in feed.pieces:
+                rows = [(count, stride) for count, stride in zip(shape[:-1], strides) if count > 1] or [(1, shape[-1])]
+                if len(rows) > 1 or rows[0][1] < shape[-1]:
+                    return None
+                place = span[source * size :], offset + target * size
+                writes.append(Write(*place, shape[-1] * size, rows[0][0], rows[0][1] * size))
+        elif span.size:
+            start = lease.start if lease.stop - lease.start == span.size else address_of(span)
+            if start == end and start != lease.chunk.start:
+                before = writes.pop()
+                first = start - before.width - lease.chunk.start
+                writes.append(Write(lease.chunk.array[first:], before.offset, before.width + span.size))
+            else:
+                writes.append(Write(span, offset, span.size))
+            end = start + span.size
+        offset += feed.nbytes
+    staged = Staged(parts[0][1])
+    staged.writes = writes
     return staged
 
 
-def copied(
-    parts: Sequence[tuple[Feed, Any]], pool: HostPool, size: int, may_block: bool, may_wait: bool = False
-) -> Staged | None:
-    """Each item's data, end to end in a block of `size` bytes. None if that would block and may not.
+def is_left_alone(data: Any) -> bool:
+    """Whether it lies in a block from `Engine.empty`, or in one that the runtime filled."""
+    return type(data) is np.ndarray and (lease := lease_of(data)) is not None and lease.for_input
 
-    The data is a span of bytes, a list of arrays, or the boxes that a table is made from. If the copies of a large
-    list `may_wait` for its upload, they are left `uncopied`.
+
+def snapshot(bound: Bound, feed: Feed | None, pool: HostPool, pending: list[Copy]) -> Bound:
+    """A private copy of an input, where the device can fetch it from, once the copies added to `pending` are made.
+
+    It keeps its layout, unless it is mostly gaps. What `feed` shows that nothing reads is left out.
     """
-    feed, data = parts[0]
-    nbytes = feed.nbytes if len(parts) == 1 else sum([own.nbytes for own, _ in parts])
-    if not may_block and nbytes > (_QUICK_BYTES // 8 if feed.made else _QUICK_BYTES):
-        return None
-    block = pool.take(size, may_block)
-    if block is None:
-        return None
-    staged = Staged(array := block.array[:nbytes], block.buffer, 0, block)
-    try:
-        if len(parts) == 1:
-            _fill(array, feed, data, copy)
-        elif may_wait and feed.way == "upload" and list_threads(nbytes) > 1:
-            staged.uncopied = _parts_of(array, parts)
-        else:
-            share_out([part.copy for part in _parts_of(array, parts)], list_threads(nbytes))
-    except BaseException:
-        pool.give(block)
-        raise
-    return staged
-
-
-def copied_records(records: Array, pool: HostPool, size: int, may_block: bool) -> Staged | None:
-    if (block := pool.take(size, may_block)) is None:
-        return None
-    array = block.array[: records.nbytes]
-    array[:] = records.view(np.uint8)
-    return Staged(array, block.buffer, 0, block)
-
-
-def _parts_of(block: Array, items: Sequence[tuple[Feed, Any]]) -> list[Part]:
-    """The views are all made first. Threads that then do nothing but copy hardly ever wait for the interpreter."""
-    parts, start = list[Part](), 0
-
-    def later(target: Array, source: Array, wanted: Array | None = None) -> None:
-        for views in _cut_up(target, source, wanted, source.nbytes // LIST_PART_BYTES):
-            parts.append(Part(start, partial(copy, *views, split=False)))
-
-    for feed, data in items:
-        _fill(block[start : start + feed.nbytes], feed, data, later)
-        start += feed.nbytes
-    return parts
-
-
-@lru_cache(256)
-def _kept_entries(axis: AxisTaps) -> Array:
-    return axis.entries()
-
-
-def _tables(made: HostTables, boxes: Any) -> list[Array]:
-    if hasattr(made, "entries"):
-        return [made.entries(boxes)]
-    return [_kept_entries(axis) if axis.size + axis.count < _KEPT_SIDES else axis.entries() for axis in made]
-
-
-def _fill(block: Array, feed: Feed, data: Any, copy: Callable[..., None]) -> None:
-    if isinstance(feed.made, tuple):
-        data = _tables(feed.made, data)
-    if type(data) is list:
-        offset = 0
-        for part in data:
-            copy(np.ndarray(part.shape, part.dtype.newbyteorder("="), block, offset), part)
-            offset += part.nbytes
-    elif feed.rows is not None:
-        size, wanted = feed.rows
-        whole = size * len(wanted)
-        copy(block[:whole].view(f"V{size}"), data[:whole].view(f"V{size}"), wanted)
-        block[whole:] = data[whole:]
-    elif feed.packed <= 0:
-        copy(block, data)
-    else:
-        size, bits = feed.itemsize, _BITS[feed.itemsize]
-        for shape, strides, source, target in feed.pieces:
-            part = np.ndarray(shape, bits, data, source * size, strides if size == 1 else [s * size for s in strides])
-            copy(np.ndarray(shape, bits, block, target * size), part)
+    signature, data = bound
+    shape, dtype, strides, *_ = signature
+    if strides and type(data) is np.ndarray and data.size > 2 * math.prod(shape) * dtype.itemsize:
+        start, steps = reach(shape, strides)[0] * dtype.itemsize, [stride * dtype.itemsize for stride in strides]
+        signature, data = signature._replace(strides=None), [np.ndarray(shape, dtype, data, start, steps)]
+    block = pool.take(sum([part.nbytes for part in data]) if type(data) is list else data.size, for_input=True)
+    pending += _copies(block, [(feed or Feed("", -1, block.size, 1, "upload"), data)], packs=False)
+    return Bound(signature, block)

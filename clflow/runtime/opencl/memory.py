@@ -104,8 +104,10 @@ def _dense_layout(shape: Shape, dtype: np.dtype[Any]) -> tuple[Shape, int]:
     return tuple(stride * dtype.itemsize for stride in dense_strides(shape)), math.prod(shape)
 
 
-def array_over(queue: cl.CommandQueue, buffer: cl.Buffer, shape: Shape, dtype: np.dtype[Any]) -> cla.Array:
-    return private.new_array(queue, buffer, shape, dtype, *_dense_layout(shape, dtype))
+def array_over(
+    queue: cl.CommandQueue, buffer: cl.Buffer, shape: Shape, dtype: np.dtype[Any], offset: int = 0
+) -> cla.Array:
+    return private.new_array(queue, buffer, shape, dtype, *_dense_layout(shape, dtype), offset)
 
 
 def strided_over(

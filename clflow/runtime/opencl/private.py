@@ -68,9 +68,11 @@ def number_setter(kernel: cl.Kernel) -> Callable[[int, Any], None]:
     return getattr(kernel, "_set_arg_buf", kernel.set_arg)
 
 
-def new_array(queue: cl.CommandQueue, data: Any, shape: Any, dtype: Any, strides: Any, size: int) -> cla.Array:
+def new_array(
+    queue: cl.CommandQueue, data: Any, shape: Any, dtype: Any, strides: Any, size: int, offset: int
+) -> cla.Array:
     """The public constructor checks the shape with numpy, which takes as long as the rest of a small run."""
     if not _QUICK_ARRAYS:
-        return cla.Array(queue, shape, dtype, data=data, strides=strides)
+        return cla.Array(queue, shape, dtype, data=data, strides=strides, offset=offset)
     known: dict[str, Any] = {"_fast": True, "_size": size, "_context": queue.context, "_queue": queue}
-    return cla.Array(None, shape, dtype, data=data, strides=strides, **known)
+    return cla.Array(None, shape, dtype, data=data, strides=strides, offset=offset, **known)

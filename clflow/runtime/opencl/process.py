@@ -7,6 +7,7 @@ import os
 from typing import Protocol
 
 from clflow.errors import DeviceError
+from clflow.util import workers
 
 
 class Closable(Protocol):
@@ -42,6 +43,8 @@ def _drain() -> None:
     """A thread that is still inside the driver when the interpreter ends would abort the process."""
     for device in [] if forked else list(open_devices):
         device.close(DRAIN_SECONDS)
+    if not forked:
+        workers.drain(DRAIN_SECONDS)
 
 
 if hasattr(os, "register_at_fork"):

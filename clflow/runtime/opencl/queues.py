@@ -10,6 +10,7 @@ import pyopencl as cl
 from clflow.errors import DeviceError
 from clflow.ir.tensor import Array
 from clflow.planner.parts import ImageShape
+from clflow.runtime.opencl import private
 
 # For an event's `get_info`: positive until the command is over, then 0, or negative if it failed.
 STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
@@ -26,6 +27,16 @@ class Rectangle(NamedTuple):
     pitches: tuple[int, int]
 
 
+class Write(NamedTuple):
+    """`rows` rows of `width` bytes, `pitch` apart in `array`, that go end to end from a buffer's `offset`."""
+
+    array: Array
+    offset: int
+    width: int
+    rows: int = 1
+    pitch: int = 0
+
+
 def new_queue(context: cl.Context, device: cl.Device, profile: bool = False) -> cl.CommandQueue:
     properties: Any = cl.command_queue_properties.PROFILING_ENABLE if profile else 0
     return cl.CommandQueue(context, device, properties)
@@ -36,6 +47,15 @@ def mark(queue: cl.CommandQueue) -> cl.Event:
     event = cl.enqueue_marker(queue)
     queue.flush()
     return event
+
+
+def write(queue: cl.CommandQueue, buffer: Any, part: Write, waits: Waits) -> cl.Event:
+    array, offset, width, rows, pitch = part
+    if rows == 1 or pitch == width:
+        return private.write_buffer(queue, buffer, array[: rows * width], offset, waits, False)
+    places: dict[str, Any] = {"buffer_origin": (offset, 0), "host_origin": (0, 0), "region": (width, rows)}
+    places |= {"buffer_pitches": (width,), "host_pitches": (pitch,)}
+    return cl.enqueue_copy(queue, buffer, array, is_blocking=False, wait_for=waits, **places)
 
 
 def write_rectangle(queue: cl.CommandQueue, buffer: Any, array: Array, part: Rectangle, waits: Waits) -> cl.Event:

@@ -1,0 +1,134 @@
+"""The one way in: every job is read, put in a lane, and taken from there in a batch."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from functools import partial
+
+from clflow.result import Result
+from clflow.runtime.execution import arguments, batches
+from clflow.runtime.execution.executor import Executor
+from clflow.runtime.execution.job import Job
+from clflow.runtime.execution.pieces import alone_bytes, input_bytes
+from clflow.runtime.execution.placement import least_loaded
+from clflow.runtime.execution.scheduler import Turn
+from clflow.runtime.memory.binding import Bound
+from clflow.util.event_loop import Flag, if_quick
+from clflow.util.workers import WouldBlock, current, hand_over, standing_aside
+
+
+def submit(job: Job, inline: bool = True) -> None:
+    """Start a job. If it would gain nothing by waiting, and may go `inline`, it is launched on this thread."""
+    try:
+        if job.items is None:
+            arguments.read(job)
+        if job.has_files:
+            arguments.load_files(job)
+        if not job.done:
+            _enter(job, inline)
+    except Exception as error:
+        if not batches.through_host(job, error, _resubmit):
+            job.fail(error)
+
+
+def submit_soon(job: Job) -> None:
+    """As `submit`, for an event loop or a source's reader: whatever is slow is left to a worker."""
+    if not if_quick(submit, job):
+        hand_over(submit, job)
+
+
+def run_blocking(job: Job) -> Result:
+    done = Flag()
+    job.notify = done.set
+    try:
+        submit(job)
+        done.block()
+    except BaseException:
+        job.cancel()
+        raise
+    return job.outcome()
+
+
+def _resubmit(job: Job) -> None:
+    """Waiters call this, so it does nothing slow."""
+    if job.items is None:
+        hand_over(submit, job)
+    elif not job.done:
+        submit(job, inline=False)
+
+
+def lane_of(job: Job, executor: Executor) -> tuple[Hashable, bool]:
+    """The lane's key, and whether its jobs may share a run.
+
+    Inputs that need other plans get other lanes, so that compiling for one does not hold up the rest. A result in
+    OpenCL's memory needs a buffer of its own, and what is padded to its list's largest must not see others' sizes.
+    """
+    values = job.items[0].values or () if job.items else ()
+    signatures = [value.signature for value in values if type(value) is Bound]
+    kinds = tuple([(signature.dtype, len(signature.shape), signature.place) for signature in signatures])
+    joins = (
+        not (job.is_list or job.alone or job.traits.pads or job.wait_for != () or not job.counted)
+        and job.out is None
+        and (not job.on_device or job.on_device == "cuda")
+        and not (job.reads_device and any(place in ("buffer", "image") for *_, place in kinds))
+        and input_bytes(signatures) < alone_bytes(executor.plans)
+    )
+    return (job.traits.key, job.on_device, kinds, joins), joins
+
+
+def _enter(job: Job, inline: bool) -> None:
+    executor = job.executor = job.executor or least_loaded(job.executors)
+    scheduler, own = executor.scheduler, Turn() if inline else None
+    key, joins = lane_of(job, executor)
+    try:
+        turn = scheduler.enter(job, key, joins, own)
+        if own and turn is own:
+            job.started = True
+            try:
+                _perform(executor, own, [job])
+            except WouldBlock:
+                job.started = False
+                scheduler.enter(job, key, joins, None)
+            turn = scheduler.give_up(own, leaves=True)
+        else:
+            executor.stop_polling()
+        _start(executor, turn)
+    except BaseException:
+        # Ctrl-C can strike anywhere, and a turn that nobody has would stop the lane for good.
+        if own:
+            _start(executor, scheduler.give_up(own, leaves=True))
+        raise
+
+
+def _start(executor: Executor, turn: Turn | None) -> None:
+    if turn:
+        hand_over(_serve, executor, turn)
+
+
+def _pass_turn(executor: Executor, turn: Turn) -> None:
+    _start(executor, executor.scheduler.give_up(turn, leaves=False))
+
+
+def _perform(executor: Executor, turn: Turn, jobs: Sequence[Job]) -> None:
+    outer = current.on_wait
+    try:
+        current.on_wait = partial(_pass_turn, executor, turn)
+        batches.perform(jobs, _resubmit)
+    finally:
+        current.on_wait = outer
+
+
+def _serve(executor: Executor, turn: Turn | None) -> None:
+    """A worker's time in a lane."""
+    scheduler = executor.scheduler
+    while turn:
+        try:
+            if (jobs := scheduler.take(turn, wait=False)) is None:
+                with standing_aside():
+                    executor.stop_polling()
+                    jobs = scheduler.take(turn, wait=True)
+            if jobs:
+                _perform(executor, turn, jobs)
+            del jobs
+        finally:
+            turn = scheduler.give_up(turn, leaves=True)

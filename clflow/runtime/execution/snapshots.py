@@ -1,0 +1,78 @@
+"""Takes in a source's item as it comes, so that the source may reuse its buffers for the next."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from clflow.errors import InputError
+from clflow.planner.parts import Feed
+from clflow.runtime.execution import arguments, decoding
+from clflow.runtime.execution.job import Item, Job
+from clflow.runtime.execution.pieces import input_bytes, request_of
+from clflow.runtime.execution.placement import least_loaded
+from clflow.runtime.memory import copies, staging
+from clflow.runtime.memory.binding import Bound
+from clflow.sources import intake
+from clflow.util.workers import before_slow_work
+
+# Finding the rows that are read takes a specialised plan, which a smaller frame is not worth.
+_ROWS_FROM_BYTES = 256 << 10
+
+
+def take_in(job: Job, copy: bool, decode: bool = False) -> None:
+    """Read a job's items, and with `copy` make them its own. With `decode`, no picture is left encoded.
+
+    On an event loop it may raise WouldBlock, and can then be called again.
+    """
+    job.executor = job.executor or least_loaded(job.executors)
+    if job.items is None:
+        arguments.read(job)
+    if job.has_files:
+        arguments.load_files(job, paths_too=copy or decode)
+    for item in (job.items or ()) if job.has_pictures and (copy or decode) else ():
+        _decode(job, item, decode)
+    if copy:
+        _copy(job)
+
+
+def _decode(job: Job, item: Item, encoded_too: bool) -> None:
+    """A PIL image may be drawn on again, so its pixels are taken now."""
+    for at, value in enumerate(values := item.values or []):
+        if type(value) is not Bound and (encoded_too or type(value) not in intake.ENCODED):
+            before_slow_work()
+            try:
+                values[at] = decoding.decode(value, job.traits.specs[at], job.executor.resources)
+            except InputError as error:
+                job.reject(item, arguments.named(error, job.traits.names[at]))
+                return
+            job.executor.scheduler.count(decoded_on_host=1)
+
+
+def _feeds(job: Job, item: Item) -> dict[str, Feed]:
+    """By input, what the shape's specialised plan reads of it. A general plan gives the same result from those."""
+    if job.has_pictures or job.is_list or not arguments.finish([item]):
+        return {}
+    plans, request = job.executor.plans, request_of(item)
+    item.data = None
+    if sized := plans.own(job.traits.key, request):
+        return {} if job.traits.pads else {feed.name: feed for feed in sized.plan.feeds if feed.made is None}
+    if input_bytes(item.signatures) >= _ROWS_FROM_BYTES:
+        plans.count_repeat(job.pipeline, request)
+    return {}
+
+
+def _copy(job: Job) -> None:
+    host, pending, changes, nbytes = job.executor.resources.host, list[copies.Copy](), [], 0
+    for item in job.items or ():
+        feeds = None
+        for at, value in enumerate(values := item.values or []):
+            # Boxes are a copy already.
+            if type(value) is Bound and type(value.data) in (np.ndarray, list):
+                name = job.traits.names[at]
+                if name not in item.boxes and not staging.is_left_alone(value.data):
+                    feeds = _feeds(job, item) if feeds is None else feeds
+                    changes.append((values, at, own := staging.snapshot(value, feeds.get(name), host, pending)))
+                    nbytes += own.data.size
+    copies.make(pending, nbytes)
+    for values, at, own in changes:
+        values[at] = own

@@ -1,0 +1,96 @@
+"""Copies on the host. Large ones are shared among threads, as one core cannot fill a memory bus."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from clflow.ir.tensor import Array
+from clflow.util.workers import before_slow_work, cores, current, share_out
+
+# A copy of less than this takes no longer than handing it to another thread would, so an event loop makes it itself.
+QUICK_BYTES = 1 << 20
+# Waking a thread for a smaller share costs more than it saves.
+_SHARE_BYTES, _MOST_THREADS = 2 << 20, 6
+# The least that is worth an upload of its own.
+_SENT_BYTES = 4 << 20
+# numpy lets go of the GIL for a copy. Up to this size, getting it back from a busy thread takes longer than copying.
+_GIL_BYTES = 256 << 10
+_BYTE = np.dtype("uint8")
+
+
+class Copy(NamedTuple):
+    """`wanted` picks elements. Nothing is written before byte `start` of the block that `target` lies in."""
+
+    target: Array
+    source: Array
+    wanted: Array | None = None
+    start: int = 0
+
+
+def copy(target: Array, source: Array, wanted: Array | None = None) -> None:
+    if wanted is not None:
+        np.copyto(target, source, where=wanted)
+    elif (
+        source.dtype is target.dtype is _BYTE and source.strides == (1,) == target.strides and len(source) <= _GIL_BYTES
+    ):
+        target.data[:] = source.data
+    else:
+        target[...] = source
+
+
+def _cut_up(whole: Copy) -> Iterator[Copy]:
+    """In shares, along the first axis that is long enough."""
+    target, source, wanted, start = whole
+    parts = source.nbytes // _SHARE_BYTES
+    axis = next((axis for axis, size in enumerate(source.shape) if size >= parts > 1), None)
+    if axis is None:
+        yield whole
+        return
+    for edges in itertools.pairwise(source.shape[axis] * part // parts for part in range(parts + 1)):
+        cut = (*[slice(None)] * axis, slice(*edges))
+        yield Copy(target[cut], source[cut], None if wanted is None else wanted[cut], start)
+
+
+def _threads(nbytes: int) -> int:
+    return min(nbytes // _SHARE_BYTES, cores(), _MOST_THREADS) if nbytes >= 2 * _SHARE_BYTES else 1
+
+
+def make(copies: Sequence[Copy], nbytes: int, send: Callable[[int, int], None] | None = None) -> None:
+    """Make copies that total about `nbytes`. Their views come ready, so the threads hardly ever wait for the GIL.
+
+    If they fill one block in order, `send` is called on this thread with the start and stop of each stretch that is
+    ready, so that its upload overlaps the rest.
+    """
+    if nbytes >= QUICK_BYTES:
+        before_slow_work()
+    sent, threads = 0, _threads(nbytes)
+    if nbytes > len(copies) * _GIL_BYTES and nbytes >= QUICK_BYTES and current.on_wait:
+        # Nothing below needs the GIL for long, so another batch may be prepared meanwhile.
+        current.on_wait()
+    if threads > 1 and nbytes > len(copies) * _GIL_BYTES:
+        parts = [part for whole in copies for part in _cut_up(whole)]
+        # Each thread takes out the parts that it has finished.
+        left, sender = dict.fromkeys(range(len(parts))), threading.get_ident()
+
+        def one(at: int) -> None:
+            nonlocal sent
+            copy(*parts[at][:3])
+            del left[at]
+            if send and threading.get_ident() == sender and (unfinished := [*left]):
+                ready = parts[unfinished[0]].start
+                if sent + _SENT_BYTES <= ready < nbytes:
+                    send(sent, ready)
+                    sent = ready
+
+        share_out([partial(one, at) for at in range(len(parts))], threads)
+    else:
+        for target, source, wanted, _ in copies:
+            copy(target, source, wanted)
+    if send:
+        send(sent, nbytes)
