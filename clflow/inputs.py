@@ -56,8 +56,10 @@ class Input(Model):
         None, description="Red, green and blue, from 0 to 255, to lay transparent pictures and frames over."
     )
     sampling: FrameSampling | None = Field(None, description="Chooses the frames of a clip that names none itself.")
-    opaque_files: bool = Field(
-        False, description="Drop the alpha of picture and video files, so that `background` is only for PIL images."
+    opaque_files: bool | Literal["unless_keyed"] = Field(
+        False,
+        description="Drop the alpha of picture and video files, so that `background` is only for PIL images. "
+        "With `unless_keyed`, a picture file that marks one colour as transparent is still laid over it.",
     )
     channels_first: bool = Field(
         False,

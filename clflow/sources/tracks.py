@@ -73,7 +73,7 @@ class Track:
         self.stream: Any = stream
         self.decoder: Any = stream.codec_context
         self.demuxer, self.codec = container.format.name.partition(",")[0], self.decoder.codec.canonical_name
-        self.tick, self.origin = float(self.stream.time_base), (container.start_time or 0) / 1e6
+        self.tick, self.origin = float(stream.time_base or 0), (container.start_time or 0) / 1e6
         # The container's start is rounded to a microsecond.
         if self.stream.start_time is not None and abs(self.stream.start_time * self.tick - self.origin) < 1e-6:
             self.origin = self.stream.start_time * self.tick

@@ -33,6 +33,13 @@ def test_a_stream_equals_pyavs_rgb(engine, file, caplog):
     assert caplog.messages == ([] if hardware.working_device(True) else software)
 
 
+def test_a_clip_equals_pyavs_rgb(engine, file, caplog):
+    clip = sources.clip(file, indices=[0, 11, 17, 29], hardware=True)
+    found = engine.run_sync(taking(dtype="uint8", layout="THWC"), clip)["output"]
+    assert_same(found, np.stack(clips.decoded(file, "rgb24"))[[0, 11, 17, 29]])
+    assert len(caplog.messages) == (hardware.working_device(True) is None)
+
+
 def test_ten_bits_equal_those_of_software(engine, tmp_path):
     path = clips.write(
         tmp_path / "a.mp4", PICTURES[:2], "libx265", "yuv420p10le", options={"x265-params": "log-level=0"}
