@@ -21,7 +21,7 @@ class Geometry:
     A crop whose box had no area, and a warp whose matrix had no inverse, map everything to NaN.
     """
 
-    def __init__(self, matrices: Array, source_sizes: Array = np.empty(0), sizes: Array = np.empty(0)) -> None:  # noqa: B008
+    def __init__(self, matrices: Array, source_sizes: Array, sizes: Array) -> None:
         """For each image: the matrix from output to source, and the width and height of both."""
         self._matrices, self._source_sizes, self._sizes = matrices, source_sizes, sizes
 

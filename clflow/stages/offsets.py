@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, NamedTuple
+from typing import Annotated, NamedTuple, TypeVar
 
 from pydantic import BeforeValidator, Field
 
@@ -21,6 +21,7 @@ from clflow.ir.tables import position
 from clflow.ir.tensor import DTYPE, SIZES, Misfit
 from clflow.ir.types import Type
 
+T = TypeVar("T")
 OffsetField = Annotated[
     tuple[Size, ...],
     Field(max_length=limits.RANK, fail_fast=True),
@@ -92,20 +93,27 @@ class Shift(NamedTuple):
         return ix.replaced((ix.fixed(0),) * rank, found)
 
 
+def by_letter(x: Node, given: Mapping[int, T]) -> dict[str, T]:
+    """What is given for the axes along which a mask moves with its picture."""
+    return {letter: given[at] for at, letter in enumerate(x.type.layout or "") if at in given and letter in "NTHW"}
+
+
+def by_axis(mask: Node, given: Mapping[str, T]) -> dict[int, T]:
+    return {axis: given[letter] for axis, letter in enumerate(mask.type.layout or "") if letter in given}
+
+
 def region_at(x: Node, regions: Mapping[int, tuple[Offset, int]]) -> Node:
     """The part of `x` that has these offsets and lengths on some axes."""
     if not regions:
         return x
     shift = Shift.of(x, regions)
-    letters = {letter: regions[axis] for letter in "NTHW" if (axis := x.type.find(letter)) in regions}
+    letters = by_letter(x, regions)
 
     def value(index: Indices, read: Reader, *readers: Reader) -> Expr:
         return read(tuple(at + by for at, by in zip(index, shift.places(x.type.rank, *readers))))
 
     def replay(mask: Node, how: Following) -> Node:
-        return region_at(
-            mask, {a: each for letter, each in letters.items() if (a := mask.type.find(letter)) is not None}
-        )
+        return region_at(mask, by_axis(mask, letters))
 
     origin = x.origin
     if letters.keys() & {"H", "W"} or ("N" in letters and origin.through_boxes):

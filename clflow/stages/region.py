@@ -23,7 +23,7 @@ from clflow.ir.sizes import as_one, either, is_known, least, most, never_above, 
 from clflow.ir.tensor import DTYPE, SIZES, Array, Misfit, TensorType, ceil_div
 from clflow.stages.base import Draw, Stage, distinct_axes, guarded, moved, per_channel, retyped, shifted_origin
 from clflow.stages.draws import Probability, applied
-from clflow.stages.offsets import NAMES, OffsetField, names_in, read_offsets, region_at
+from clflow.stages.offsets import NAMES, OffsetField, by_axis, by_letter, names_in, read_offsets, region_at
 
 T = TypeVar("T")
 Align = Annotated[Literal["center", "top_left"], Word]
@@ -73,11 +73,10 @@ def _moved_origin(
     x: Node, maps: dict[int, tuple[Entry, Entry]], given: dict[int, T], move: Callable[[Node, dict[int, T], Fill], Node]
 ) -> Origin:
     """As `shifted_origin`, where a mask follows by `move`, with what is `given` for those axes that it has too."""
-    letters = {letter: given[axis] for letter in "NTHW" if (axis := x.type.find(letter)) in given}
+    letters = by_letter(x, given)
 
     def replay(mask: Node, how: Following) -> Node:
-        own = {axis: each for letter, each in letters.items() if (axis := mask.type.find(letter)) is not None}
-        return move(mask, own, how.fill)
+        return move(mask, by_axis(mask, letters), how.fill)
 
     return shifted_origin(x, maps).repeated_by(x.type, replay) if letters else x.origin
 

@@ -58,6 +58,23 @@ def test_random_moves(engine, seed):
     assert_same(engine.run_sync(following(moves, "HWC", fill=7), inputs)["output"], moved.array, moves)
 
 
+def test_masks_and_boxes_follow_each_items_own_draws(engine):
+    stages = [{"op": "random_resized_crop", "height": 16, "width": 24, "name": "cut"}]
+    stages.append({"op": "flip", "axes": "W", "p": 0.5})
+    inputs = pairs(200)
+    result = engine.run_sync(following(stages), inputs, seed=0)
+    crops, flips = result.draws["cut"], result.draws["view"]["applied"]
+    assert 70 < flips.sum() < 130
+    corners = np.array([crops["left"], crops["top"]]).T
+    boxes = np.hstack([corners, corners + np.array([crops["width"], crops["height"]]).T])
+    for mask, actual, box, flipped in zip(inputs["mask"], result["output"], boxes.tolist(), flips, strict=True):
+        expected = np.array(Image.fromarray(mask).crop(box).resize((24, 16), Image.NEAREST))
+        assert_same(actual, expected[:, ::-1] if flipped else expected)
+    left_halves = boxes - np.outer(crops["width"], [0, 0, 0.5, 0])
+    found = result.geometry["view"].from_source(left_halves, item=np.arange(200))
+    np.testing.assert_allclose(found, np.where(flips[:, None], [12, 0, 24, 16], [0, 0, 12, 16]), atol=1e-9)
+
+
 def test_planes_of_instances_through_a_letterbox(engine):
     mask, stages = noise((5, 30, 50), "int64"), [{"op": "letterbox", "height": 20, "width": 20}]
     actual = engine.run_sync(following(stages, "NHW"), {"image": noise((30, 50, 3), "uint8"), "mask": mask})["output"]

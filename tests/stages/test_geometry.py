@@ -1,3 +1,4 @@
+import cv2
 import numpy as np
 import pytest
 
@@ -5,6 +6,7 @@ from clflow import InputError
 from tests.support import pictures
 from tests.support.common import noise, pipeline
 from tests.support.pictures import cropping, resizing
+from tests.support.warps import random_matrix, sampling
 
 CHAINS = {
     "resize, crop": [
@@ -120,3 +122,59 @@ def test_further_columns_are_kept_and_each_row_may_name_its_item(engine):
     for items, cause in [([0, 1], "shape"), ([0, 2, 0], "item 2 is out of range"), ([0, 0.5, 1], "whole number")]:
         with pytest.raises(InputError, match=cause):
             geometry.to_source(found, item=items)
+
+
+def test_boxes_and_points_go_from_the_source_and_back(engine):
+    stages = [{"op": "slice", "axes": {"W": [10, 30]}}, {"op": "resize", "height": 10, "width": 10}]
+    stages.append({"op": "flip", "axes": "W"})
+    photos = [np.zeros((*size, 3), np.uint8) for size in [(20, 40), (50, 35)]]
+    geometry = engine.run_sync(pipeline(stages, x={"format": "rgb"}), photos).geometry["output"]
+    boxes, items = np.array([[12, 4, 16, 8, 7], [20, 5, 36, 60, 8], [0, 0, 8, 8, 9]]), [0, 1, 0]
+    expected = [[7, 2, 9, 4, 7], [-3, 1, 5, 12, 8], [11, 0, 15, 4, 9]]
+    np.testing.assert_allclose(geometry.from_source(boxes, items), expected)
+    np.testing.assert_allclose(geometry.to_source(expected, items), boxes)
+    keypoints = [[[12, 4, 1], [30, 20, 0]]]
+    np.testing.assert_allclose(geometry.points_from_source(keypoints, 0), [[[9, 2, 1], [0, 10, 0]]])
+    np.testing.assert_allclose(geometry.points_to_source([[[9, 2, 1], [0, 10, 0]]], 0), keypoints)
+    assert geometry.from_source([], 0).shape == (0, 4)
+
+    clipped = [[7, 2, 9, 4, 7], [0, 1, 5, 10, 8], [10, 0, 10, 4, 9]]
+    np.testing.assert_allclose(geometry.from_source(boxes, items, clip=True), clipped)
+    np.testing.assert_allclose(geometry.to_source(expected, items, clip=True)[1], [20, 5, 35, 50, 8])
+    np.testing.assert_allclose(geometry.to_source([-99, -99, 99, 99], 0, clip=True), [0, 0, 40, 20])
+
+
+def test_points_go_through_a_perspective_warp_as_in_opencv(engine):
+    matrix = random_matrix(np.random.default_rng(5), 30, 40, perspective=True)
+    inputs = {"x": noise((30, 40, 3), "uint8"), "places": np.array([matrix, np.zeros((3, 3))])}
+    geometry, points = engine.run_sync(sampling("warp"), inputs).geometry["output"], pictures.centres(30, 40)
+    expected = cv2.perspectiveTransform(points.astype(float) - 0.5, matrix) + 0.5
+    np.testing.assert_allclose(geometry.points_from_source(points, 0), expected, atol=1e-9)
+    assert np.isnan(geometry.from_source([0, 0, 5, 5], 1, clip=True)).all()
+
+
+def mixing(expression):
+    stages = [
+        {"op": "flip", "input": "a", "axes": "W", "name": "flipped"},
+        {"op": "flip", "axes": "W", "name": "restored"},
+        {"op": "flip", "input": "b", "axes": "W", "name": "flipped_b"},
+        {"op": "resize", "input": "small", "like": "flipped", "filter": "nearest", "name": "enlarged"},
+        {"op": "map", "expression": expression},
+    ]
+    inputs = dict.fromkeys(("a", "b"), noise((4, 10), "uint8")) | {"small": noise((2, 5), "uint8"), "f": 1}
+    return pipeline(stages, f={}, **{name: {"layout": "HW"} for name in ("a", "b", "small")}), inputs
+
+
+@pytest.mark.parametrize("expression", ["where(f, flipped, a)", "a + flipped", "where(f, flipped, b)", "a + flipped_b"])
+def test_a_mix_of_tensors_that_were_moved_apart_has_no_mapping(engine, expression):
+    result = engine.run_sync(*mixing(expression))
+    with pytest.raises(InputError, match="mappings differ"):
+        result.geometry["output"].matrix()
+
+
+@pytest.mark.parametrize(
+    ("expression", "x"),
+    [("where(f, restored, a)", 1), ("where(f, flipped, flipped_b)", 9), ("flipped * b", 9), ("flipped + enlarged", 9)],
+)
+def test_a_mix_of_tensors_that_agree_keeps_their_mapping(engine, expression, x):
+    assert engine.run_sync(*mixing(expression)).geometry["output"].points_to_source([1, 2]).tolist() == [x, 2]

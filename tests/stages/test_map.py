@@ -125,6 +125,20 @@ def test_a_plain_number_that_the_dtype_cannot_hold_is_compared_as_it_is(engine):
     assert engine.run_sync(described, {"a": x, "level": -1})["output"].tolist() == [7] * 4
 
 
+@pytest.mark.parametrize(
+    ("text", "fits", "too_much"),
+    [("x + n", 255, 300), ("x - n", 0, -1), ("x * (n + 1)", 254, 255), ("where(x > 9, n, x)", 7, 256)],
+)
+def test_a_plain_number_that_would_wrap_is_refused(engine, text, fits, too_much):
+    x, described = np.uint8([0, 44, 200]), pipeline([{"op": "map", "input": "a", "expression": text}], a={}, n={})
+    assert_same(
+        engine.run_sync(described, {"a": x, "n": fits})["output"], by_numpy(text.replace("n", str(fits)), {"x": x})
+    )
+    for inputs in ({"a": x, "n": too_much}, {"a": [x, x], "n": [fits, too_much]}):
+        with pytest.raises(clflow.InputError, match=rf"\(map\).*n is {too_much}.*not a value of uint8"):
+            engine.run_sync(described, inputs)
+
+
 def test_broadcasting_is_by_position_or_by_letter(engine):
     described = pipeline([{"op": "map", "expression": "a - b"}], a={}, b={})
     for first, second in [((6, 1, 7), (5, 1)), ((7,), (2, 7)), ((0, 3), (1,))]:
