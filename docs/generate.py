@@ -76,6 +76,7 @@ The text has Python's syntax. It is parsed, and never evaluated or put in a kern
   float32, unless an operand has 64 bits.
 - An input may be a plain Python number, and a new value costs no build. Like a number in the text, it takes the dtype
   of what it meets, and is refused if that cannot hold it; so does any int64 or float64 input that has no axes.
+  One that is on a device is not checked.
 - A cast to an integer drops the fraction, unlike the `cast` stage; use `round` first. A float outside the range
   saturates, and NaN becomes 0.
 - Tensors that have layouts are matched by their letters, and the result has all of those: an HW mask suits an HWC
