@@ -4,6 +4,7 @@ import pytest
 
 from clflow.compiler import lower
 from tests.support.common import assert_same, engine_with, noise, pipeline
+from tests.support.oclgrind import run_under_oclgrind
 
 
 @pytest.fixture(scope="module")
@@ -43,3 +44,8 @@ def test_a_reversed_part_that_changes_type(general, tiled):
     got = general.run_sync(pipeline([*stages, {"op": "cast", "dtype": "float32"}]), [x, x])["output"]
     assert all(tiled) and tiled
     assert_same(got[1], x[:1:-1, 3:].T.astype("float32"))
+
+
+@pytest.mark.heavy
+def test_lists_are_clean_under_oclgrind():
+    run_under_oclgrind("tests.support.oclgrind_lists")

@@ -86,3 +86,17 @@ def test_the_inside_of_a_row_meets_its_borders(engine, mode):
     results = engine.run_sync(pipeline(stages, x={"layout": "HWC"}), items, join=False)["output"]
     for x, got in zip(items, results, strict=True):
         assert_same(got, np.pad(x, [*margins.values(), (0, 0)], mode)[:, ::-2], x.shape)
+
+
+@pytest.mark.parametrize("shape", [(1, 12000), (12000, 2)])
+def test_a_thin_picture_padded_to_a_square_costs_what_its_pixels_and_the_result_do(shape):
+    stages = [{"op": "pad_to", "match": "square", "fill": 0.5}, {"op": "gaussian_resize", "height": 96, "width": 96}]
+    x = np.full(shape, 100, np.float32)
+    with engine_with({}) as engine:
+        got = engine.run_sync(pipeline(stages, x={"layout": "HW"}), x)["output"]
+        assert engine.stats().peak_device_bytes < 12000 * 12000 * 4 / 4
+    # Sigma is 62, and the first sample lies at 62. The mirror is at pixel 0, which it does not repeat.
+    thickness, weights = min(shape), np.exp(-0.5 * (np.arange(-248, 249) / 62) ** 2)
+    line = np.pad(np.where(np.arange(12000) < thickness, 100, 0.5), 248, "reflect")
+    expected = np.convolve(line, weights / weights.sum(), "valid")[62::125]
+    np.testing.assert_allclose(got if shape[1] < shape[0] else got.T, np.tile(expected, (96, 1)), rtol=1e-4)
