@@ -22,7 +22,7 @@ from clflow.ir.values import Fold, Within
 
 
 class Work(NamedTuple):
-    """What a kernel does, or the time that one of each takes in femtoseconds."""
+    """What a kernel does, or the time that one of each takes."""
 
     launches: int = 0
     bytes: int = 0
@@ -41,10 +41,11 @@ class Work(NamedTuple):
     crossed: int = 0
 
 
-# Fitted to the kernels of benchmarks/suites/fusion.py, on two Zen 5 cores and on an H100.
+# Fitted to the kernels of benchmarks/suites/fusion.py: in picoseconds on a Zen 5 core, and in hundredths of one on an
+# H100. They are small so that a batch's estimates, which are guards, fit 64 bits.
 _TIMES = {
-    "cpu": Work(5 * 10**9, 17_000, 7_600, 0, 3_000, 100_000, 240_000, 210_000, 120_000, 30_000),
-    "gpu": Work(4 * 10**9, 200, 45, 110, 250, 600, 450, 90, 700, 5_200),
+    "cpu": Work(5 * 10**6, 17, 8, 0, 3, 100, 240, 210, 120, 30),
+    "gpu": Work(4 * 10**8, 20, 4, 11, 25, 60, 45, 9, 70, 520),
 }
 # In units of an addition.
 _ARITHMETIC = {
@@ -150,5 +151,5 @@ def work(value: Expr, loops: Sequence[Variable], itemsize: int, bytes_read: int)
 
 
 def time(work: Work, kind: str) -> int:
-    """In no unit that matters: it is only compared."""
+    """It is only for comparing kernels on one kind of device."""
     return sum(count * each for count, each in zip(work, _TIMES[kind]))

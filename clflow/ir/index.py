@@ -28,7 +28,9 @@ class Index(Expr):
     def bounds(self) -> tuple[int, int]:
         low = high = self.constant
         for atom, factor in self.terms:
-            first, last = (atom.low, atom.high) if atom is UNIT or factor >= 0 else (atom.high, atom.low)
+            # Asking first whether it is never positive spares a guard on a factor that is -1 or 0.
+            rises = atom is UNIT or (not never_above(factor, 0) and factor >= 0)
+            first, last = (atom.low, atom.high) if rises else (atom.high, atom.low)
             low += first * factor
             high += last * factor
         return low, high

@@ -11,7 +11,6 @@ from clflow.ir import values
 from clflow.ir.expr import Expr
 from clflow.ir.frame_formats import Coding
 from clflow.ir.handwritten import Handwritten
-from clflow.ir.handwritten import NamedSize as NamedSize
 from clflow.ir.index import Indices
 from clflow.ir.origin import Origin
 from clflow.ir.sizes import least

@@ -63,7 +63,7 @@ def _cubic(x: Node, down: AxisTaps, across: AxisTaps) -> Node:
         found = (
             (numbers.to_float(bits_at(taps.pixel(0) + at), source), taps.bits(ix.fixed(1 + at))) for at in range(4)
         )
-        terms = (sampling._weighted(number, weight, dtype) for number, weight in found)
+        terms = (sampling.weighted(number, weight, dtype) for number, weight in found)
         return numbers.encode(values.add(values.literal(0, Type.F32), *terms), result)
 
     lines = _one_axis(x, "W", across, partial(mix, dtype, single), single.name, 4)

@@ -42,7 +42,7 @@ def lone_tap(pixels: Pixels, rows: Taps, columns: Taps, dtype: DType) -> Expr:
     return numbers.encode(values.add(numbers.to_float(nearest(pixels, rows, columns), dtype), 0), dtype)
 
 
-def _weighted(number: Expr, weight_bits: Expr, dtype: DType) -> Expr:
+def weighted(number: Expr, weight_bits: Expr, dtype: DType) -> Expr:
     weight = values.reinterpret(weight_bits, number.type)
     if dtype.kind != "f":
         return values.multiply(number, weight)
@@ -57,7 +57,7 @@ def linear_across(bits_at: Callable[[Index], Expr], columns: Taps, dtype: DType,
     if dtype == np.uint8:
         (a, b), (p, q) = (values.convert(x, Type.I32) for x in pair), (values.reinterpret(x, Type.I32) for x in weights)
         return values.shift_right(values.apply(Op.BLEND, a, p, b, q), 4)
-    return values.add(*(_weighted(numbers.to_float(bits, dtype), own, dtype) for bits, own in zip(pair, weights)))
+    return values.add(*(weighted(numbers.to_float(bits, dtype), own, dtype) for bits, own in zip(pair, weights)))
 
 
 def linear_down(line_at: Callable[[Index], Expr], rows: Taps, dtype: DType) -> Expr:
@@ -65,7 +65,7 @@ def linear_down(line_at: Callable[[Index], Expr], rows: Taps, dtype: DType) -> E
     if dtype == np.uint8:
         shares = (values.apply(Op.HIGH_PRODUCT, line, values.reinterpret(bits, Type.I32)) for line, bits in taps)
         return values.convert(values.shift_right(values.add(*shares, 2), 2), Type.U8)
-    return numbers.encode(values.add(*(_weighted(line, bits, dtype) for line, bits in taps)), dtype)
+    return numbers.encode(values.add(*(weighted(line, bits, dtype) for line, bits in taps)), dtype)
 
 
 def linear(pixels: Pixels, rows: Taps, columns: Taps, dtype: DType, width: int) -> Expr:
@@ -81,7 +81,7 @@ def mean_of_four(pixels: Pixels, rows: Taps, columns: Taps) -> Expr:
 
 def window_sum(taps: Taps, number_at: Callable[[Index], Expr], dtype: DType) -> Expr:
     tap = ix.of(taps.loop)
-    term = _weighted(number_at(taps.pixel(0) + tap), taps.bits(tap + 1), dtype)
+    term = weighted(number_at(taps.pixel(0) + tap), taps.bits(tap + 1), dtype)
     return values.total(taps.loop, taps.count, term)
 
 
