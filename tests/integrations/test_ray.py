@@ -1,15 +1,20 @@
 """The Ray Data step: called directly on batches as Ray makes them, and on a real local cluster."""
 
+import io
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import clflow
 from clflow.integrations.ray import PipelineStep
+from tests.support import clips
 from tests.support.common import ROOT, assert_same, noise, pipeline
 from tests.support.isolation import isolated
+from tests.support.picture_files import encoded
 
 TO_NCHW = pipeline([{"op": "to_layout", "layout": "NCHW", "name": "tensor"}], image={"format": "rgb"})
 
@@ -62,13 +67,61 @@ def test_no_rows_give_no_rows(step):
     assert len(step({"image": np.empty((0, 5, 7, 3), np.uint8)})["tensor"]) == 0
 
 
+def planes(picture):
+    image = Image.open(io.BytesIO(picture)) if isinstance(picture, bytes) else picture
+    return np.asarray(image.convert("RGB")).transpose(2, 0, 1)
+
+
+def test_pictures_are_read_as_a_run_reads_them(step):
+    rgb = noise((5, 7, 3), "uint8")
+    images, file = [Image.fromarray(rgb).convert(mode) for mode in ("YCbCr", "P", "L")], encoded(rgb, "JPEG")
+    tensors = step({"image": ragged([*images, file, {"bytes": file, "path": None}])})["tensor"]
+    assert_same(tensors, np.stack([*map(planes, [*images, file, file])]))
+
+
+def test_sizes_may_change_from_batch_to_batch(step):
+    for heights in [(5, 5), (5, 5), (6, 6), (5, 6), (6, 6), (6, 6)]:
+        files = [encoded(noise((height, 7, 3), "uint8", at)) for at, height in enumerate(heights)]
+        for tensor, file in zip(step({"image": ragged(files)})["tensor"], files, strict=True):
+            assert_same(tensor, planes(file))
+
+
+def test_a_row_is_never_padded_to_its_neighbour():
+    step = PipelineStep(pipeline([{"op": "pad_to", "match": "largest"}], x={"layout": "HW"}))
+    for heights in [(2, 2), (2, 3)]:
+        rows = [noise((height, 4), "uint8") for height in heights]
+        assert [row.shape for row in step({"x": ragged(rows)})["output"]] == [row.shape for row in rows]
+
+
+def test_bad_rows_are_skipped_with_their_other_columns(caplog):
+    step, good = PipelineStep(TO_NCHW, errors="skip"), [encoded(noise((5, 7, 3), "uint8", at)) for at in range(2)]
+    for cells in [[b"", good[0], b"no picture", good[1]]] * 2 + [[None, good[0], good[1][:40], good[1]]]:
+        batch = step({"image": ragged(cells), "label": np.arange(4)})
+        assert batch["label"].tolist() == [1, 3]
+        assert_same(batch["tensor"], np.stack([*map(planes, good)]))
+    assert [record.args[0] for record in caplog.records] == [0, 2] * 3
+    assert [len(column) for column in step({"image": ragged([b""]), "label": np.arange(1)}).values()] == [0, 0]
+    with pytest.raises(clflow.InputError, match="'raise' or 'skip'"):
+        PipelineStep(TO_NCHW, errors="ignore")
+
+
+def test_bytes_are_videos_to_an_input_with_frames(tmp_path):
+    pytest.importorskip("av")
+    paths = [clips.encode(tmp_path / f"{count}.mp4", [(32, 48)] * count) for count in (2, 3)]
+    step = PipelineStep(pipeline([{"op": "flip", "axes": "T"}], video={"format": "rgb", "layout": "THWC"}))
+    for frames, path in zip(step({"video": ragged([*map(Path.read_bytes, paths)])})["output"], paths, strict=True):
+        assert_same(frames, np.stack(clips.decoded(path, "rgb24")[::-1]))
+    with pytest.raises(clflow.InputError, match="frames of one clip"):
+        step({"video": noise((2, 32, 48, 3), "uint8")})
+
+
 def test_mistakes_are_named(step):
     images = noise((2, 5, 7, 3), "uint8")
     with pytest.raises(clflow.InputError, match="no column 'image' among picture"):
         step({"picture": images})
     with pytest.raises(clflow.InputError, match="overwrite the column 'tensor'"):
         step({"image": images, "tensor": images})
-    with pytest.raises(clflow.InputError, match=r"row 1 of a batch: .*'image'"):
+    with pytest.raises(clflow.InputError, match=r"item 1 of the batch: .*'image'"):
         step({"image": ragged([images[0], images[1, :, :, :2]])})
     with pytest.raises(clflow.PipelineError, match=r"no input or output 'tensr'.*tensor"):
         PipelineStep(TO_NCHW, columns={"tensr": "pixels"})

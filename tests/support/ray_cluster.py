@@ -1,5 +1,6 @@
 """Run by test_ray.py, in a network namespace: the step on a real Ray."""
 
+import io
 import os
 import tempfile
 import time
@@ -8,11 +9,13 @@ from pathlib import Path
 import cv2
 import numpy as np
 import ray
+from PIL import Image
 
 from clflow.integrations.ray import PipelineStep, map_pipeline
 from tests.support import expected_images
 from tests.support.common import assert_same, noise, pipeline
 from tests.support.isolation import require_isolation
+from tests.support.picture_files import encoded
 
 
 class Witness(PipelineStep):
@@ -76,6 +79,19 @@ def several_inputs_and_outputs():
         assert row["crops"].shape == crops.shape
 
 
+def encoded_rows_of_which_some_are_bad():
+    files = [encoded(expected_images.photo()[: 300 - 7 * k], "JPEG") for k in range(12)]
+    # The second batch has no good row.
+    bad = {1, 3, 4, 5, 11}
+    items = [{"id": k, "image": file[:100] if k in bad else file} for k, file in enumerate(files)]
+    dataset = ray.data.from_items(items, override_num_blocks=4)
+    rows = sorted(map_pipeline(dataset, "imagenet", batch_size=3, errors="skip").take_all(), key=lambda row: row["id"])
+    assert [row["id"] for row in rows] == sorted(set(range(12)) - bad)
+    for row in rows:
+        expected = expected_images.imagenet(np.asarray(Image.open(io.BytesIO(files[row["id"]]))))
+        np.testing.assert_allclose(row["tensor"], expected, atol=1e-6, rtol=0, strict=True)
+
+
 if __name__ == "__main__":
     require_isolation()
     with tempfile.TemporaryDirectory() as logs, tempfile.TemporaryDirectory() as meeting:
@@ -83,6 +99,7 @@ if __name__ == "__main__":
         try:
             ragged_pictures_on_two_actors(meeting)
             several_inputs_and_outputs()
+            encoded_rows_of_which_some_are_bad()
         finally:
             ray.shutdown()
     print("every row is right")
