@@ -28,7 +28,6 @@ from clflow.ir.tensor import Shape
 from clflow.pipeline import error_messages, inference, json_reader, json_writer, upgrades
 from clflow.pipeline.graph import Graph, Wiring, build_graph, stage_label, wire
 from clflow.pipeline.inference import OutputType
-from clflow.pipeline.inference import declared_shape as declared_shape
 from clflow.pipeline.static_check import check_graph
 from clflow.stages import AnyStage, PadTo, Stage
 from clflow.util.atomic import replacing

@@ -366,10 +366,10 @@ class Rule(NamedTuple):
         return (sides[0] * unit, sides[1] * unit) if self.units else sides
 
 
-GIVEN, FITTED = Rule(_given, "height width", "up"), Rule(_detr_fitted, "height width", "up")
+_GIVEN = Rule(_given, "height width", "up")
 _BY_HEIGHT = Rule(lambda height, width, side: (side, _by_height(height, width, side)), "height", "up")
 _BY_WIDTH = Rule(lambda height, width, side: (_by_height(width, height, side), side), "width", "up")
-_FITTED = {"torchvision": Rule(_fitted, "height width", "up"), "detr": FITTED}
+_FITTED = {"torchvision": Rule(_fitted, "height width", "up"), "detr": Rule(_detr_fitted, "height width", "up")}
 # These two give way to a height, a width or both.
 BY_SHORTER_SIDE = tuple(_FITTED)
 _BUDGET, _PATCHES = "min_pixels max_pixels multiple", "patch max_patches"
@@ -412,4 +412,4 @@ def rule_for(given: Mapping[str, Any]) -> Rule:
         return RULES[name]
     if given["fit"]:
         return _FITTED[name]
-    return _BY_WIDTH if not given["height"] else _BY_HEIGHT if not given["width"] else GIVEN
+    return _BY_WIDTH if not given["height"] else _BY_HEIGHT if not given["width"] else _GIVEN

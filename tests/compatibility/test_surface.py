@@ -16,6 +16,7 @@ from . import surface
 RECORD = json.loads((Path(__file__).parent / "3181290" / "surface.json").read_text(encoding="utf-8"))
 # What has changed on purpose. CHANGELOG.md has the upgrade step of each.
 CHANGED = {
+    "clflow stream: --upright: default was False, and is True",
     "clflow.stages.Letterbox: fill: default was 114, and is None",
     "clflow.sources.video: upright: default was False, and is True",
     "clflow.sources.as_frame: upright: default was False, and is True",

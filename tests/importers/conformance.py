@@ -182,6 +182,7 @@ def check_if_taken(engine, name, backend, base, change):
 _RAW = {"do_rescale": False, "do_normalize": False}
 _SHAPE = {"size": {"height": 40, "width": 70}}
 _CROPS = {"do_center_crop": True, "crop_size": {"height": 33, "width": 64}}
+_BUDGET = {"shortest_edge": 1100, "longest_edge": 12000}
 _TILES = {"crop_to_patches": True}
 # Laid over `smaller`, for one class of each family.
 SWITCHES = [
@@ -223,9 +224,11 @@ SWITCHES = [
     ("SmolVLM", {"return_row_col_info": True, "do_image_splitting": False, **_RAW}),
     ("LlavaOnevision", {"do_pad": False}),
     ("Mllama", _RAW),
+    ("Qwen2VLVideoProcessor", {"cap_pixels_per_frame": True, "max_video_tokens": 20}),
+    ("Qwen3VLVideoProcessor", {"cap_pixels_per_frame": True, "max_video_tokens": 2, "size": _BUDGET}),
 ]
 
 
 def switches(backend):
-    cases = [(f"{stem}ImageProcessor", options) for stem, options in SWITCHES]
+    cases = [(stem if stem in CLASSES else f"{stem}ImageProcessor", options) for stem, options in SWITCHES]
     return [pytest.param(name, options, id=name) for name, options in cases if name in names(backend)]

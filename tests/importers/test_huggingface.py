@@ -203,6 +203,29 @@ def test_transparent_pictures_are_laid_over_white_if_the_class_converts(engine):
         )
 
 
+def test_a_transparent_file_loses_its_alpha_as_in_transformers(engine, tmp_path):
+    Image.new("RGBA", (3, 2), (10, 20, 30, 0)).save(path := tmp_path / "clear.png")
+    config = named("ViT", do_convert_rgb=True, do_resize=False, do_rescale=False, do_normalize=False)
+    result = engine.run_sync(Pipeline.from_huggingface(config), [path, path.read_bytes()])
+    assert result["pixel_values"][:, :, 0, 0].tolist() == [[10, 20, 30]] * 2
+
+
+def test_numbers_may_be_written_in_other_ways():
+    loose = named("CLIP", size={"shortest_edge": 210.0}, crop_size=[210.0, 200], resample=2.0, image_mean=[0.5])
+    clean = named("CLIP", size={"shortest_edge": 210}, crop_size=[210, 200], resample=2, image_mean=0.5)
+    assert Pipeline.from_huggingface(loose) == Pipeline.from_huggingface(clean)
+    with pytest.raises(PipelineError, match="whole numbers"):
+        Pipeline.from_huggingface(named("CLIP", size=210.5))
+
+
+def test_a_fit_is_exact_unless_it_is_a_processors():
+    imported = Pipeline.from_huggingface(named("Detr", size={"max_height": 224, "max_width": 224}))
+    assert imported.infer((720, 1280, 3))["pixel_values"].shape == (1, 3, 125, 224)
+    own = {"inputs": {"x": {"layout": "HW"}}, "stages": [{"op": "resize", "height": 224, "width": 224, "fit": True}]}
+    assert Pipeline.load(own).infer((720, 1280))["output"].shape == (126, 224)
+    assert Pipeline.load(own | {"version": 1}).infer((720, 1280))["output"].shape == (125, 224)
+
+
 def test_a_list_is_padded_to_its_largest_picture_with_a_mask(engine):
     given = [pictures.photo(30, 60), pictures.photo(50, 40)]
     result = engine.run_sync(Pipeline.from_huggingface(named("Detr", size=20, max_size=100)), given)

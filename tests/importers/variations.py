@@ -26,6 +26,8 @@ _NEEDS = {
 }
 # With these changed, transformers itself fails on every picture.
 _BROKEN = {("Owlv2ImageProcessor", "torchvision", "do_resize"), ("LayoutLMv3ImageProcessor", "pil", "do_center_crop")}
+# These concern a video's file, and are tested on files.
+_OF_FILES = ("do_sample_frames", "return_metadata")
 
 
 @functools.cache
@@ -35,7 +37,7 @@ def _described(name, backend):
     processor = conformance.load(name, backend, **base)
     kinds = processor.valid_kwargs.__annotations__ | {key: type(value) for key, value in processor.to_dict().items()}
     own = {key: getattr(processor, key, None) for key in sorted(kinds)}
-    return base, own, [key for key in own if kinds[key] in (bool, bool | None)]
+    return base, own, [key for key in own if kinds[key] in (bool, bool | None) and key not in _OF_FILES]
 
 
 def _flips(name, backend):
@@ -77,7 +79,7 @@ def one_by_one(name, backend):
     changes += [{"do_pad": True, "pad_size": {"height": 260, "width": 270}}, {"image_mean": 0.3, "image_std": 0.7}]
     changes.append({"do_center_crop": True, "crop_size": {"height": 57, "width": 131}})
     for key, value in own.items():
-        if key not in switches and value is not None and not key.endswith("_type"):
+        if key not in (*switches, *_OF_FILES) and value is not None and not key.endswith("_type"):
             changes.append({key: None})
             changes += [{key: value + 1}] if type(value) is int and key != "resample" else []
     return base, changes

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,9 +10,11 @@ from PIL import Image
 
 import clflow
 from clflow import InputError, Pipeline, PipelineError
+from clflow.sources.file_bytes import FileBytes
 from tests.support import cuda, pictures
 from tests.support.common import PHOTO, noise
 from tests.support.engines import engine_in
+from tests.support.processors import MARKS, assert_alike, tiny_tokenizer
 
 pytestmark = pytest.mark.heavy
 
@@ -19,37 +22,9 @@ WIDE, TALL, SMALL = (Image.fromarray(pictures.photo(*size)) for size in [(97, 15
 TILES = {"size": {"longest_edge": 100}, "max_image_size": {"longest_edge": 36}, "return_row_col_info": True}
 
 
-@pytest.fixture(scope="module")
-def transformers():
-    return pytest.importorskip("transformers")
-
-
-@pytest.fixture(scope="module")
-def accelerate(transformers, engine):
-    from clflow.integrations.transformers import accelerate
-
-    return lambda processor, engine=engine: accelerate(processor, engine)
-
-
 @pytest.fixture
 def clip(transformers):
     return transformers.CLIPImageProcessor(size=40, crop_size=32)
-
-
-def assert_alike(actual, expected, note=""):
-    """In containers, types and values."""
-    assert isinstance(actual, type(expected)), note
-    if hasattr(expected, "keys"):
-        assert set(actual) == set(expected), note
-        for key in expected:
-            assert_alike(actual[key], expected[key], f"{note} {key}")
-    elif isinstance(expected, list | tuple):
-        for own, right in zip(actual, expected, strict=True):
-            assert_alike(own, right, note)
-    else:
-        own, right = np.asarray(actual), np.asarray(expected)
-        assert (own.shape, own.dtype) == (right.shape, right.dtype), note
-        np.testing.assert_allclose(own, right, rtol=0, atol=1e-5, err_msg=note)
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -88,7 +63,7 @@ def test_the_same_keys_containers_and_values(transformers, accelerate, engine, n
 def test_pixels_for_cuda_are_never_downloaded(transformers, accelerate, monkeypatch, name, images, options):
     """The stand-in's memory is shown to torch as the host's, and the host counts as CUDA."""
     monkeypatch.setattr("clflow.runtime.cuda.dlpack.CUDA", 1)
-    monkeypatch.setattr("clflow.integrations.transformers._is_cuda", lambda device: True)
+    monkeypatch.setattr("clflow.integrations.transformers.forms.is_cuda", lambda device: True)
     original, options = getattr(transformers, name)(), {"return_tensors": "pt"} | options
     with cuda.standing_in(), engine_in("device") as engine:
         assert_alike(accelerate(original, engine)(images, **options), original(images, **options))
@@ -106,6 +81,74 @@ def test_pictures_in_every_form_and_sizes_that_stay_apart(accelerate, clip):
     assert_alike(fast([WIDE, TALL], do_center_crop=False), clip([WIDE, TALL], do_center_crop=False))
     ambiguous = {"images": array[:3], "input_data_format": "channels_last"}
     assert_alike(fast.preprocess(**ambiguous), clip.preprocess(**ambiguous))
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    """The first eight give an imported pipeline the values of both back ends, and the first six stay encoded."""
+    folder, sideways = tmp_path_factory.mktemp("pictures"), Image.Exif()
+    sideways[0x0112] = 6
+    clear, deep = Image.fromarray(noise((50, 60, 4), "uint8")), Image.fromarray(noise((50, 60), "uint16") >> 7)
+    pictures = {
+        "plain.jpg": (WIDE, {}),
+        "sideways.jpg": (TALL, {"exif": sideways, "subsampling": 1}),
+        "progressive.jpg": (WIDE, {"progressive": True}),
+        "grey.jpg": (WIDE.convert("L"), {}),
+        "clear.png": (clear, {}),
+        "grey.png": (clear.convert("LA"), {}),
+        "keyed.png": (WIDE, {"transparency": WIDE.getpixel((75, 48))}),
+        "palette.png": (WIDE.convert("P"), {"transparency": WIDE.convert("P").getpixel((75, 48))}),
+        "cmyk.jpg": (WIDE.convert("CMYK"), {}),
+        "xmp.jpg": (WIDE, {"xmp": b'<x tiff:Orientation="6"/>'}),
+        "sideways.png": (WIDE, {"exif": sideways}),
+        "clear.webp": (clear, {}),
+        "deep.png": (deep, {}),
+    }
+    for name, (picture, options) in pictures.items():
+        picture.save(folder / name, **options)
+    return [folder / name for name in pictures]
+
+
+@pytest.mark.parametrize("kind", ["CLIPImageProcessor", "CLIPImageProcessorPil"])
+def test_files_give_the_originals_values_and_reach_the_engine_encoded(transformers, accelerate, engine, files, kind):
+    original = getattr(transformers, kind)(size=40, crop_size=32)
+    # torchvision gives 16-bit pixels for the last, which are refused.
+    files = files if original.backend == "pil" else files[:-1]
+    expected = original([*map(str, files)], return_tensors="pt")
+    for given in (files, [*map(str, files)], [file.read_bytes() for file in files]):
+        with mock.patch.object(engine, "run_sync", wraps=engine.run_sync) as run:
+            assert_alike(accelerate(original)(given, return_tensors="pt"), expected)
+        assert all(isinstance(item, FileBytes) for item in run.call_args.args[1][:6])
+    imported = engine.run_sync(Pipeline.from_huggingface(original), files[:8])
+    assert_alike(imported["pixel_values"], expected["pixel_values"][:8].numpy())
+    assert_alike(accelerate(original)(files[4]), original(str(files[4])))
+    with pytest.raises(InputError, match="no picture"):
+        accelerate(original)(b"some text")
+
+
+def test_a_fetched_file_is_an_image_that_can_be_drawn_on(transformers, accelerate, files):
+    original = transformers.CLIPImageProcessorPil(size=40, crop_size=32)
+    ours, theirs = accelerate(original).fetch_images(str(files[1])), original.fetch_images(str(files[1]))
+    for image in (ours, theirs):
+        image.paste("red", (0, 0, 50, 50))
+    assert ours.size == theirs.size == (131, 88)
+    assert_alike(accelerate(original)(pickle.loads(pickle.dumps(ours))), original(theirs))
+    assert_alike(accelerate(original)(ours), original(theirs))
+
+
+@pytest.mark.parametrize("converts", [True, False])
+def test_an_rgb_image_with_a_transparent_colour(accelerate, clip, files, converts):
+    with Image.open(files[6]) as keyed:
+        assert_alike(accelerate(clip)(keyed, do_convert_rgb=converts), clip(keyed, do_convert_rgb=converts))
+
+
+def test_options_in_other_forms(transformers, accelerate):
+    from torchvision.transforms import InterpolationMode as Mode
+
+    for options in [{"image_mean": [0.5]}, *({"resample": mode} for mode in (Mode.BILINEAR, Mode.NEAREST))]:
+        original = transformers.ViTImageProcessor(size=40, **options)
+        assert_alike(accelerate(original)(WIDE), original(WIDE), options)
+        assert_alike(accelerate(transformers.ViTImageProcessor(size=40))(WIDE, **options), original(WIDE), options)
 
 
 def test_attributes_are_its_own_and_take_effect(accelerate, clip):
@@ -133,18 +176,15 @@ def test_copies_keep_the_engine_and_pickles_use_the_shared_one(accelerate, engin
 
 
 def test_a_processor_of_text_and_pictures(transformers, accelerate, engine, tmp_path):
-    from tokenizers import Tokenizer, models, pre_tokenizers
-
-    marks = ["<|image_pad|>", "<|video_pad|>"]
-    words = Tokenizer(models.WordLevel({word: at for at, word in enumerate(["?", "see", *marks])}, "?"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="?", extra_special_tokens=marks)
-    parts = transformers.Qwen2VLImageProcessor(), tokenizer, transformers.Qwen2VLVideoProcessor()
+    parts = transformers.Qwen2VLImageProcessor(), tiny_tokenizer(transformers), transformers.Qwen2VLVideoProcessor()
     original = transformers.Qwen2VLProcessor(*parts)
     fast, before = accelerate(original), engine.stats().runs
-    call = {"images": [WIDE, TALL], "text": [f"see {marks[0]}"] * 2, "padding": True, "return_tensors": "pt"}
+    call = {"images": [WIDE, TALL], "text": [f"see {MARKS[0]}"] * 2, "padding": True, "return_tensors": "pt"}
     assert_alike(fast(**call), original(**call))
     assert engine.stats().runs > before and original.image_processor is parts[0]
+    with mock.patch.object(engine, "run_sync", wraps=engine.run_sync) as run:
+        assert_alike(fast(**call | {"images": [PHOTO] * 2}), original(**call | {"images": [str(PHOTO)] * 2}))
+    assert [type(item) for item in run.call_args.args[1]] == [FileBytes] * 2
     assert_alike(pickle.loads(pickle.dumps(fast))(**call), original(**call))
     # This is the one device besides the CPU that every machine has.
     moved = fast(**call, device="meta")
@@ -178,7 +218,7 @@ def test_a_call_that_cannot_be_matched_is_refused_by_name(transformers, accelera
 
 def test_a_processor_that_cannot_be_matched_is_refused_at_once(transformers, accelerate):
     mine = type("Mine", (transformers.ViTImageProcessor,), {"__module__": "mine"})
-    for kind in (mine, transformers.IdeficsImageProcessor, transformers.Qwen2VLVideoProcessor, dict):
+    for kind in (mine, transformers.IdeficsImageProcessor, transformers.SmolVLMVideoProcessor, dict):
         with pytest.raises(PipelineError, match=kind.__name__):
             accelerate(kind())
 

@@ -12,7 +12,7 @@ from clflow.importers import timm
 from clflow.importers.huggingface import configs
 from clflow.importers.huggingface.chain import Chain
 from clflow.importers.huggingface.classes import CLASSES
-from clflow.importers.huggingface.options import Config, Options
+from clflow.importers.huggingface.options import Config, Options, plain
 from clflow.importers.torchvision import imported_pillow
 
 
@@ -28,6 +28,7 @@ def describe_processor(source: Any, backend: str | None = None, overrides: Confi
     if backend not in (None, "pil", "torchvision"):
         raise PipelineError(f'backend must be "pil", "torchvision" or None, not {backend!r}')
     config, own_backend = configs.read(source)
+    config = plain(config)
     if timm.is_timm_config(config):
         return timm.describe_timm_config(config, _convention("pil", bool(own_backend)))
     name = configs.class_name(config)
@@ -35,12 +36,14 @@ def describe_processor(source: Any, backend: str | None = None, overrides: Confi
     backend = backend or own_backend or row.backends[0]
     if backend not in row.backends:
         raise PipelineError(f"{name} has no {backend} back end; it has {row.backends[0]}")
-    options = Options(name, row.options(name, config if own_backend else row.on_load(config), overrides or {}))
+    options = Options(name, row.options(name, config if own_backend else row.on_load(config), plain(overrides or {})))
     chain = Chain(options, backend, _convention(backend, bool(own_backend)))
     for step in row.steps:
         step(chain)
-    # transformers lays transparent pictures over white.
-    background = {"background": 255} if options.flag("do_convert_rgb") else {}
+    # transformers lays a transparent PIL image over white, but drops the alpha of a file as it loads it.
+    # Only its Pillow loader keeps a file's one transparent colour.
+    opaque = "unless_keyed" if backend == "pil" else True
+    background = {"background": 255, "opaque_files": opaque} if options.flag("do_convert_rgb") else {}
     options.refuse_unread_switches(row.on.split())
     return {
         "description": f"What Hugging Face's {name} does in its {backend} back end.",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import math
 from collections.abc import Container, Mapping
 from typing import Any, NoReturn
@@ -13,12 +14,28 @@ Config = Mapping[str, Any]
 Size = dict[str, int]
 
 # By Pillow's numbers, which transformers uses for both back ends.
-_FILTERS = {
+_FILTERS: dict[str, dict[int | str, str]] = {
     "pil": {0: "nearest", 1: "lanczos", 2: "linear", 3: "cubic", 4: "area", 5: "hamming"},
-    "torchvision": {0: "nearest_exact", 1: "lanczos", 2: "linear", 3: "cubic"},
+    "torchvision": {0: "nearest_exact", 1: "lanczos", 2: "linear", 3: "cubic", "nearest": "nearest"},
 }
+# torchvision's `InterpolationMode`, by value. Its plain "nearest" is not Pillow's, and has no number.
+_MODES = {"nearest-exact": 0, "lanczos": 1, "bilinear": 2, "bicubic": 3, "box": 4, "hamming": 5}
 # The switches that every class accepts, though many do nothing with some.
 _SWITCHES = ("do_resize", "do_center_crop", "do_rescale", "do_normalize", "do_pad")
+
+
+def plain(value: Any, depth: int = 4) -> Any:
+    """A config or one of its values as JSON would hold it, and with whole numbers as ints, such as 210 for 210.0."""
+    if isinstance(value, enum.Enum):
+        return _MODES.get(value.value, value.value)
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    # transformers' own SizeDict is no Mapping.
+    if depth and (isinstance(value, Mapping) or hasattr(value, "shortest_edge")):
+        return {key: plain(each, depth - 1) for key, each in dict(value).items()}
+    if depth and isinstance(value, list | tuple):
+        return [plain(each, depth - 1) for each in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _is_number(value: Any) -> bool:
@@ -67,15 +84,16 @@ class Options:
 
     def per_channel(self, field: str) -> list[float]:
         value = self[field]
-        each = value if isinstance(value, list | tuple) and len(value) == 3 else [value] * 3
-        if not all(map(_is_number, each)):
+        each = [*value] if isinstance(value, list | tuple) else [value]
+        each *= 3 if len(each) == 1 else 1
+        if len(each) != 3 or not all(map(_is_number, each)):
             raise PipelineError(f"{field} must be a number, or three, not {value!r}")
         return [*map(float, each)]
 
     def filter(self, backend: str, field: str = "resample") -> str:
         value, known = self[field], _FILTERS[backend]
-        if isinstance(value, bool) or not isinstance(value, int) or value not in known:
-            listed = ", ".join(f"{number} ({name})" for number, name in known.items())
+        if isinstance(value, bool) or not isinstance(value, int | str) or value not in known:
+            listed = ", ".join(f"{number} ({name})" for number, name in known.items() if number != name)
             raise PipelineError(f"{field} = {value!r} is not supported; in the {backend} back end, these are: {listed}")
         return known[value]
 
@@ -83,8 +101,7 @@ class Options:
         """A size in its long form, whichever way it was written."""
         given = self[field]
         size: dict[str, Any] = {}
-        # transformers' own SizeDict is no Mapping.
-        if isinstance(given, Mapping) or hasattr(given, "shortest_edge"):
+        if isinstance(given, Mapping):
             size = dict(given)
         elif isinstance(given, list | tuple) and len(given) == 2:
             size = {"height": given[0], "width": given[1]}

@@ -9,10 +9,6 @@ from clflow.importers.huggingface.chain import Chain, Step
 GROUPED, BY_ROWS = "h w a b", "h a w b"
 
 
-def video(chain: Chain) -> None:
-    chain.input, chain.input_fields = "video", {"layout": "THWC"}
-
-
 def stored(chain: Chain) -> None:
     """A resize is quicker in whole rows than patch by patch, and need not be repeated for each frame."""
     if chain.last.get("op") in ("resize", "fit_canvas"):

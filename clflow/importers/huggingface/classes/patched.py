@@ -124,18 +124,3 @@ ROWS = {
         image_mean=0.5, image_std=0.5, temporal_patch_size=1, merge_size=1
     ),
 }
-
-
-def _video(row: Row, **defaults: Any) -> Row:
-    """It takes the frames that were chosen, so the options that would choose them count for nothing."""
-    inert = "fps num_frames min_frames max_frames max_duration max_image_size max_video_tokens video_metadata"
-    inert += " model_valid_processing_keys _valid_kwargs_names"
-    off = "do_sample_frames cap_pixels_per_frame return_metadata size_divisor"
-    return replace(row, steps=(patches.video, *row.steps), inert=inert, off=off).but(**defaults).only(TV)
-
-
-VIDEO_ROWS = {
-    "Glm4v": _video(_GLM, **edges(112**2, 28**2 * 60000), do_sample_frames=True),
-    "Qwen2VL": _video(_QWEN, **edges(28**2 * 128, 28**2 * 768)),
-    "Qwen3VL": _video(_budget("glm", edges(32**2 * 128, 32**2 * 768)), patch_size=16, do_sample_frames=True),
-}
