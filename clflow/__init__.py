@@ -4,10 +4,11 @@ from clflow import sources, stages
 from clflow.default import default_engine, multiplex, run, run_sync, stream
 from clflow.device import Device, devices
 from clflow.engine import Engine
-from clflow.errors import ClflowError, DeviceError, InputError, PipelineError
+from clflow.errors import ClflowError, DeviceError, InputError, Overloaded, PipelineError
 from clflow.frame import Frame
 from clflow.geometry import Geometry
 from clflow.inputs import Input
+from clflow.loading import Loader
 from clflow.pipeline import Pipeline
 from clflow.planner.plan import Plan
 from clflow.result import Member, Result, Stats
@@ -22,8 +23,10 @@ __all__ = [
     "Geometry",
     "Input",
     "InputError",
+    "Loader",
     "Member",
     "Multiplex",
+    "Overloaded",
     "Pipeline",
     "PipelineError",
     "Plan",

@@ -11,7 +11,7 @@ import threading
 import time
 import warnings
 import weakref
-from collections.abc import AsyncIterable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -29,6 +29,7 @@ from clflow.result import Result, Stats
 from clflow.runtime.execution.trace import chrome_trace
 from clflow.runtime.opencl import process
 from clflow.runtime.settings import Errors, Settings, checked_seed, skips
+from clflow.streaming.batcher import Batcher
 from clflow.streaming.multiplex import Multiplex, Overflow
 from clflow.streaming.stream import Stream
 from clflow.util.atomic import replacing
@@ -300,6 +301,25 @@ class Engine:
             keep_open=keep_open,
             seed=checked_seed(seed),
         )
+
+    def batcher(
+        self,
+        pipeline: PipelineLike,
+        model: Callable[[Result], Any],
+        *,
+        batch: int = 16,
+        max_wait: float = 0.01,
+        max_queue: int = 256,
+        on_device: bool | Literal["cuda"] = False,
+        join: bool = True,
+    ) -> Batcher:
+        """Serve a model in batches. Inside `async with`, `await batcher.submit(inputs)` gives that request's answer.
+
+        `model` takes a batch's `Result`, and gives something indexed by row, or a dict of those. It is called for one
+        batch at a time, and off the loop unless it is async. A batch leaves when it has `batch` requests, or its oldest
+        has waited `max_wait` seconds. Past `max_queue` waiting requests, `submit` raises `Overloaded`.
+        """
+        return Batcher(partial(self._ready_to_stream, pipeline), model, batch, max_wait, max_queue, on_device, join)
 
     def _ready_to_stream(self, pipeline: PipelineLike) -> tuple[Pipeline, Sequence[Executor]]:
         return self._ready(pipeline), self._executors

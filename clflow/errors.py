@@ -19,6 +19,10 @@ class DeviceError(ClflowError):
     """No device can do the work, or the device failed."""
 
 
+class Overloaded(ClflowError):
+    """A batcher has too many requests waiting to take another."""
+
+
 class MismatchError(PipelineError, InputError):
     """A stage cannot take the tensor that reaches it. Either may be at fault, so this is both kinds."""
 

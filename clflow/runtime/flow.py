@@ -8,7 +8,7 @@ from clflow.errors import InputError
 from clflow.runtime.cuda.foreign import borrow
 from clflow.runtime.execution.dispatch import run_blocking, submit, submit_soon
 from clflow.runtime.execution.executor import Executor
-from clflow.runtime.execution.job import Job
+from clflow.runtime.execution.job import Item, Job
 from clflow.runtime.execution.snapshots import take_in
 from clflow.runtime.execution.warm_up import for_multiplex as warm_up_multiplex
 from clflow.runtime.execution.warm_up import for_stream as warm_up_stream
@@ -45,16 +45,16 @@ def error_of(job: Job, error: BaseException) -> BaseException:
 
 
 def as_list(jobs: Sequence[Job], executors: Sequence[Executor], notify: Callable[[Job], None]) -> Job:
-    """One job with the items of several that have been read, and that have one each."""
+    """One job with copies of the items of several that have been read. An item's place is that of its job."""
     first = jobs[0]
     whole = Job(executors, first.pipeline, None, first.on_device, notify)
     whole.is_list, whole.items = True, []
-    for job in jobs:
+    for place, job in enumerate(jobs):
         for item in job.items or ():
-            item.job, item.place = whole, len(whole.items)
-            whole.items.append(item)
+            if values := item.values:
+                whole.items.append(own := Item(whole, place, [*values]))
+                own.key, own.boxes = item.key, item.boxes
         whole.has_pictures |= job.has_pictures
         whole.has_files |= job.has_files
         whole.reads_device |= job.reads_device
-        job.items = []
     return whole

@@ -60,7 +60,7 @@ class Multiplex(Results):
         keep_open: bool,
         seed: int | None = None,
     ) -> None:
-        super().__init__(ready)
+        super().__init__()
         if not isinstance(sources, Mapping):
             raise InputError(f"the sources must be a dict by name, not {type(sources).__name__}")
         check_batching(batch, max_wait)
@@ -70,7 +70,7 @@ class Multiplex(Results):
         self._drops = not isinstance(overflow, Mapping) and drops(overflow)
         self._batch, self._copy, self._on_device, self._join = int(batch), copy, on_device, join
         self._keep_source, self._seed = keep_source, seed
-        self._window = Lanes(int(batch), float(max_wait), keep_open)
+        self._ready, self._window = ready, Lanes(int(batch), float(max_wait), keep_open)
         # By the signatures of a frame that fits, its kind. Any thread adds to it, under that key's lock.
         self._kinds: dict[Hashable, Hashable] = {}
         self._learning = KeyedLocks()
@@ -145,12 +145,14 @@ class Multiplex(Results):
         with standing_aside(external=True):
             while frames := lanes.next_batch():
                 job = self._flow.as_list([frame.job for frame in frames], self._executors, lanes.job_done)
+                for frame in frames:
+                    frame.job.let_go()
                 job.join, job.capacity = self._join, max(min(self._batch, lanes.count), len(frames))
                 if lanes.add(job, frames, self._copy):
                     self._flow.submit(job)
                 else:
                     job.cancel()
-                del frames, job
+                del frames, frame, job
 
 
 class _Camera:

@@ -91,9 +91,10 @@ class Results:
 
     _kind: str
     _window: Window
+    _ready: Ready
 
-    def __init__(self, ready: Ready) -> None:
-        self._ready, self._readers = ready, Readers()
+    def __init__(self) -> None:
+        self._readers = Readers()
         self._entered = self._opened = self._on_loop = False
         self._turn_due = 0.0
 

@@ -139,8 +139,8 @@ class Stream(Results):
         keep_source: bool = False,
         seed: int | None = None,
     ) -> None:
-        super().__init__(ready)
-        self._window = Frames(drops(overflow))
+        super().__init__()
+        self._ready, self._window = ready, Frames(drops(overflow))
         check_source(source)
         self._source, self._options = source, (drops(overflow), copy, on_device, keep_source, seed)
 

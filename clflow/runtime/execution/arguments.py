@@ -65,7 +65,7 @@ def _rows(job: Job, inputs: Any) -> Any:
         before_slow_work()
     named = binding.named(inputs, specs)
     given = {name: named[name] for name in specs}
-    lists = [name for name in given if binding.is_batch(given[name], specs[name], name in boxes)]
+    lists = [name for name in given if job.numbers or binding.is_batch(given[name], specs[name], name in boxes)]
     if not lists:
         return [given.values()]
     before_slow_work()
@@ -87,6 +87,8 @@ def _bind_column(job: Job, items: Sequence[Item], at: int, name: str, spec: Inpu
             continue
         value = values[at]
         try:
+            if type(value) is InputError:
+                raise value
             if boxes:
                 value = _boxes(item, name, value, spec, boxes)
             elif type(value) is not np.ndarray:
@@ -151,7 +153,8 @@ def load_files(job: Job, paths_too: bool = False) -> None:
                 wanted = paths_too
             else:
                 before_slow_work()
-                wanted = paths_too or not (isinstance(value, os.PathLike) and os.path.isfile(value))
+                # A data set's paths are taken for files, which saves a system call each.
+                wanted = paths_too or not (isinstance(value, os.PathLike) and (job.numbers or os.path.isfile(value)))
             if wanted and not job.done:
                 try:
                     with standing_aside(external=True):

@@ -337,7 +337,7 @@ class _List(_Batch):
         rows = [(item, sized, number) for sized, items in self._pieces for number, item in enumerate(items)]
         if len(self._pieces) > 1:
             rows.sort(key=lambda row: row[0].place)
-        places = [item.place for item, _, _ in rows]
+        places = job.kept = [item.place for item, _, _ in rows]
         values = {output.name: output.value() for output in self._joined}
         if not job.join:
             values = {name: [self._apart[place][name] for place in places] for name in job.traits.outputs}

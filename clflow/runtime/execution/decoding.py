@@ -21,11 +21,12 @@ from clflow.ir.tensor import Array, Shape
 from clflow.pipeline.decoded_pictures import takes_jpeg
 from clflow.runtime.execution.arguments import named
 from clflow.runtime.execution.job import Item
+from clflow.runtime.execution.reading import read_many
 from clflow.runtime.execution.resources import Resources
 from clflow.runtime.memory import binding
 from clflow.runtime.memory.binding import Bound
 from clflow.sources import intake
-from clflow.sources.file_bytes import FileBytes, read_bytes
+from clflow.sources.file_bytes import FileBytes
 from clflow.util.workers import before_slow_work, cores, share_out, standing_aside
 
 # The most that one chunk holds on the host, in items and in bytes of files or of pixels.
@@ -57,23 +58,22 @@ def chunks(items: Sequence[Item], resources: Resources, decode: str) -> Iterator
 
 def _read(items: Sequence[Item], budget: int) -> tuple[list[_Work], int]:
     """Read paths, until the files pass the budget. Gives the items that were read, and how many were looked at."""
-    works: list[_Work] = []
-    for taken, item in enumerate(items):
-        if budget < 0:
-            return works, taken
-        values = [*(item.values or ())]
-        for at, value in enumerate(values):
-            if type(value) is not Bound and type(value) not in intake.ENCODED and intake.is_file_or_buffer(value):
-                before_slow_work()
-                try:
-                    values[at] = read_bytes(value)
-                    budget -= len(values[at].data)
-                except InputError as error:
-                    _reject(item, at, error)
-                    break
-        if item.values:
-            works.append((item, values))
-    return works, len(items)
+    works = [(item, [*(item.values or ())]) for item in items]
+    wanted = [
+        (number, at)
+        for number, (_, values) in enumerate(works)
+        for at, value in enumerate(values)
+        if type(value) is not Bound and type(value) not in intake.ENCODED and intake.is_file_or_buffer(value)
+    ]
+    files = read_many([works[number][1][at] for number, at in wanted], budget) if wanted else []
+    for (number, at), file in zip(wanted, files):
+        item, values = works[number]
+        if not isinstance(file, InputError):
+            values[at] = file
+        elif item.values:
+            _reject(item, at, file)
+    taken = len(items) if len(files) == len(wanted) else max(wanted[len(files)][0], 1)
+    return [work for work in works[:taken] if work[0].values], taken
 
 
 def _reject(item: Item, at: int, error: InputError) -> None:

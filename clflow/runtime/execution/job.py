@@ -58,6 +58,8 @@ class Job:
     seed: int | None = None
     epoch = 0
     numbers: Sequence[int] | None = None
+    # Whether a joined output must have just one row for each item.
+    one_row_each = False
     # Its place in its source, if it has one. That is a lone item's number.
     index: int | None = None
     # What an error about an item of a list starts with.
@@ -80,6 +82,8 @@ class Job:
     started = alone = retried = False
     # By output, how many rows the joined list has, if an earlier attempt found that out.
     rows: Sequence[int] | None = None
+    # The places of a list's items that its result holds.
+    kept: Sequence[int] = ()
     done = False
     result: Result | None = None
     error: BaseException | None = None

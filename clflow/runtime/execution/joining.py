@@ -76,6 +76,11 @@ class JoinedOutput:
                     "the pipeline must bring a list to one size, or pass join=False"
                 )
             counts.append(shapes[:, axis])
+            if self._job.one_row_each and (odd := counts[-1][counts[-1] != 1]).size:
+                raise InputError(
+                    f"output {self.name!r}: the request gives {odd[0]} rows, so a batch's rows would not match its "
+                    "requests; pass join=False"
+                )
             self.rows += int(counts[-1].sum())
             self._items += len(items)
         if self._first is not None:
