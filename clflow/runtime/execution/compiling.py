@@ -43,15 +43,17 @@ class Compiler:
         self._queues, self._fuse = queues, fuse
 
     def plan(self, pipeline: Pipeline, request: Request, target: Target, trace: Trace | None = None) -> Plan:
-        # One queue lets every branch reuse the others' memory, so it may fit where several do not.
-        for queues in dict.fromkeys((self._queues, 1)):
+        # One queue lets every branch reuse the others' memory, and a frugal plan stores no tensor just to save time.
+        for queues, frugal in dict.fromkeys([(self._queues, False), (1, False), (1, True)]):
             if trace:
                 trace.attached.clear()
             graph = _graph(pipeline, request)
             for name, *_ in request.destinations:
                 if name not in graph.outputs:
                     raise InputError(f"out: the pipeline has no output {name!r}{suggestion(str(name), graph.outputs)}")
-            plan = build_plan(graph, request, target, compute_queues=queues, fuse=self._fuse, trace=trace)
+            plan = build_plan(
+                graph, request, target, compute_queues=queues, fuse=self._fuse, trace=trace, frugal=frugal
+            )
             if plan.nbytes <= self.limit:
                 return replace(plan, draws=graph.draws, number_checks=graph.number_checks)
         raise DeviceError(f"a run needs {plan.nbytes:,} bytes of device memory, but memory_limit is {self.limit:,}")
