@@ -1,12 +1,14 @@
 """An HTTP service that turns pictures and raw camera frames into a detector's input, as a .npy file.
 
-python examples/service.py [--port 8000]
+python examples/service.py [--port 8000] [--model microsoft/resnet-50]
+
+With a model it also classifies pictures, in batches of whatever requests are waiting.
 """
 
 import argparse
 import asyncio
 import io
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Annotated
 
 import numpy as np
@@ -24,24 +26,48 @@ MAX_PIXELS = 50_000_000
 UPLOAD_SECONDS = 30
 
 
+def load_classifier(name):
+    """A Hugging Face model's own preprocessing, and a function that gives the five best labels for each of a batch."""
+    import torch
+    import transformers
+
+    pipeline = clflow.Pipeline.from_huggingface(transformers.AutoImageProcessor.from_pretrained(name))
+    model = transformers.AutoModelForImageClassification.from_pretrained(name)
+    model.to("cuda" if torch.cuda.is_available() else "cpu")
+
+    @torch.inference_mode()
+    def classify(batch):
+        scores = model(batch.torch()["pixel_values"].to(model.device)).logits.softmax(-1)
+        best, labels = scores.topk(min(5, scores.shape[1])), model.config.id2label
+        rows = zip(best.indices.tolist(), best.values.tolist())
+        return [[{"label": labels[at], "score": score} for at, score in zip(*row)] for row in rows]
+
+    return pipeline, classify
+
+
 @asynccontextmanager
 async def lifespan(app):
-    async with clflow.Engine() as engine:
+    async with clflow.Engine() as engine, AsyncExitStack() as stack:
         # Build the kernels now, so that the first client does not wait for them.
         await engine.prepare("letterbox", Image.new("RGB", (1920, 1080)))
         await engine.prepare("camera_nv12", clflow.Frame(bytes(1620 * 1920), height=1080, width=1920))
         app.state.engine = engine
+        if app.state.model:
+            pipeline, model = load_classifier(app.state.model)
+            await engine.prepare(pipeline, Image.new("RGB", (1920, 1080)))
+            app.state.batcher = await stack.enter_async_context(engine.batcher(pipeline, model, batch=16, max_queue=64))
         yield
 
 
 app = FastAPI(lifespan=lifespan)
 app.state.places = asyncio.Semaphore(128)
+app.state.model = app.state.batcher = None
 
 
 async def upload(request: Request):
     """The request's body. The engine queues without bound, so this is where overload is turned away."""
     if app.state.places.locked():
-        raise HTTPException(503, "too many requests are waiting", headers={"Retry-After": "1"})
+        raise clflow.Overloaded("too many requests are waiting")
     if "content-length" not in request.headers or "transfer-encoding" in request.headers:
         raise HTTPException(411, "send a Content-Length")
     if (size := int(request.headers["content-length"])) > MAX_BYTES:
@@ -62,14 +88,32 @@ Body = Annotated[np.ndarray, Depends(upload)]
 Side = Annotated[int, Query(gt=0)]
 
 
-@app.post("/image")
-async def image(body: Body):
-    data = body.tobytes()
+@asynccontextmanager
+async def picture(body):
+    """The file's bytes. A file that then turns out to be damaged is the client's fault too."""
+    data, refusal = body.tobytes(), HTTPException(415, "send a whole JPEG, PNG or WebP file")
     try:
         await asyncio.to_thread(check_header, data)
-        return npy(await app.state.engine.run("letterbox", data))  # decoded on a worker, and turned on the device
-    except (clflow.InputError, OSError, ValueError):
-        raise HTTPException(415, "send a whole JPEG, PNG or WebP file") from None
+    except (OSError, ValueError):
+        raise refusal from None
+    try:
+        yield data
+    except clflow.InputError:
+        raise refusal from None
+
+
+@app.post("/image")
+async def image(body: Body):
+    async with picture(body) as data:
+        return npy(await app.state.engine.run("letterbox", data))
+
+
+@app.post("/classify")
+async def classify(body: Body):
+    if app.state.batcher is None:
+        raise HTTPException(404, "start the service with --model")
+    async with picture(body) as data:
+        return await app.state.batcher.submit(data)
 
 
 @app.post("/nv12")
@@ -80,6 +124,11 @@ async def nv12(body: Body, height: Side, width: Side):
 @app.exception_handler(clflow.InputError)
 async def bad_input(request, error):
     return JSONResponse({"detail": str(error)}, 422)
+
+
+@app.exception_handler(clflow.Overloaded)
+async def overloaded(request, error):
+    return JSONResponse({"detail": str(error)}, 503, headers={"Retry-After": "1"})
 
 
 def check_header(data):
@@ -101,7 +150,9 @@ def main():
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, default=8000)
     parser.add_argument("--max-requests", type=int, default=128, help="requests held at once; the rest get 503")
+    parser.add_argument("--model", help="an image classifier for /classify: a name on the Hub, or a folder")
     args = parser.parse_args()
+    app.state.model = args.model
     app.state.places = asyncio.Semaphore(args.max_requests)
     uvicorn.run(app, host=args.host, port=args.port, access_log=False)
 

@@ -77,13 +77,14 @@ def test_a_raw_frame_equals_the_opencv_chain(port):
         ("/image", PHOTO.read_bytes()[:3000], {}, 415, "whole"),
         ("/image", b"", {"Content-Length": str(1 << 30)}, 413, "bytes"),
         ("/image", b"0\r\n\r\n", {"Transfer-Encoding": "chunked"}, 411, "Content-Length"),
+        ("/classify", PHOTO.read_bytes(), {}, 404, "--model"),
         ("/nv12?height=4&width=4", bytes(23), {}, 422, "only 23"),
         ("/nv12?height=4&width=4", b"", {}, 422, "only 0"),
         ("/nv12?height=4", bytes(24), {}, 422, "width"),
         ("/nv12?height=0&width=4", bytes(24), {}, 422, "height"),
         ("/nv12?height=4&width=99999999999", bytes(24), {}, 422, "width"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_bad_upload_is_the_clients_fault(port, path, body, headers, status, words):
     answered, answer = post(port, path, body, headers)
