@@ -22,7 +22,8 @@ __kernel void jpeg_list_blocks(KERNEL_PARAMETERS) {
     if (start >= stop)
         return;
     const int total = MCUS_ACROSS * MCUS_DOWN * MCU_BLOCKS, per_interval = INTERVAL_MCUS * MCU_BLOCKS;
-    Decoder decoder = decoder_at(ARGUMENTS, start, SEGMENTS[WORK_ITEM].entry);
+    Decoder decoder;
+    start_decoder(ARGUMENTS, &decoder, start, SEGMENTS[WORK_ITEM].entry);
     int block = decoder.interval * per_interval + SUMS[WORK_ITEM].x;
     int interval_stop = MIN((decoder.interval + 1) * per_interval, total);
     decoder.cycle = MCU_BLOCKS;
@@ -133,7 +134,8 @@ __kernel void jpeg_transform(KERNEL_PARAMETERS) {
     const int x = BOX_MCU_LEFT * across + number % per_row, y = BOX_MCU_TOP * down + number / per_row;
     const int mcu = y / down * MCUS_ACROSS + x / across;
     const int2 block = BLOCKS[mcu * MCU_BLOCKS + BLOCKS_BEFORE(component) + y % down * across + x % across];
-    BitReader bits = reader_at(STREAM_WORDS, block.x + SYMBOL_BITS(block.y));
+    BitReader bits;
+    seek(&bits, STREAM_WORDS, block.x + SYMBOL_BITS(block.y));
     const int4 earlier = BLOCK_RESTARTED(block) ? (int4)0 : SUMS[block.x / SEGMENT_BITS];
     const int dc = (short)(component_of_sums(earlier, component) + BLOCK_DC(block)) * (quantizers[0] >> 8);
 

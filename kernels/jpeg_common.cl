@@ -2,6 +2,8 @@
 //
 // A kernel that meets anything it cannot be sure to decode as libjpeg-turbo does sets IRREGULAR, and the host then
 // decodes that file. Whatever the bytes are, no kernel leaves its buffers, and every loop has a bound.
+//
+// No function returns a struct, since Oclgrind cannot run one that is inlined.
 
 #define ME ((int)get_local_id(0))
 #define SYNC() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
@@ -82,10 +84,9 @@ typedef struct {
     uint high, low, next;
 } BitReader;
 
-INLINE BitReader reader_at(__global const uint *words, const int position) {
+INLINE void seek(BitReader *reader, __global const uint *words, const int position) {
     __global const uint *word = words + (position >> 5);
-    const BitReader reader = {words, position, word[0], word[1], word[2]};
-    return reader;
+    *reader = (BitReader){words, position, word[0], word[1], word[2]};
 }
 
 INLINE uint shifted_bits(const uint high, const uint low, const int shift) {

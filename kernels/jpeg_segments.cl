@@ -9,9 +9,6 @@
 // segment a round. So the state in which the first segment of such a run ends is carried over the whole run, by whole
 // MCUs. That only proposes states: they are checked like any other.
 
-// In bits. Two MCUs of this length still fit a segment.
-#define LONGEST_PERIOD (SEGMENT_BITS / 2)
-
 // A round's barriers, and a look at one segment, take about as long as so many of a decoder's steps.
 #define ROUND_COST 24
 #define LOOK_COST 4
@@ -24,7 +21,7 @@ typedef struct {
     int entry, exit;
     // The period with which all its bits repeat those before them, or 0.
     short period;
-    // The length of its last MCU, if that is a multiple of the period; or 0.
+    // The bits after which its states seem to repeat: its last MCU, if that is whole periods, or else one period.
     short stride;
     // The round in which `exit` last changed.
     int changed;
@@ -45,7 +42,7 @@ INLINE int stream_bits(PARAMETERS) { return PICTURE->sound && PICTURE->ended ? I
 
 INLINE int segment_count(const int bits) { return (bits + SEGMENT_BITS - 1) / SEGMENT_BITS; }
 
-INLINE Decoder decoder_at(PARAMETERS, const int start, const int state) {
+INLINE void start_decoder(PARAMETERS, Decoder *decoder, const int start, const int state) {
     const int position = start + STATE_OFFSET(state);
     int low = 0, high = INTERVALS - 1;
     while (low < high) {
@@ -56,9 +53,8 @@ INLINE Decoder decoder_at(PARAMETERS, const int start, const int state) {
             high = middle;
     }
     const int block = state >> 6 & 15, k = state & 63, table = 2 * COMPONENT_OF(block) + (k > 0);
-    const BitReader bits = reader_at(STREAM_WORDS, position);
-    const Decoder decoder = {bits, block, k, table, PICTURE->cycle, low, INTERVAL_ENDS[low]};
-    return decoder;
+    *decoder = (Decoder){{0}, block, k, table, PICTURE->cycle, low, INTERVAL_ENDS[low]};
+    seek(&decoder->bits, STREAM_WORDS, position);
 }
 
 // The leap of a quick entry, or its first symbol if the block might end or `stop` come before the leap's last.
@@ -84,7 +80,7 @@ INLINE bool take(PARAMETERS, Decoder *decoder, const int step) {
 INLINE bool has_overrun(const Decoder *decoder) { return decoder->bits.position > decoder->interval_end; }
 
 INLINE void restart(PARAMETERS, Decoder *decoder) {
-    decoder->bits = reader_at(STREAM_WORDS, decoder->interval_end + 8);
+    seek(&decoder->bits, STREAM_WORDS, decoder->interval_end + 8);
     decoder->block = decoder->k = decoder->table = 0;
     decoder->interval = MIN(decoder->interval + 1, (int)INTERVALS - 1);
     decoder->interval_end = INTERVAL_ENDS[decoder->interval];
@@ -94,19 +90,18 @@ INLINE void restart(PARAMETERS, Decoder *decoder) {
 #define NOWHERE (-SEGMENT_BITS - 1)
 
 typedef struct {
-    // From `stop`.
-    int state;
     // The blocks that ended since the start or the last restart, and the length of the last whole MCU, if any.
     int blocks, restarted, stride;
 } Walk;
 
-// Passes the symbols that start before `stop`, from a state that counts from `start`, and counts its `steps`.
+// Passes the symbols that start before `stop`, from a state that counts from `start` to one that counts from `stop`.
 // This loop is most of the decoder's time, and a branch costs as much as ten sums, so all rare cases share one.
-// Those take twice as long, and so count twice.
-INLINE Walk walk(PARAMETERS, __local const HuffmanTable *huffman, const int start, const int state, const int stop,
-                 int *steps) {
-    Decoder decoder = decoder_at(ARGUMENTS, start, state);
-    Walk done = {0, 0, false, 0};
+// Those take twice as long, and so add two to `steps`.
+INLINE int walk(PARAMETERS, __local const HuffmanTable *huffman, const int start, const int state, const int stop,
+                Walk *done, int *steps) {
+    Decoder decoder;
+    start_decoder(ARGUMENTS, &decoder, start, state);
+    *done = (Walk){0, false, 0};
     // Where the last MCU started, and the 32 bits there.
     int last_start = NOWHERE;
     uint last_window = 0;
@@ -115,15 +110,15 @@ INLINE Walk walk(PARAMETERS, __local const HuffmanTable *huffman, const int star
         const uint window = peek(&decoder.bits), entry = quick_entry(huffman + decoder.table, window);
         const bool starts_mcu = !(decoder.k | decoder.block), repeats = starts_mcu & (window == last_window);
         int step = next_step(&decoder, entry, stop);
-        done.stride = starts_mcu ? length : done.stride;
+        done->stride = starts_mcu ? length : done->stride;
         if (!entry | repeats | has_overrun(&decoder)) {
             ++*steps;
             if (has_overrun(&decoder)) {
                 if (decoder.interval == INTERVALS - 1)
                     break;
                 restart(ARGUMENTS, &decoder);
-                done.blocks = 0;
-                done.restarted = true;
+                done->blocks = 0;
+                done->restarted = true;
                 last_start = NOWHERE;
                 continue;
             }
@@ -131,7 +126,7 @@ INLINE Walk walk(PARAMETERS, __local const HuffmanTable *huffman, const int star
             if (repeats && length <= 32 && position + 32 <= stop) {
                 const int copies = 32 / length;
                 skip(&decoder.bits, copies * length);
-                done.blocks += copies * decoder.cycle;
+                done->blocks += copies * decoder.cycle;
                 last_start += copies * length;
                 continue;
             }
@@ -140,50 +135,46 @@ INLINE Walk walk(PARAMETERS, __local const HuffmanTable *huffman, const int star
         }
         last_start = starts_mcu ? position : last_start;
         last_window = starts_mcu ? window : last_window;
-        done.blocks += take(ARGUMENTS, &decoder, step);
+        done->blocks += take(ARGUMENTS, &decoder, step);
     }
-    done.state = STATE(MAX(decoder.bits.position - stop, 0), decoder.block, decoder.k);
-    return done;
+    return STATE(MAX(decoder.bits.position - stop, 0), decoder.block, decoder.k);
 }
 
-INLINE uint bits_at(PARAMETERS, const int position) {
-    return shifted_bits(STREAM_WORDS[position >> 5], STREAM_WORDS[(position >> 5) + 1], position & 31);
-}
-
-// The least distance at which the 64 bits from `start` came before, or 0.
-INLINE int find_period(PARAMETERS, const int start) {
-    const uint first = bits_at(ARGUMENTS, start), second = bits_at(ARGUMENTS, start + 32);
-    for (int back = 32; back <= LONGEST_PERIOD; back += 32) {
-        const uint high = STREAM_WORDS[(start - back) / 32], low = STREAM_WORDS[(start - back) / 32 + 1];
+// The least distance, up to a segment's length, at which all the bits of the one at `words` came before; or 0.
+INLINE int find_period(__global const uint *words) {
+    const int length = SEGMENT_BITS / 32;
+    // The word that is compared first. It stays where the last comparison failed, which rules out most others.
+    int probe = 0;
+    for (int back = 1; back <= length; back++) {
+        const uint word = words[probe], high = words[probe - back], low = words[probe - back + 1];
+        uint shifts = 0;
 #pragma unroll
-        for (int shift = 31; shift >= 0; shift--)
-            if (shifted_bits(high, low, shift) == first && bits_at(ARGUMENTS, start - back + shift + 32) == second)
-                return back - shift;
+        for (int shift = 0; shift < 32; shift++)
+            shifts |= (uint)(shifted_bits(high, low, shift) == word) << shift;
+        while (shifts) {
+            const int shift = 31 - clz(shifts);
+            for (int alike = 1; shifted_bits(words[probe - back], words[probe - back + 1], shift) == words[probe];) {
+                if (alike++ == length)
+                    return 32 * back - shift;
+                probe = (probe + 1) % length;
+            }
+            shifts ^= 1u << shift;
+        }
     }
     return 0;
-}
-
-INLINE Segment new_segment(PARAMETERS, const int start, const int bits) {
-    const int period = start && start + SEGMENT_BITS <= bits ? find_period(ARGUMENTS, start) : 0;
-    // Reading the whole segment at once also brings it into the cache.
-    uint differing = 0;
-#pragma unroll 8
-    for (int at = start; at < start + SEGMENT_BITS; at += 32)
-        differing |= bits_at(ARGUMENTS, at) ^ bits_at(ARGUMENTS, at - period);
-    const Segment segment = {STATE(0, 0, 0), -1, differing ? 0 : period, 0, 0};
-    return segment;
 }
 
 INLINE void decode_segment(PARAMETERS, __local const HuffmanTable *huffman, const int at, const int bits,
                            const int round, int *steps) {
     __global Segment *segment = SEGMENTS + at;
     const int start = at * SEGMENT_BITS;
-    const Walk done = walk(ARGUMENTS, huffman, start, segment->entry, MIN(start + SEGMENT_BITS, bits), steps);
-    if (done.state != segment->exit)
+    Walk done;
+    const int exit = walk(ARGUMENTS, huffman, start, segment->entry, MIN(start + SEGMENT_BITS, bits), &done, steps);
+    if (exit != segment->exit)
         segment->changed = round;
-    segment->exit = done.state;
-    const bool regular = segment->period && !done.restarted && done.stride <= SEGMENT_BITS;
-    segment->stride = regular && done.stride % segment->period == 0 ? done.stride : 0;
+    segment->exit = exit;
+    const bool measured = segment->period && !done.restarted && done.stride && done.stride <= SEGMENT_BITS;
+    segment->stride = measured && done.stride % segment->period == 0 ? done.stride : segment->period;
     SUMS[at] = (int4)(done.blocks, 0, 0, done.restarted);
 }
 
@@ -193,10 +184,11 @@ INLINE int proposed_entry(PARAMETERS, __local const HuffmanTable *huffman, const
                           const bool release, int *steps) {
     const int run = RUNS[at].x, start = at * SEGMENT_BITS;
     __global const Segment *leader = SEGMENTS + at - run;
-    if (run && leader->changed == round - 1 && leader->stride) {
+    if (run && leader->changed == round - 1) {
         const int ahead = (run - 1) * SEGMENT_BITS - STATE_OFFSET(leader->exit);
         const int back = ahead < 0 ? ahead : ahead % leader->stride;
-        return walk(ARGUMENTS, huffman, start - back, leader->exit & 1023, start, steps).state;
+        Walk unused;
+        return walk(ARGUMENTS, huffman, start - back, leader->exit & 1023, start, &unused, steps);
     }
     return release || run < 2 ? SEGMENTS[at - 1].exit : SEGMENTS[at].entry;
 }
@@ -253,7 +245,9 @@ __kernel void jpeg_settle_groups(KERNEL_PARAMETERS) {
     const int last = MAX(first, MIN(first + GROUP, segment_count(bits)));
     if (at < last) {
         int steps = 0;
-        SEGMENTS[at] = new_segment(ARGUMENTS, at * SEGMENT_BITS, bits);
+        const int period = at && at < bits / SEGMENT_BITS ? find_period(STREAM_WORDS + at * (SEGMENT_BITS / 32)) : 0;
+        const Segment guessed = {STATE(0, 0, 0), -1, period, 0, 0};
+        SEGMENTS[at] = guessed;
         decode_segment(ARGUMENTS, huffman, at, bits, 0, &steps);
     }
     settle(ARGUMENTS, huffman, &room, first, last, bits, false, GROUP_BUDGET);

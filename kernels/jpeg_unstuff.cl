@@ -12,41 +12,41 @@ typedef struct {
     uint kept, restarts, stops;
 } Piece;
 
+#define PIECE_START (((int)SCAN_START & ~15) + (int)WORK_ITEM * 16)
 #define BYTE_OF(piece, at) ((piece).words[(at) / 4] >> (at) % 4 * 8 & 255)
 
-INLINE Piece read_piece(PARAMETERS, const int start) {
+INLINE void read_piece(PARAMETERS, Piece *piece) {
+    const int start = PIECE_START;
     const bool exists = start < FILE_LENGTH;
     const uint4 words = exists ? *(__global const uint4 *)(FILE + start) : (uint4)0;
-    Piece piece = {{words.x, words.y, words.z, words.w}, 0, 0, 0};
+    *piece = (Piece){{words.x, words.y, words.z, words.w}, 0, 0, 0};
     // These say whether the byte before, and the one before that, is the scan's and is 0xFF.
     bool escaped = exists && start > SCAN_START && FILE[start - 1] == 0xFF;
     bool filled = exists && start - 1 > SCAN_START && FILE[start - 2] == 0xFF;
 #pragma unroll
     for (int at = 0; at < 16; at++) {
-        const int byte = BYTE_OF(piece, at);
+        const int byte = BYTE_OF(*piece, at);
         const bool inside = start + at >= SCAN_START && start + at < FILE_LENGTH;
         // More 0xFF may fill the gap before a marker. Before a stuffed zero, libjpeg-turbo reads it in two ways.
         const bool marker = inside && escaped && byte != 0xFF && (byte || filled);
         const bool restart = (byte & ~7) == FIRST_RESTART;
-        piece.kept |= (inside && !escaped) << at;
-        piece.restarts |= (marker && restart) << at;
-        piece.stops |= (marker && !restart) << at;
+        piece->kept |= (inside && !escaped) << at;
+        piece->restarts |= (marker && restart) << at;
+        piece->stops |= (marker && !restart) << at;
         filled = escaped;
         escaped = inside && byte == 0xFF;
     }
-    return piece;
 }
 
 INLINE int4 counts_of(const Piece *piece) {
     return (int4)(popcount(piece->kept), popcount(piece->restarts), popcount(piece->stops), 0);
 }
 
-#define PIECE_START (((int)SCAN_START & ~15) + (int)WORK_ITEM * 16)
-
 __kernel void jpeg_count_bytes(KERNEL_PARAMETERS) {
     READ_RECORD;
     __local int4 room[GROUP];
-    const Piece piece = read_piece(ARGUMENTS, PIECE_START);
+    Piece piece;
+    read_piece(ARGUMENTS, &piece);
     group_prefix(counts_of(&piece), room);
     if (ME == 0)
         ((__global int4 *)CHUNK_COUNTS)[WORK_GROUP] = room[GROUP - 1];
@@ -60,7 +60,8 @@ __kernel void jpeg_unstuff(KERNEL_PARAMETERS) {
         before += ((__global const int4 *)CHUNK_COUNTS)[chunk];
     group_prefix(before, room);
     before = room[GROUP - 1];
-    const Piece piece = read_piece(ARGUMENTS, PIECE_START);
+    Piece piece;
+    read_piece(ARGUMENTS, &piece);
     before += group_prefix(counts_of(&piece), room);
     // What follows the first stop is no part of this picture.
     const uint first_stop = piece.stops & -piece.stops, ours = before.z ? 0 : 2 * first_stop - 1;

@@ -110,7 +110,7 @@ def _program(facts: Facts, device: DeviceFacts, needed: Boxes) -> Program:
         "BOX_TILES_ACROSS": tiles_across,
         "PICTURE_BUDGET": _PICTURE_BUDGET + _BUDGET_PER_GROUP * segment_groups,
     }
-    defines = {
+    defines: dict[str, int | str] = {
         "GROUP": group,
         "BLOCK_GROUP": block_group,
         "SEGMENT_BITS": 8 * _SEGMENT_BYTES,
@@ -118,6 +118,8 @@ def _program(facts: Facts, device: DeviceFacts, needed: Boxes) -> Program:
         "BAND": _BAND,
         "GROUP_BUDGET": _GROUP_BUDGET,
         "STANDARD_TABLE_BYTES": STANDARD_HUFFMAN.shape[1],
+        # Work-items read each other's writes after a barrier, which a compiler may ignore for a restricted pointer.
+        "restrict": "",
     }
     scratch = {
         # The size of a `Picture`: six Huffman tables, three of quantizers, and its flags.
