@@ -19,12 +19,15 @@ from clflow.cli.reading.inputs import read_entry
 from clflow.cli.writing.outputs import item_of
 from clflow.cli.writing.recorder import Recorder
 from clflow.errors import ClflowError, InputError
-from clflow.pipeline.model import Pipeline
+from clflow.inputs import takes_clips
+from clflow.loading.loader import Loader
+from clflow.pipeline.model import Pipeline, list_pads
 from clflow.result import Result
 
 if TYPE_CHECKING:
     from clflow.engine import Engine
 
+_FRAMES_AT_ONCE, _FILES_AT_ONCE, _FILES_ON_A_CPU = 16, 256, 32
 Overflow = Literal["wait", "drop_oldest"]
 # What became of an item: its error, or a result with its place in that if the result is a batch's.
 Outcome = InputError | tuple[Result, int | None]
@@ -47,6 +50,8 @@ class Feeder:
     limit: int | None
     overflow: Overflow | None
     skips: bool
+    batch: int | None
+    seed: int | None
 
     def __post_init__(self) -> None:
         self._has_shares = any(isinstance(value, Shares) for value in self.fixed.values())
@@ -88,7 +93,9 @@ class Feeder:
     def _video(self, engine: Engine, label: str, source: FrameSource) -> None:
         frames, overflow = self._frames(label, source), self._overflow(label, source)
         # Every source here gives each frame memory of its own, so none needs copying.
-        with engine.stream(self.pipeline, frames, overflow=overflow, copy=False, keep_source=True) as results:
+        with engine.stream(
+            self.pipeline, frames, overflow=overflow, copy=False, keep_source=True, seed=self.seed
+        ) as results:
             for result in results:
                 self.recorder.tally.dropped = results.dropped
                 self.recorder.add(label, result, result.source[self.name])
@@ -101,7 +108,14 @@ class Feeder:
             overflow = dict(zip(sources, threads.map(self._overflow, sources, sources.values())))
         frames = {label: self._frames(label, source) for label, source in sources.items()}
         with engine.multiplex(
-            self.pipeline, frames, overflow=overflow, copy=False, join=False, keep_source=True
+            self.pipeline,
+            frames,
+            overflow=overflow,
+            copy=False,
+            join=False,
+            keep_source=True,
+            seed=self.seed,
+            batch=self.batch or _FRAMES_AT_ONCE,
         ) as results:
             for result in results:
                 self.recorder.tally.dropped = sum(results.dropped.values())
@@ -141,7 +155,21 @@ class Feeder:
 
     def _outcomes(self, engine: Engine, items: Iterator[dict[str, Any]]) -> Generator[Outcome]:
         """One for each item, in order."""
-        with engine.stream(self.pipeline, items, copy=False) as results:
+        # Only a stream carries state from one frame to the next, and a list of pictures would be one clip.
+        if self.pipeline.state or takes_clips(self.pipeline.inputs[self.name]):
+            yield from self._streamed(engine, items)
+            return
+        # Padding to the largest of a batch would make a result depend on its neighbours, so that must be asked for.
+        usual = _FILES_ON_A_CPU if engine.device.kind == "cpu" else _FILES_AT_ONCE
+        size = self.batch or (1 if list_pads(self.pipeline) else usual)
+        rows = (tuple(map(item.get, self.pipeline.inputs)) for item in items)
+        for batch in Loader(rows, self.pipeline, size, errors="skip", join=False, engine=engine, seed=self.seed):
+            start, good = batch.index * size, itertools.count()
+            for index in range(start, start + len(batch.members) + len(batch.errors)):
+                yield batch.errors.get(index) or (batch, next(good))
+
+    def _streamed(self, engine: Engine, items: Iterator[dict[str, Any]]) -> Iterator[Outcome]:
+        with engine.stream(self.pipeline, items, copy=False, seed=self.seed) as results:
             while True:
                 try:
                     yield next(results), None

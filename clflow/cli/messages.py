@@ -46,6 +46,8 @@ class _Notes(logging.Handler):
 def showing_warnings() -> Iterator[None]:
     """What the library logs as a warning, or worse, becomes a note. Pillow's remarks on files are left out."""
     logger, handler = logging.getLogger("clflow"), _Notes(logging.WARNING)
+    # `clflow stream` words the news of a skipped file itself.
+    handler.addFilter(lambda record: record.name != "clflow.loader")
     logger.addHandler(handler)
     try:
         with warnings.catch_warnings():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Collection, Sequence
+from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -44,6 +45,11 @@ AllowKernelsOption = Annotated[
     bool, typer.Option("--allow-kernels", help="Trust the OpenCL C in the pipeline's kernel stages.")
 ]
 RecursiveOption = Annotated[bool, typer.Option("--recursive", "-r", help="Read the folders inside a folder too.")]
+Decode = StrEnum("Decode", ["auto", "device", "host"])
+DecodeOption = Annotated[Decode, typer.Option(help="Where JPEGs are decoded. It never changes a value.")]
+SeedOption = Annotated[
+    int | None, typer.Option(min=0, help="Makes what random stages draw repeatable.", show_default=False)
+]
 ShapeOption = Annotated[
     list[str] | None,
     typer.Option(

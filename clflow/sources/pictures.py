@@ -5,8 +5,6 @@ Pillow is imported only once there is a picture to read.
 
 from __future__ import annotations
 
-import contextlib
-import io
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -57,15 +55,6 @@ def is_pil_image(value: object) -> bool:
 def is_picture(value: object) -> bool:
     """Whether `image` takes it. It also holds for a str, which `image` refuses with a hint."""
     return isinstance(value, os.PathLike | str) or is_in_memory(value) or is_open_file(value) or is_pil_image(value)
-
-
-def encoded_copy(source: object, may_block: bool) -> object | None:
-    """A picture's bytes, safe from what the caller does to it next, or None if it had better be decoded at once."""
-    # Decoding names the cause of any error.
-    with contextlib.suppress(InputError):
-        if type(source) is bytes or (may_block and isinstance(source, os.PathLike | io.IOBase | bytearray)):
-            return read_bytes(source)
-    return None
 
 
 def turned(pixels: Array, orientation: int) -> Array:
@@ -136,10 +125,6 @@ def for_input(source: Any, spec: Input, memory: NewPixels | None = None) -> Arra
     """As `stored`, as an upright view."""
     format, layout = _arrangement(spec)
     return _laid_out(turned(*_decoded(source, spec, format, memory)), layout)
-
-
-def for_input_in(memory: NewPixels, source: Any, spec: Input) -> Array:
-    return for_input(source, spec, memory)
 
 
 def measure(source: Any, spec: Input) -> PictureSize:

@@ -5,6 +5,7 @@ import io
 import os
 import sys
 import zipfile
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from clflow.cli.reading import data_sets
 from clflow.cli.writing.progress import Tally
 from tests.support import commands
 from tests.support.commands import copier
-from tests.support.common import assert_same, noise
+from tests.support.common import assert_same, noise, pipeline
 from tests.support.picture_files import encoded, heic, tar_of
 
 cli = commands.cli
@@ -102,10 +103,11 @@ def test_a_lone_picture_is_never_taken_for_video_nor_motion_jpeg_for_a_picture(s
     assert data_sets.open_file("camera.dump") is None
 
 
-def test_skipping_keeps_every_good_file_beside_its_name(stream):
+@pytest.mark.parametrize("batch", [1, 2, 64])
+def test_skipping_keeps_every_good_file_beside_its_name(stream, batch):
     bad = {"in/0.png": b"", "in/3.jpg": encoded(PICTURES[0], "JPEG")[:-30], "in/4.npy": b"\x93NUMPY", "in/9.png": b"x"}
     write(bad | {f"in/{name}.png": data for name, data in zip("125678", PNGS)} | {"in/2.txt": b"a label"})
-    said = stream("in", "--errors", "skip", "--manifest", "rows.csv", "-o", "a.npz", "-o", "out/").err
+    said = stream("in", "--errors", "skip", "--manifest", "rows.csv", "-o", "a.npz", "-o", "out/", "--batch", batch).err
     assert_same(np.load("a.npz")["output"], PICTURES)
     assert np.load("a.npz")["@index"].tolist() == [1, 2, 5, 6, 7, 8]
     assert_same(np.load("out/output_000005.npy"), PICTURES[2])
@@ -145,6 +147,33 @@ def test_several_data_sets_beside_raw_frames(stream):
     for name, expected in {"a": PICTURES[:4], "b": PICTURES[5:], "d": PICTURES[:2]}.items():
         assert_same(np.load(f"{name}.npy"), expected)
     assert rows("b.csv") == [("0", "0", "b/0.png", "")]
+
+
+def test_what_is_drawn_follows_from_the_seed_and_not_from_the_batch(cli):
+    write({f"in/{at}.png": PNGS[0] for at in range(24)})
+    pipeline([{"op": "flip", "axes": ["W"], "p": 0.5}], x={"format": "rgb"}).save("p.json")
+
+    def flipped(command, *options):
+        cli(command, "p.json", "in", "-o", "a.npy", *options)
+        found = np.load("a.npy")
+        are_flipped = (found == PICTURES[0, :, ::-1]).all(axis=(1, 2, 3))
+        assert (are_flipped != (found == PICTURES[0]).all(axis=(1, 2, 3))).all()
+        return are_flipped.tolist()
+
+    assert flipped("stream", "--seed", 1) == flipped("stream", "--seed", 1, "--batch", 5) == flipped("run", "--seed", 1)
+    assert flipped("stream", "--seed", 1) != flipped("stream", "--seed", 2)
+
+
+def test_jpegs_reach_the_engine_encoded_with_the_choice_of_decoder(stream, cli, engine, monkeypatch):
+    write({"in/a.jpg": (jpeg := encoded(PICTURES[0], "JPEG")), "a.tar": tar_of({"a.jpg": jpeg})})
+    asked, before = [], engine.stats()
+    monkeypatch.setattr("clflow.engine.Engine", lambda **options: asked.append(options) or nullcontext(engine))
+    for source in ("in", "a.tar"):
+        stream(source, "--decode", "device", "--device", "any")
+    cli("run", "copy.json", "in/a.jpg", "--decode", "host", "--device", "any")
+    assert [options["decode"] for options in asked] == ["device", "device", "host"]
+    after = engine.stats()
+    assert after.decoded_on_host + after.decoded_on_device == before.decoded_on_host + before.decoded_on_device + 3
 
 
 def test_progress_has_a_total(cli):

@@ -103,6 +103,15 @@ def test_frames_are_chosen_by_time(cli, tmp_path, rgb):
     assert "by their times" in cli("stream", rgb, clips.PHOTO, "--fps", 5, status=2).err
 
 
+def test_run_takes_a_video_as_a_clip_for_an_input_with_an_axis_t(cli, tmp_path):
+    clip, copy = encode(tmp_path / "a.mp4", [SIZE] * 9), copier(tmp_path, format="rgb", layout="THWC")
+    cli("run", copy, clip, "--frames", 3, "-o", "a.npy")
+    np.testing.assert_allclose(np.load("a.npy"), clips.decoded(clip, "rgb24")[::4], atol=0 if ON_X86 else 3)
+    assert "[3, 126, 202, 3]" in cli("check", copy, "a.npy").out
+    assert "[9, 126, 202, 3]" in cli("check", copy, clip).out
+    assert "no input has an axis T" in cli("run", "imagenet", clip, "--frames", 3, status=2).err
+
+
 def test_damaged_frames_are_an_error_or_are_skipped_and_counted(cli, tmp_path, rgb):
     clip = encode(tmp_path / "a.mp4", [SIZE] * 15)
     whole, (packet, at) = clips.decoded(clip), clips.packets(clip)[7]

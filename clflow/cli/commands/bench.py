@@ -6,7 +6,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from clflow.cli.options import AllowKernelsOption, DeviceOption, InputsArgument, ShapeOption, load_pipeline, make_engine
+from clflow.cli.options import (
+    AllowKernelsOption,
+    Decode,
+    DecodeOption,
+    DeviceOption,
+    InputsArgument,
+    ShapeOption,
+    load_pipeline,
+    make_engine,
+)
 from clflow.errors import InputError
 
 if TYPE_CHECKING:
@@ -83,6 +92,7 @@ def bench(
     tune: Annotated[
         bool, typer.Option("--tune", help="Try a few tile and group sizes, and remember the best.")
     ] = False,
+    decode: DecodeOption = Decode.auto,
     device: DeviceOption = None,
     allow_kernels: AllowKernelsOption = False,
 ) -> None:
@@ -95,7 +105,7 @@ def bench(
     given = read_inputs(loaded, inputs, shape) if loaded else {}
     if loaded:
         require_sizes(loaded, given)
-    with make_engine(device, profile=True) as engine:
+    with make_engine(device, profile=True, decode=decode.value) as engine:
         print(f"{engine.device.name} ({engine.device.platform})")
         copy_rate = _limits(engine, min(megabytes << 20, engine.device.memory_bytes // 8))
         if loaded:

@@ -22,7 +22,7 @@ def check(
     if data or not unsized(loaded, data):
         require_sizes(loaded, data)
         is_batch = any(isinstance(value, list) for value in data.values())
-        for example in items_of(data):
+        for example in items_of(loaded, data):
             for name, type in loaded.infer(example).items():
                 form = f"{type.image} image" if type.image else type.layout or ""
                 lines.append(f"  {name}: {type.dtype}{list(type.shape)} {form}".rstrip() + " per item" * is_batch)

@@ -12,9 +12,12 @@ import typer
 
 from clflow.cli.options import (
     AllowKernelsOption,
+    Decode,
+    DecodeOption,
     DeviceOption,
     PipelineArgument,
     RecursiveOption,
+    SeedOption,
     load_pipeline,
     make_engine,
 )
@@ -88,6 +91,10 @@ def stream(
         ),
     ] = None,
     recursive: RecursiveOption = False,
+    batch: Annotated[
+        int | None,
+        _about_source(min=1, help="How many files of a data set, or frames of several videos, go at once."),
+    ] = None,
     manifest: Annotated[
         str | None,
         _about_source(metavar="FILE.csv", help="Write a table of each row's file, and of the files that have no row."),
@@ -101,6 +108,8 @@ def stream(
     hardware: Annotated[bool, _about_source("--hardware", help="Decode video on a GPU, where it can.")] = False,
     depth: Annotated[int | None, typer.Option(min=1, help="Frames on their way at once, per device.")] = None,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")] = False,
+    seed: SeedOption = None,
+    decode: DecodeOption = Decode.auto,
     device: DeviceOption = None,
     allow_kernels: AllowKernelsOption = False,
     size: Annotated[
@@ -184,11 +193,19 @@ def stream(
     }
     recorder = Recorder(sinks, Tally(opened.values(), frames))
     feeder = Feeder(
-        loaded, name, fixed, recorder, frames, cast(Any, overflow and overflow.value), errors is Errors.skip
+        loaded,
+        name,
+        fixed,
+        recorder,
+        limit=frames,
+        overflow=cast(Any, overflow and overflow.value),
+        skips=errors is Errors.skip,
+        batch=batch,
+        seed=seed,
     )
 
     def work() -> None:
-        with make_engine(device, depth=depth) as engine:
+        with make_engine(device, depth=depth, decode=decode.value) as engine:
             feeder.run(engine, opened)
 
     recorder.run(work, quiet)

@@ -232,3 +232,7 @@ def open_file(path: str) -> DataSet | None:
     except OSError as error:
         raise named(error, path) from None
     return None
+
+
+def may_be_video(path: str) -> bool:
+    return open_file(path) is None and _suffix(path) != "json" and not _start_of(path).startswith(NPY_MAGIC)

@@ -18,11 +18,11 @@ from clflow.cli.options import read_shapes, split_name
 from clflow.cli.reading import arrays, boxes, camera, data_sets
 from clflow.cli.reading.data_sets import Entry
 from clflow.errors import InputError, PipelineError
-from clflow.inputs import Input
+from clflow.inputs import takes_clips
 from clflow.ir.frame_formats import YUV_FORMATS, array_shape
 from clflow.ir.tensor import COLORS, Array
 from clflow.pipeline.model import Pipeline, box_inputs
-from clflow.sources import pictures
+from clflow.sources.clips import clip, is_clip
 from clflow.sources.file_bytes import FileBytes, named, read_bytes
 from clflow.sources.picture_files import format_of
 
@@ -101,17 +101,13 @@ def _contents(file: IO[bytes], path: str, pipeline: Pipeline, name: str, member:
     if format_of(start) is None:
         raise InputError(
             "it is no .npy, .npz, .json or picture that can be read; "
-            "video, raw frames and archives go through `clflow stream`"
+            "raw frames, archives, and video for an input with no axis T go through `clflow stream`"
         )
     data = read_bytes(file).data
     if spec.format in YUV_FORMATS:
         return camera.photographed(data, pipeline, name)
-    return FileBytes(data, path) if _engine_decodes(spec) else pictures.for_input(data, spec)
-
-
-def _engine_decodes(spec: Input) -> bool:
-    """Pictures for such an input stay encoded, so that the engine can decode them side by side, or on the device."""
-    return spec.format in COLORS and not spec.image
+    # It stays encoded, so that the engine can decode pictures side by side, or on the device.
+    return FileBytes(data, path)
 
 
 def read_file(path: str, pipeline: Pipeline, name: str) -> Any:
@@ -123,7 +119,7 @@ def read_file(path: str, pipeline: Pipeline, name: str) -> Any:
 def read_entry(entry: Entry, pipeline: Pipeline, name: str) -> Any:
     if entry.kind == "broken":
         raise InputError(f"{entry.name}: {entry.reason}")
-    if entry.kind == "picture" and _engine_decodes(pipeline.inputs[name]):
+    if entry.kind == "picture" and pipeline.inputs[name].format not in YUV_FORMATS:
         return entry.file
     if not isinstance(entry.file, FileBytes):
         return read_file(entry.name, pipeline, name)
@@ -131,7 +127,7 @@ def read_entry(entry: Entry, pipeline: Pipeline, name: str) -> Any:
         return _contents(io.BytesIO(entry.file.data), entry.name, pipeline, name)
 
 
-def _read_value(text: str, pipeline: Pipeline, name: str) -> Any:
+def _read_value(text: str, pipeline: Pipeline, name: str, sampling: Mapping[str, Any]) -> Any:
     """An argument is a file, or else a value written out: a number, true or false, or a list as in JSON."""
     if not os.path.exists(text):
         if text.lower() in ("true", "false"):
@@ -143,6 +139,8 @@ def _read_value(text: str, pipeline: Pipeline, name: str) -> Any:
                 return _contents(io.BytesIO(os.fsencode(text)), name, pipeline, name)
         if re.fullmatch(r"[\d\s.,+-]+,[\d\s.,+-]+", text):
             raise InputError(f"{name}={text}: write a number with a decimal point, and several as '{name}=[1, 2.5]'")
+    elif takes_clips(pipeline.inputs[name]) and os.path.isfile(text) and data_sets.may_be_video(text):
+        return clip(text, **sampling)
     return read_file(text, pipeline, name)
 
 
@@ -184,11 +182,12 @@ def read_inputs(
     shapes: Sequence[str] | None = None,
     taken: Collection[str] = (),
     recursive: bool = False,
+    sampling: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """By input: a number, an array, a picture, a Frame, a list of those, or a bare shape.
 
     `taken` are inputs that come from elsewhere, so that nothing without a name goes to them. Beside those, boxes in
-    shares of a picture stay so, as its size is not known yet.
+    shares of a picture stay so, as its size is not known yet. `sampling` chooses the frames of a video's clip.
     """
     shaped = [name for each in shapes or () if (name := split_name(each, pipeline.inputs, "input")[0])]
     values: dict[str, Any] = {}
@@ -199,13 +198,15 @@ def read_inputs(
                 entries = data_sets.folder(each, recursive).entries
                 items += [read_entry(entry, pipeline, name) for entry in entries if entry.kind != "other"]
             else:
-                items.append(_read_value(each, pipeline, name))
+                items.append(_read_value(each, pipeline, name, sampling or {}))
         values[name] = items if len(given) > 1 or os.path.isdir(given[0]) else items[0]
     values |= read_shapes(pipeline, shapes, [*taken, *values])
-    if taken or not any(isinstance(value, boxes.Shares) for item in items_of(values) for value in item.values()):
+    if taken or not any(
+        isinstance(value, boxes.Shares) for item in items_of(pipeline, values) for value in item.values()
+    ):
         return values
     require_sizes(pipeline, values)
-    items = [boxes.in_pixels(item) for item in items_of(values)]
+    items = [boxes.in_pixels(item) for item in items_of(pipeline, values)]
     is_batch = any(isinstance(value, list) for value in values.values())
     return values | {
         name: [item[name] for item in items] if is_batch else items[0][name]
@@ -213,9 +214,13 @@ def read_inputs(
     }
 
 
-def items_of(values: Mapping[str, Any]) -> list[dict[str, Any]]:
+def items_of(pipeline: Pipeline, values: Mapping[str, Any]) -> list[dict[str, Any]]:
     """The inputs of each item of a batch, or of the one run."""
-    counts = {name: len(value) for name, value in values.items() if isinstance(value, list)}
+    counts = {
+        name: len(value)
+        for name, value in values.items()
+        if isinstance(value, list) and not is_clip(value, pipeline.inputs[name])
+    }
     if len(set(counts.values())) > 1:
         given = " and ".join(f"{counted(count, 'item')} for {name!r}" for name, count in counts.items())
         raise InputError(f"there are {given}; give each input as many as the others, or one for all")
