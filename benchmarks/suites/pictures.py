@@ -20,7 +20,7 @@ _SCALE, _OFFSET = (1 / (255 * STD))[:, None, None], (-MEAN / STD)[:, None, None]
 _TOLERANCE, _CUDA_TOLERANCE = 0.06, 0.5
 
 
-def _jpegs(rng):
+def photo_jpegs(rng):
     """A photo at sides within a fifth of 500 and 375, one in four upright, with grain for a camera's file size."""
     photo, files = Image.open(PHOTO), []
     for at in range(COUNT):
@@ -96,7 +96,7 @@ def _seconds(work, files):
 @suite("cpu", "gpu")
 def jpegs(device):
     rng = np.random.default_rng(0)
-    first = _jpegs(rng)
+    first = photo_jpegs(rng)
     table = Table(
         "JPEG bytes to a batch",
         f"A list of {COUNT} JPEGs of about 500x375 and {np.mean([len(data) for data in first]) / 1e3:.0f} kB through "
@@ -115,7 +115,7 @@ def jpegs(device):
         # They take turns, so that a slow spell of the machine falls on all.
         times = {work: [] for work in [ours, *(work for ways, _ in peers.values() for work in ways)]}
         for _ in range(scaled(15)):
-            files = _jpegs(rng)
+            files = photo_jpegs(rng)
             for work, taken in times.items():
                 taken.append(_seconds(work, files))
     own = float(np.median(times[ours]))
