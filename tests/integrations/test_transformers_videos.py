@@ -1,6 +1,8 @@
 """Imported and accelerated video processors against the originals, which read files with PyAV here."""
 
+import threading
 from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import numpy as np
 import pytest
@@ -53,6 +55,15 @@ def test_files_give_the_same_values_and_metadata(transformers, accelerate, engin
     assert Pipeline.model_validate_json(pipeline.to_json()) == pipeline
     for key, value in engine.run_sync(pipeline, [*map(sources.clip, videos)]).items():
         assert_alike(value, expected[key].numpy(), key)
+
+
+def test_a_url_is_fetched(transformers, accelerate, videos, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    original = transformers.Qwen3VLVideoProcessor(**BUDGET)
+    with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=videos[0].parent)) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        actual = accelerate(original)(f"http://127.0.0.1:{server.server_port}/{videos[0].name}")
+    assert_alike(actual, original([str(videos[0])]))
 
 
 def test_a_clip_that_names_its_frames_keeps_them(transformers, accelerate, videos):
