@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from clflow.compiler.growth import growth
@@ -14,6 +14,7 @@ from clflow.ir import index as ix
 from clflow.ir.access import Read
 from clflow.ir.expr import Expr, walk
 from clflow.ir.index import Bordered, Clamp, Division, Index, Variable
+from clflow.ir.memory import Memory
 from clflow.ir.ops import Op
 from clflow.ir.sizes import roughly
 from clflow.ir.symbols import example
@@ -44,8 +45,8 @@ class Work(NamedTuple):
 # Fitted to the kernels of benchmarks/suites/fusion.py: in picoseconds on a Zen 5 core, and in hundredths of one on an
 # H100. They are small so that a batch's estimates, which are guards, fit 64 bits.
 _TIMES = {
-    "cpu": Work(5 * 10**6, 17, 8, 0, 3, 100, 240, 210, 120, 30),
-    "gpu": Work(4 * 10**8, 20, 4, 11, 25, 60, 45, 9, 70, 520),
+    "cpu": Work(5 * 10**6, 16, 6, 0, 6, 120, 300, 210, 100, 35),
+    "gpu": Work(4 * 10**8, 20, 4, 11, 50, 70, 70, 9, 70, 700),
 }
 # In units of an addition.
 _ARITHMETIC = {
@@ -76,6 +77,16 @@ def _shares(expressions: Sequence[Expr]) -> dict[Expr, float]:
     return shares
 
 
+def _sharers(expressions: Sequence[Expr], loops: Sequence[Variable]) -> Iterator[int]:
+    """For each expression, how many neighbours have it in common, as four pixels have the work on a chroma sample."""
+    directly: dict[Expr, frozenset[Expr]] = {}
+    for expr in expressions:
+        halves = isinstance(expr, Division) and expr.op is Op.QUOTIENT and expr.baked and {*expr.index.args} <= {*loops}
+        below = (directly[arg] for arg in expr.args if not halves)
+        directly[expr] = frozenset([expr] if expr in loops else ()).union(*below)
+        yield 1 << len(expr.variables.intersection(loops) - directly[expr])
+
+
 def _step(read: Read, loop: Variable) -> int:
     factors = (abs(roughly(factor)) for atom, factor in read.offset.terms if loop in atom.variables)
     return sum(factors) * read.memory.itemsize
@@ -89,11 +100,21 @@ def _lane(loops: Sequence[Variable], reads: Iterable[Read]) -> Variable:
     return loops[0] if steps[loops[0]] <= CACHE_LINE else next(along, loops[0])
 
 
-def _is_even(atom: Expr, lane: Variable) -> bool:
+def _is_even(part: Expr, lane: Variable) -> bool:
     """Whether lanes step evenly through it: inside a border, or in pairs that share a chroma sample."""
-    if isinstance(atom, Bordered | Clamp) or (isinstance(atom, Division) and atom.baked):
-        return all(_is_even(inner, lane) for inner in atom.index.args if lane in inner.variables)
-    return atom is lane
+    if isinstance(part, Index):
+        return all(_is_even(atom, lane) for atom in part.args if lane in atom.variables)
+    if isinstance(part, Bordered | Clamp) or (isinstance(part, Division) and part.baked):
+        return _is_even(part.index, lane)
+    return part is lane
+
+
+def _run_of(read: Read, short: Container[Expr], lane: Variable) -> Hashable:
+    """What reads that are fetched together have in common. So are the chroma samples of neighbouring taps."""
+    terms = ((atom, factor) for atom, factor in read.offset.terms if atom not in short)
+    return tuple(
+        (atom.index.terms if isinstance(atom, Division) and lane in atom.variables else atom, by) for atom, by in terms
+    )
 
 
 def _kind(offset: Index, lane: Variable, itemsize: int) -> str:
@@ -102,7 +123,7 @@ def _kind(offset: Index, lane: Variable, itemsize: int) -> str:
         return "shared"
     if sum(abs(roughly(factor)) for _, factor in along) * itemsize > CACHE_LINE:
         return "scattered"
-    if all(_is_even(atom, lane) for atom, _ in along):
+    if _is_even(offset, lane):
         return "straight"
     return "scattered" if growth(ix.linear(along), lane, 1) is None else "near"
 
@@ -121,21 +142,23 @@ def work(value: Expr, loops: Sequence[Variable], itemsize: int, bytes_read: int)
     }
     # By the loops of taps that they are in: counts, and for each run of neighbours that is read, its elements.
     counts: defaultdict[frozenset[Expr], Counter[str]] = defaultdict(Counter)
-    runs: dict[tuple[frozenset[Expr], object, Index], tuple[Read, int]] = {}
+    runs: dict[tuple[frozenset[Expr], Memory, Hashable], tuple[Read, int]] = {}
     inside: dict[Expr, frozenset[Expr]] = {}
-    for expr in expressions:
+    for expr, sharers in zip(expressions, _sharers(expressions, long)):
+        shares[expr] /= sharers
         own = frozenset([expr] if expr in taps else ()).union(*(inside[arg] for arg in expr.args))
         inside[expr] = own - {expr.tap} if isinstance(expr, Fold) else own
         copies = math.prod(loop.extent for loop in short & expr.variables)
         if isinstance(expr, Read):
-            key = own, expr.memory, ix.linear(term for term in expr.offset.terms if term[0] not in short)
+            key = own, expr.memory, _run_of(expr, short, lane)
             runs[key] = expr, copies + runs.get(key, (expr, 0))[1]
-        elif isinstance(expr, Within) and any(lane in atom.variables and atom is not lane for atom in expr.index.args):
+        elif isinstance(expr, Within) and not _is_even(expr.index, lane):
             counts[own]["branches"] += round(_PARTS * shares[expr])
         elif not isinstance(expr, Index):
             kind = "arithmetic" if lane in expr.variables else "shared"
             counts[own][kind] += round(_PARTS * shares[expr] * copies * _ARITHMETIC.get(expr.op, 1))
-    for (own, _, offset), (read, elements) in runs.items():
+    for (own, _, _), (read, elements) in runs.items():
+        offset = read.offset
         words = math.ceil(elements * read.memory.itemsize / 4)
         count = round(_PARTS * shares[read] * words)
         counts[own][_kind(offset, lane, read.memory.itemsize)] += count

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from clflow.compiler import cost
 from clflow.compiler.fusion import Fuser
+from clflow.compiler.needed import transposes
 from clflow.compiler.storage import BufferStorage
 from clflow.compiler.target import Target
 from clflow.ir import index as ix
@@ -23,6 +24,8 @@ _WORTH = 115
 _WORTH_FOR_ANY_SIZE = 250
 # A general plan serves sizes down to the first of these if it has the cut, and up to the second if it has not.
 _TOLERATED = 70, 300
+# How many times as long a scattered read takes where its neighbours lie down a column.
+_ACROSS_ROWS = 3
 # A cut may take this many times the memory that its kernel reads and writes, or else this many bytes.
 _MOST_GROWTH, _ALWAYS_FITS = 4, 32 << 20
 
@@ -48,8 +51,12 @@ def _storages(stored: set[Node]) -> dict[Node, BufferStorage]:
 def kernel_work(root: Node, stored: set[Node], boxes: Mapping[Node, Box]) -> cost.Work:
     fuser, loops = Fuser(_storages(stored), boxes), [ix.variable(stop - start) for start, stop in boxes[root]]
     value = fuser.compute(root, tuple(ix.of(loop) + start for loop, (start, _) in zip(loops, boxes[root])))
-    read = _bytes(_leaves(fuser.members(root), stored, boxes), boxes)
-    return cost.work(value, loops[::-1], root.type.dtype.itemsize, read)
+    members = fuser.members(root)
+    work = cost.work(value, loops[::-1], root.type.dtype.itemsize, _bytes(_leaves(members, stored, boxes), boxes))
+    # A warp's reads follow no pattern that shows, but they mostly go along rows, unless a rotation is fused with it.
+    if example(work.scattered) and not example(work.transposed) and sum(map(transposes, members)) % 2:
+        return work._replace(scattered=_ACROSS_ROWS * work.scattered, crossed=work.crossed + 1)
+    return work
 
 
 def _candidates(root: Node, stored: set[Node], boxes: Mapping[Node, Box], target: Target) -> list[Node]:

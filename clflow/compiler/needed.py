@@ -73,6 +73,14 @@ def elementwise_axes(node: Node, source: Node) -> list[int] | None:
     return axes if all(same(source.type.shape[a], size) for a, size in zip(axes, node.type.shape)) else None
 
 
+def transposes(node: Node) -> bool:
+    """Whether its rows are the columns of a picture that it reads."""
+    if node.value is None or node.resamples or (across := node.type.find("W")) is None:
+        return False
+    loops, reads = _reads(node, whole(node.type.shape), node.value)
+    return any((down := x.type.find("H")) is not None and loops[across] in index[down].variables for x, index in reads)
+
+
 def output_boxes(work: Node, boxes: Mapping[Node, Box]) -> dict[str, Box]:
     """Of those outputs of some hand-written kernels that are needed at all."""
     return {node.output: box for node, box in boxes.items() if node.output and node.sources[0] is work}

@@ -51,8 +51,12 @@ class Emitter:
         body = self._body
         stop = body.declare(Type.INDEX, "last", qualifier="")
         for test in (expr for expr in nest.expressions if isinstance(expr, Within) and nest.steps_evenly(expr.index)):
+            self.write(test.index.args)
+            until = self._holds_until(test)
+            if test.op is Op.WITHIN:
+                body.line(f"if ({until} < {body.names[body.lane]}) return {until};")
             self.write([test])
-            body.line(f"{stop} = MIN({stop}, {self._holds_until(test)});")
+            body.line(f"{stop} = MIN({stop}, {until});")
         condition, *others = {own.args[0] if own.op is Op.SELECT else None for at in nest.stores for own in at.values}
         if condition is None or others:
             self._loop(nest, advance, stop)
@@ -66,14 +70,14 @@ class Emitter:
                 self._loop(nest, advance, stop, (condition, side))
 
     def _holds_until(self, test: Within) -> str:
-        """The start of the last vector in this row that is sure to give the answer that this one gave."""
+        """The start of the last vector in this row whose lanes all give the answer that the present first lane does."""
         body, step = self._body, test.index.stride(cast(Expr, self._body.lane))
         first, size = body.first_lane(test.index, "within"), self._size_of(test)
         # How far the first lane has come, counted from the border that it meets first.
         come = body.declare(Type.INDEX, first if step > 0 else f"{size} - 1 - ({first})")
         room = f"({come} < 0 ? -1 : {size} - 1) - {come}"
         until = f"{body.names[body.lane]} + ({room}) / {abs(step)} - {body.width - 1}"
-        return body.declare(Type.INDEX, f"{come} < {size} ? {until} : last")
+        return body.declare(Type.INDEX, f"{come} < {size} ? {until} : MAX({body.names[body.lane]}, last)")
 
     def _loop(self, nest: Nest, advance: str, stop: str, branch: tuple[Expr, int] | None = None) -> None:
         body, lane = self._body, self._body.names[self._body.lane]

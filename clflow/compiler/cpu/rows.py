@@ -99,7 +99,7 @@ def rows(nest: Nest, target: Target) -> Kernel:
     together = past_cache.vectors_together(nest, target, width)
     streams, count = together > 0, max(together, 1)
     # The search for a border is worth it only where single elements are dear.
-    source.define(WIDTH=width * count, MOST_BACK=width - 1 if nest.gathers else 0)
+    source.define(WIDTH=width * count, MOST_BACK=width - 1 if nest.gathers else 0, ANY_START=not streams)
     (source.define_sizes if inside else source.define)(ROWS=inside.extent if inside else 1)
     source.define_sizes(BATCH=batch, PIECES=pieces, PIECE_LENGTH=length, ROW_LENGTH=lane.extent)
     functions = RowFunctions(source, lane, inside, piece, digits)
