@@ -117,12 +117,14 @@ def _two_passes(x: Node, down: AxisTaps, across: AxisTaps, down_first: int) -> N
     old, new, taps = x.type.shape, x.type.resized({h: height, w: width}), {h: axis_taps(down), w: axis_taps(across)}
     between = np.dtype("float32") if dtype == np.float16 else dtype
 
+    # If the second pass reads few of the first's rows, fusion by cost decides whether those are stored.
+    skips_rows = down.method is Method.TORCH_LINEAR and (is_known(*down) or down.size > 8 * height)
+
     def along(source: Node, type: TensorType, axes: tuple[int, int], second: bool) -> Node:
         ways = [_rounded_pass(axis, old[axis], taps[axis], (source.type.dtype, type.dtype), second) for axis in axes]
         # Counted as a resample, a sliver would get a kernel of its own for each thickness, to save next to nothing.
         node = Node(type, (source,), resamples=second or min(roughly(old[h]), roughly(old[w])) >= 8)
-        # A first pass of two taps is left to fusion by cost: a second that shrinks much reads few of its rows.
-        node.filters = second or down.method is not Method.TORCH_LINEAR
+        node.filters = second or not skips_rows
         low, high = bounds(down_first)
         if low > 0 or high <= 0:
             node.value = ways[high <= 0]
