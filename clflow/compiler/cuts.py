@@ -70,14 +70,17 @@ def _candidates(root: Node, stored: set[Node], boxes: Mapping[Node, Box], target
     return [node for node in members[:-1] if node in found and example(_bytes([node], boxes)) <= room]
 
 
-def _pays(fused: int, apart: int, one_size: bool) -> bool:
+def _pays(fused: int, apart: int, one_size: bool, guarded: bool) -> bool:
     """The sizes at hand decide. With symbols, the last comparison becomes the plan's guard."""
     worth = _WORTH_FOR_ANY_SIZE if one_size and not is_known(fused, apart) else _WORTH
-    return fused > apart * _TOLERATED[example(fused) <= example(apart) * worth]
+    pays = bool(example(fused) > example(apart) * worth)
+    return fused > apart * _TOLERATED[not pays] if guarded else pays
 
 
-def cuts_by_cost(order: list[Node], stored: set[Node], boxes: Mapping[Node, Box], target: Target) -> set[Node]:
-    """The tensors that it pays to store, besides those that are."""
+def cuts_by_cost(
+    order: list[Node], stored: set[Node], boxes: Mapping[Node, Box], target: Target, guarded: bool
+) -> set[Node]:
+    """The tensors that it pays to store, besides those that are. If `guarded`, sizes far off get a new plan."""
     cuts: set[Node] = set()
 
     def time(root: Node, *cut: Node) -> int:
@@ -87,7 +90,7 @@ def cuts_by_cost(order: list[Node], stored: set[Node], boxes: Mapping[Node, Box]
         while (root in stored or root in cuts) and (candidates := _candidates(root, stored | cuts, boxes, target)):
             apart = {node: time(root, node) + time(node) for node in candidates}
             best = min(apart, key=lambda node: example(apart[node]))
-            if not _pays(100 * time(root), apart[best], is_known(*root.type.shape)):
+            if not _pays(100 * time(root), apart[best], is_known(*root.type.shape), guarded):
                 break
             cuts.add(best)
     return cuts

@@ -50,7 +50,8 @@ class Decisions:
         self.kept = {*results} if fuse else {*results, *graph.results}
         self.stored = fusion.stored_nodes(self.order, self.kept)
         self.boxes = needed_boxes(self.order, self.stored, results)
-        if not frugal and (cuts := cuts_by_cost(self.order, self.stored, self.boxes, target)):
+        # No draw may cost a compilation, whatever sizes it leads to.
+        if not frugal and (cuts := cuts_by_cost(self.order, self.stored, self.boxes, target, guarded=not graph.draws)):
             self.stored |= cuts
             self.boxes = needed_boxes(self.order, self.stored, results, in_pairs=cuts)
         self.positions = cache(partial(needed_positions, self.order, self.boxes, results))
