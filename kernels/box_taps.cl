@@ -88,9 +88,11 @@ INLINE void box_column(__global int *table, int at, const int method, const bool
 __kernel void box_tables(KERNEL_PARAMETERS) {
     READ_RECORD;
     const int2 crop = (int2)((int)CROP_X, (int)CROP_Y);
-    const idx box = WORK_ITEM / (crop.x + crop.y);
-    if (box < BOXES)
-        box_column(TABLES + box * TABLE_LENGTH, (int)(WORK_ITEM - box * (crop.x + crop.y)), METHOD, FIXED, FITS, ORDER,
+    // No group spans two boxes, so a CPU works out what follows from the box once for all its lanes.
+    const idx box = WORK_GROUP / GROUPS_PER_BOX;
+    const int column = (int)(WORK_ITEM - box * GROUPS_PER_BOX * (idx)get_local_size(0));
+    if (column < crop.x + crop.y)
+        box_column(TABLES + box * TABLE_LENGTH, column, METHOD, FIXED, FITS, ORDER,
                    (double4)(CORNERS_OF(box, 0), CORNERS_OF(box, 1), CORNERS_OF(box, 2), CORNERS_OF(box, 3)),
                    (int2)((int)SIZE_X, (int)SIZE_Y), crop, (int2)((int)MOST_TAPS_X, (int)MOST_TAPS_Y),
                    (int2)((int)START_X, (int)START_Y), (int2)((int)PIXEL_X, (int)PIXEL_Y), CENTRED);

@@ -34,14 +34,19 @@ def box_tables(boxes: Node, taps: BoxTaps) -> Node:
     count, length = boxes.type.shape[0], taps.start(2)
 
     def program(device: DeviceFacts, needed: Boxes) -> Program:
-        group, sizes = min(device.group, 64), {"BOXES": count, "TABLE_LENGTH": length, "CENTRED": int(taps.centred)}
+        group = min(device.group, 64)
+        sizes = {
+            "GROUPS_PER_BOX": ceil_div(sum(taps.crop), group),
+            "TABLE_LENGTH": length,
+            "CENTRED": int(taps.centred),
+        }
         for axis, letter in enumerate("YX"):
             facts = {"SIZE": taps.size[axis], "CROP": taps.crop[axis], "PIXEL": taps.pixel[axis]}
             facts |= {"MOST_TAPS": taps.taps(axis), "START": taps.start(axis)}
             sizes |= {f"{name}_{letter}": size for name, size in facts.items()}
         return Program(
             ["taps", "box_taps"],
-            [Launch("box_tables", ceil_div(count * sum(taps.crop), group), group)],
+            [Launch("box_tables", count * sizes["GROUPS_PER_BOX"], group)],
             defines={"METHOD": taps.method, "FIXED": taps.fixed, "FITS": taps.fits, "ORDER": taps.order},
             numbers=sizes,
             doubles=True,
