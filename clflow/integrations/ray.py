@@ -116,7 +116,7 @@ class PipelineStep:
             if column in kept:
                 raise InputError(f"output {name!r} would overwrite the column {column!r}; name another with columns=")
         specs = self._pipeline.inputs
-        cells = {name: [_cell(each, specs[name]) for each in batch[column]] for name, column in self._reads.items()}
+        cells = {name: _cells(batch[column], specs[name]) for name, column in self._reads.items()}
         outputs, failed = self._run(cells)
         for row, error in failed.items():
             _log.warning("skipped row %d of a batch: %s", row, error)
@@ -130,7 +130,7 @@ class PipelineStep:
         ranks = list(zip(*([getattr(cell, "ndim", -1) for cell in own] for own in cells.values())))
         if not ranks:
             return {name: _column([]) for name in self._writes}, {}
-        inputs = {name: [_with_n(cell, specs[name]) for cell in own] for name, own in cells.items()}
+        inputs = {name: _with_n(own, specs[name]) for name, own in cells.items()}
         run = partial(self.engine.run_sync, self._pipeline, inputs, errors=self._errors)
         # A joined output is the column already, with no copy. Only a run shows whether the results have one size.
         if self._joinable == set(ranks):
@@ -184,11 +184,11 @@ def _column_names(pipeline: Pipeline, columns: Mapping[str, str]) -> tuple[dict[
     return reads, writes
 
 
-def _cell(value: Any, spec: Input) -> Any:
+def _cells(column: Array, spec: Input) -> list[Any]:
     """Encoded pictures and PIL images stay as they are, for the engine to read."""
-    if isinstance(value, bytes) and takes_clips(spec):
-        return sources.clip(value)
-    return value if is_picture(value) else _array(value)
+    if takes_clips(spec):
+        return [sources.clip(value) if isinstance(value, bytes) else _array(value) for value in column]
+    return [value if type(value) is bytes or is_picture(value) else _array(value) for value in column]
 
 
 def _array(value: Any) -> Array:
@@ -201,12 +201,12 @@ def _array(value: Any) -> Array:
     return array
 
 
-def _with_n(cell: Any, spec: Input) -> Any:
+def _with_n(cells: list[Any], spec: Input) -> list[Any]:
     layout = spec.layout or ""
-    if not layout.startswith("N") or spec.image or not isinstance(cell, np.ndarray):
-        return cell
+    if not layout.startswith("N") or spec.image:
+        return cells
     rank = sum(map(str.isalpha, layout)) + (not layout.isalpha())
-    return cell[None] if cell.ndim == rank - 1 else cell
+    return [cell[None] if getattr(cell, "ndim", -1) == rank - 1 else cell for cell in cells]
 
 
 def _column(cells: Sequence[Array]) -> Array:
