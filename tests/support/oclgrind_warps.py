@@ -1,4 +1,4 @@
-"""Warps, padded crops, windows and the way back, with their values checked, for a run under Oclgrind."""
+"""Warps, padded crops, offsets, windows and the way back, with their values checked, for a run under Oclgrind."""
 
 from unittest import mock
 
@@ -8,12 +8,26 @@ from tests.stages.test_crop_options import PADDED, check_options
 from tests.stages.test_warps import KINDS, check_seeded, check_wild_places
 from tests.stages.test_way_back import back, unletterboxed
 from tests.support import reference
-from tests.support.common import assert_same, engine_with, noise, pipeline
+from tests.support.common import assert_same, engine_with, noise, pipeline, to_device
 from tests.support.pictures import OPENCV_SLACK, assert_close
 from tests.support.warps import BORDERS, OPENCV_5
 
 
+def check_wild_offsets(engine):
+    stages = [
+        {"op": "slice", "input": "x", "axes": {0: [0, 2], 1: [0, 17]}, "offset": "by"},
+        {"op": "blit", "into": "canvas", "target_offset": "by"},
+    ]
+    x, expected, pasting = noise((3, 20), "uint8"), noise((5, 37), "uint8"), pipeline(stages, x={}, canvas={}, by={})
+    canvas = to_device(engine, expected)
+    for by in (-(1 << 40), 1 << 40):
+        engine.run_sync(pasting, {"x": x, "canvas": canvas, "by": np.array([by, by])}, out={"output": canvas})
+    expected[:2, :17], expected[-2:, -17:] = x[:2, :17], x[-2:, -17:]
+    assert_same(canvas.get(), expected)
+
+
 def check(engine):
+    check_wild_offsets(engine)
     newest = "opencv" if OPENCV_5 else "opencv4"
     for kind, border, convention in zip(KINDS, BORDERS, (newest, "opencv4", newest)):
         check_seeded(engine, kind, 2, least=17, most=24, convention=convention, border=border)
