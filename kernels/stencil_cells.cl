@@ -17,11 +17,16 @@
 #define ONE_IF(condition, type) ((type)(condition))
 #endif
 
-#define JOINED(a, b) a##b
-#define VECTOR(type, lanes) JOINED(type, lanes)
+// The second step lets macros among the arguments expand.
+#define JOINED(a, b) PASTED(a, b)
+#define PASTED(a, b) a##b
 
 typedef X_TYPE Cell;
-typedef MIDDLE Middle;
+#if WIDENS
+typedef ushort Middle;
+#else
+typedef Cell Middle;
+#endif
 LANES_OF(Cell, Cells);
 LANES_OF(Middle, Middles);
 
@@ -42,6 +47,7 @@ INLINE Cell bordered_cell(PARAMETERS, const Plane plane, const idx y, const idx 
 }
 
 #ifdef ON_CPU
+#define PAIRED 0
 
 typedef struct {
     const Cell *cells;
@@ -57,6 +63,7 @@ INLINE Values cell(const Place place, const int dy, const int i) {
 #define middle(place, i) (*(const Middles *)((place).middles + (i)))
 
 #else
+#define PAIRED (WIDENS & UNROLLED)
 
 // The pointers are to the first of an item's elements, and this element is `lane` further on.
 typedef struct {
@@ -68,19 +75,39 @@ typedef struct {
 // A GPU has no arithmetic on less than 32 bits.
 typedef VALUE Values;
 
-// Element `i` from an address that is a multiple of four elements. An item reads whole words, and once its loops are
-// unrolled, the compiler shares each word among all the taps and all the elements that need it.
+// Element `i` is counted from an address that is a multiple of four elements. An item reads whole words, and once its
+// loops are unrolled, the compiler shares each word among all the taps and all the elements that need it.
 #define WORD(type, from, i) ((__local const type *)(from))[(i) >> 2]
 #define HALF(pair, second) ((second) ? (pair).hi : (pair).lo)
-#define PICK(type, from, i)                                                                     \
-    (!UNROLLED           ? (Values)(from)[i]                                                    \
-     : sizeof(type) == 1 ? (Values)(type)(WORD(uint, from, i) >> ((i) & 3) * 8)                 \
+
+#if PAIRED
+// A value holds the elements i and i + 2 in its two halves, which halves the arithmetic. Middles are stored so too.
+
+INLINE Values cell(const Place place, const int dy, const int offset) {
+    const int i = place.lane + offset;
+    const uint first = WORD(uint, place.cells + dy * PITCH, i), second = WORD(uint, place.cells + dy * PITCH, i + 2);
+    return (i & 2 ? first >> 16 | second << 16 : first) >> (i & 1) * 8 & 0xff00ffu;
+}
+
+INLINE Values middle(const Place place, const int offset) {
+    const int i = place.lane + offset;
+    const uint first = HALF(WORD(uint2, place.middles, i), i & 1);
+    const uint second = HALF(WORD(uint2, place.middles, i + 2), i & 1);
+    return i & 2 ? first >> 16 | second << 16 : first;
+}
+
+#else
+
+#define PICK(type, from, i)                                                                      \
+    (!UNROLLED           ? (Values)(from)[i]                                                     \
+     : sizeof(type) == 1 ? (Values)(type)(WORD(uint, from, i) >> ((i) & 3) * 8)                  \
      : sizeof(type) == 2 ? (Values)(type)(HALF(WORD(uint2, from, i), (i) & 2) >> ((i) & 1) * 16) \
-                         : HALF(HALF(WORD(VECTOR(VALUE, 4), from, i), (i) & 2), (i) & 1))
+                         : HALF(HALF(WORD(JOINED(VALUE, 4), from, i), (i) & 2), (i) & 1))
 
 INLINE Values cell(const Place place, const int dy, const int i) {
     return PICK(Cell, place.cells + dy * PITCH, place.lane + i);
 }
 INLINE Values middle(const Place place, const int i) { return PICK(Middle, place.middles, place.lane + i); }
 
+#endif
 #endif

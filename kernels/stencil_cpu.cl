@@ -6,7 +6,7 @@
 // For loops of a few turns, which a compiler would make slower with vectors.
 #define SINGLY IN_ORDER _Pragma("unroll 1")
 
-typedef VECTOR(X_TYPE, 16) __attribute__((aligned(1))) Sixteen;
+typedef JOINED(X_TYPE, 16) __attribute__((aligned(1))) Sixteen;
 
 typedef union {
     Cells all;

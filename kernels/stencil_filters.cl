@@ -12,13 +12,16 @@
 #endif
 #define EACH_COLUMN EACH_TAP for (int dx = 0; dx < COLUMNS; dx++)
 
-#if defined(GAUSSIAN_BYTES) || defined(BOX_BYTES)
+#if WIDENS
+// Sums of bytes have 16 bits: in the lanes of a CPU's vector, or in the two halves of a GPU's word.
 #if LANES > 1
 typedef Middles Sums;
+#define IN_EACH_HALF(number) ((Sums)(number))
 #else
 typedef uint Sums;
+#define IN_EACH_HALF(number) ((number) * (PAIRED ? 0x10001u : 1u))
 #endif
-LANES_OF(uint, Words);
+#define BYTE_AT(sums, shift) ((sums) >> (shift) & IN_EACH_HALF(255))
 #endif
 
 #if defined(GAUSSIAN_BYTES)
@@ -31,19 +34,21 @@ INLINE Sums down(PARAMETERS, const Place place) {
 }
 
 INLINE Values filter(PARAMETERS, const Place place) {
+#if SHIFT < 16
+    Sums sum = IN_EACH_HALF(1 << SHIFT >> 1);
+    EACH_COLUMN sum += middle(place, ACROSS(dx)) * (Sums)(WEIGHTS_ACROSS[dx]);
+    return CONVERT(BYTE_AT(sum, SHIFT), Values);
+#else
+    // The sum has 24 bits, so the columns' high bytes are also summed on their own. Though `sum` wraps round, taking
+    // their part from it leaves the low bytes' part exactly.
     Sums sum = 0, of_high_bytes = 0;
     EACH_COLUMN {
         const Sums column = middle(place, ACROSS(dx)), weight = (Sums)(WEIGHTS_ACROSS[dx]);
         sum += column * weight;
-        of_high_bytes += (column >> 8) * weight;
+        of_high_bytes += BYTE_AT(column, 8) * weight;
     }
-#if LANES > 1 && SHIFT == 16
-    // The sum has 24 bits, but vectors hold twice as many lanes of 16. Though `sum` has wrapped round, taking the high
-    // bytes' part from it leaves the low bytes' part exactly.
     const Sums of_low_bytes = sum - (of_high_bytes << 8);
-    return CONVERT((of_high_bytes + (of_low_bytes >> 8) + (Sums)128) >> 8, Values);
-#else
-    return CONVERT((sum + (Sums)(1 << SHIFT >> 1)) >> SHIFT, Values);
+    return CONVERT(BYTE_AT(of_high_bytes + BYTE_AT(of_low_bytes, 8) + IN_EACH_HALF(128), 8), Values);
 #endif
 }
 
@@ -57,10 +62,15 @@ INLINE Sums down(PARAMETERS, const Place place) {
 }
 
 INLINE Values filter(PARAMETERS, const Place place) {
-    Sums sum = ROUNDING;
+    Sums sum = IN_EACH_HALF(ROUNDING);
     EACH_COLUMN sum += middle(place, ACROSS(dx));
+#if LANES > 1
     // With a RECIPROCAL of 16 bits, a CPU has one instruction for the high half of the product.
+    LANES_OF(uint, Words);
     return CONVERT(CONVERT(CONVERT(sum, Words) * (uint)RECIPROCAL >> 16, Sums) >> (SHIFT - 16), Values);
+#else
+    return (sum & 0xffff) * RECIPROCAL >> SHIFT | (PAIRED ? (sum >> 16) * RECIPROCAL >> SHIFT << 16 : 0);
+#endif
 }
 
 #elif defined(WEIGHTED) && SEPARABLE
@@ -82,7 +92,7 @@ INLINE Values filter(PARAMETERS, const Place place) {
 
 INLINE Values filter(PARAMETERS, const Place place) {
     Values sum = 0;
-    EACH_ROW {
+    IN_ORDER EACH_ROW {
         IN_ORDER EACH_COLUMN sum += cell(place, dy, ACROSS(dx)) * WEIGHTS[dy * COLUMNS + dx];
     }
     return sum;

@@ -4,8 +4,7 @@
 // into a second array. An item works on a block of SHARE elements by DEPTH rows, whose windows overlap.
 
 #define CHUNK (16 / (int)sizeof(Cell))
-#define EACH_IN_BLOCK \
-    _Pragma("unroll") for (int dy = 0; dy < DEPTH; dy++) _Pragma("unroll") for (int lane = 0; lane < SHARE; lane++)
+#define EACH_IN_DEPTH _Pragma("unroll") for (int dy = 0; dy < DEPTH; dy++)
 
 INLINE bool is_aligned(__global const void *address, const int bytes) { return !((size_t)address & (bytes - 1)); }
 
@@ -21,18 +20,37 @@ INLINE uint4 packed(const Values *values, const int count, const int size) {
     return (uint4)(words[0], words[1], words[2], words[3]);
 }
 
+// An item has a value for each of its SHARE elements in a row, or for each pair of them.
+#define EACH_IN_BLOCK EACH_IN_DEPTH _Pragma("unroll") for (int at = 0; at < SHARE >> PAIRED; at++)
+#if PAIRED
+#define LANE_OF(at) ((at) / 2 * 4 + (at) % 2)
+#define ELEMENT(values, lane) (Cell)((values)[(lane) / 4 * 2 + (lane) % 2] >> ((lane) & 2) * 8)
+
+INLINE uint4 packed_share(const Values *values, const int size) {
+    Values words[SHARE / 2];
+#pragma unroll
+    for (int at = 0; at < SHARE * size / 4; at++)
+        words[at] = size == 2 ? values[at] : values[2 * at] | values[2 * at + 1] << 8;
+    return packed(words, SHARE * size / 4, 4);
+}
+#else
+#define LANE_OF(at) (at)
+#define ELEMENT(values, lane) (Cell)(values)[lane]
+#define packed_share(values, size) packed(values, SHARE, size)
+#endif
+
 // Stores SHARE elements at once, at an address that is a multiple of their size.
-#define STORE_SHARE(space, to, values)                                \
-    {                                                                 \
-        const uint4 words = packed(values, SHARE, sizeof(*(to)));     \
-        if (SHARE == 1)                                               \
-            *(to) = (values)[0];                                      \
-        else if (SHARE * sizeof(*(to)) == 4)                          \
-            *(space uint *)(to) = words.x;                            \
-        else if (SHARE * sizeof(*(to)) == 8)                          \
-            *(space uint2 *)(to) = words.xy;                          \
-        else                                                          \
-            *(space uint4 *)(to) = words;                             \
+#define STORE_SHARE(space, to, values)                           \
+    {                                                            \
+        const uint4 words = packed_share(values, sizeof(*(to))); \
+        if (SHARE == 1)                                          \
+            *(to) = (values)[0];                                 \
+        else if (SHARE * sizeof(*(to)) == 4)                     \
+            *(space uint *)(to) = words.x;                       \
+        else if (SHARE * sizeof(*(to)) == 8)                     \
+            *(space uint2 *)(to) = words.xy;                     \
+        else                                                     \
+            *(space uint4 *)(to) = words;                        \
     }
 
 INLINE uint4 read_chunk(PARAMETERS, const Plane plane, const idx y, const idx i) {
@@ -59,13 +77,16 @@ INLINE void write_block(PARAMETERS, const Plane plane, const idx y, const idx i,
     __global Cell *const to = WRITE_AT(plane, y, i);
     const long pitch = WRITE_AT(plane, 1, 0) - WRITE_AT(plane, 0, 0);
     if (rows >= DEPTH && i + SHARE <= RIGHT && is_aligned(to, SHARE * sizeof(Cell)) && pitch % SHARE == 0) {
-#pragma unroll
-        for (int dy = 0; dy < DEPTH; dy++)
-            STORE_SHARE(__global, to + dy * pitch, values[dy]);
+        EACH_IN_DEPTH STORE_SHARE(__global, to + dy * pitch, values[dy]);
         return;
     }
 #endif
-    EACH_IN_BLOCK if (dy < rows && i + lane < RIGHT) WRITE(plane, y + dy, i + lane, (Cell)values[dy][lane]);
+    EACH_IN_DEPTH {
+#pragma unroll
+        for (int lane = 0; lane < SHARE; lane++)
+            if (dy < rows && i + lane < RIGHT)
+                WRITE(plane, y + dy, i + lane, ELEMENT(values[dy], lane));
+    }
 }
 
 #define ROW_CHUNKS (PITCH / CHUNK)
@@ -105,6 +126,10 @@ INLINE void load_tile(PARAMETERS, const Plane plane, const idx top, const idx le
     }
 }
 
+// Tests run this skeleton on CPUs too, and Intel's CPU compiler crashes as it optimises some shapes' chains of maxima.
+#if defined(cl_intel_vec_len_hint) && defined(RUNS)
+__attribute__((optnone))
+#endif
 __kernel __attribute__((reqd_work_group_size(GROUP, 1, 1)))
 void stencil(KERNEL_PARAMETERS) {
     READ_RECORD;
@@ -127,10 +152,8 @@ void stencil(KERNEL_PARAMETERS) {
     for (int task = get_local_id(0); task < (rows + DEPTH - 1) / DEPTH * blocks; task += GROUP) {
         const int row = (uint)task / blocks * DEPTH, i = start + (uint)task % blocks * SHARE;
         Values found[DEPTH][SHARE];
-        EACH_IN_BLOCK found[dy][lane] = down(ARGUMENTS, PLACE(row + dy, i, lane));
-#pragma unroll
-        for (int dy = 0; dy < DEPTH; dy++)
-            STORE_SHARE(__local, middles + (row + dy) * PITCH + i, found[dy]);
+        EACH_IN_BLOCK found[dy][at] = down(ARGUMENTS, PLACE(row + dy, i, LANE_OF(at)));
+        EACH_IN_DEPTH STORE_SHARE(__local, middles + (row + dy) * PITCH + i, found[dy]);
     }
     barrier(CLK_LOCAL_MEM_FENCE);
 #endif
@@ -140,7 +163,7 @@ void stencil(KERNEL_PARAMETERS) {
         if (left + i >= RIGHT)
             continue;
         Values found[DEPTH][SHARE];
-        EACH_IN_BLOCK found[dy][lane] = filter(ARGUMENTS, PLACE(row + dy, i, lane));
+        EACH_IN_BLOCK found[dy][at] = filter(ARGUMENTS, PLACE(row + dy, i, LANE_OF(at)));
         write_block(ARGUMENTS, plane, top + row, left + i, rows - row, found);
     }
 }

@@ -31,7 +31,8 @@ _FLOAT32 = np.dtype("float32")
 # Every device has this much local memory, and on a large GPU it leaves room for several groups in each unit.
 _TILE_BYTES = 32768
 _TILE_ELEMENTS = 8192
-_GROUP = 256
+# Fewer items, each with more to do, spend less on finding their place.
+_GROUP = 128
 # A CPU's ring should stay in the first cache, and a work-item have enough to do to hide its overhead.
 _RING_BYTES = 32768
 _ITEM_ELEMENTS = 65536
@@ -103,7 +104,9 @@ def _gpu_tile(shapes: _Shapes) -> dict[str, int] | None:
     if not costs:
         return None
     width, height = min(costs, key=costs.__getitem__)
-    share, depth = (4, 4) if shapes.stencil.unrolled("gpu") else (1, 1)
+    # The deeper a block, the more its windows share, and the more registers it takes.
+    depth = min(8 if max(shapes.stencil.largest) <= 5 and shapes.cell_bytes == 1 else 4, height)
+    share, depth = (4, depth) if shapes.stencil.unrolled("gpu") else (1, 1)
     sizes = {"TILE_WIDTH": width, "TILE_HEIGHT": height, "LEAD": lead, "PITCH": width + 2 * lead}
     return sizes | {"SHARE": share, "DEPTH": depth}
 
@@ -145,7 +148,7 @@ def _program(stencil: Stencil, planes: Planes, device: DeviceFacts, needed: Boxe
         "OUTSIDE": stencil.outside,
         "SEPARABLE": stencil.separable,
         "UNROLLED": stencil.unrolled(device.kind),
-        "MIDDLE": "ushort" if stencil.widens else "X_TYPE",
+        "WIDENS": stencil.widens,
     }
     return Program(
         ["planes", "stencil_cells", "stencil_filters", f"stencil_{device.kind}"],

@@ -129,6 +129,14 @@ def test_only_the_part_that_is_cropped_is_needed(either):
     assert_same(_run(either, stages, x, "NCHW"), by_opencv(blur, x[..., ::-1], "NCHW")[:, 1:, 1:40, 33:150])
 
 
+def test_floats_are_summed_in_the_order_of_their_taps(either):
+    x, weights = noise((60, 9)), noise((57, 1), seed=1)
+    padded, expected = np.pad(x, ((28, 28), (0, 0)), "reflect"), np.zeros_like(x)
+    for row, weight in enumerate(weights):
+        expected += padded[row : row + 60] * weight
+    assert_same(_run(either, [{"op": "convolve", "weights": weights}], x, "HW"), expected)
+
+
 def test_a_mask_of_booleans(engine):
     mask = noise((30, 41), "uint8") > 240
     assert_same(_run(engine, [_DILATE], mask, "HW"), by_opencv(_DILATE, mask.view("uint8")) > 0)
