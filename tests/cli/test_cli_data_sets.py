@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import clflow
 from clflow.cli.reading import data_sets
 from clflow.cli.writing.progress import Tally
 from tests.support import commands
@@ -164,16 +165,16 @@ def test_what_is_drawn_follows_from_the_seed_and_not_from_the_batch(cli):
     assert flipped("stream", "--seed", 1) != flipped("stream", "--seed", 2)
 
 
-def test_jpegs_reach_the_engine_encoded_with_the_choice_of_decoder(stream, cli, engine, monkeypatch):
+def test_jpegs_reach_the_devices_decoder(cli, engine, monkeypatch, tmp_path):
     write({"in/a.jpg": (jpeg := encoded(PICTURES[0], "JPEG")), "a.tar": tar_of({"a.jpg": jpeg})})
-    asked, before = [], engine.stats()
-    monkeypatch.setattr("clflow.engine.Engine", lambda **options: asked.append(options) or nullcontext(engine))
-    for source in ("in", "a.tar"):
-        stream(source, "--decode", "device", "--device", "any")
-    cli("run", "copy.json", "in/a.jpg", "--decode", "host", "--device", "any")
-    assert [options["decode"] for options in asked] == ["device", "device", "host"]
-    after = engine.stats()
-    assert after.decoded_on_host + after.decoded_on_device == before.decoded_on_host + before.decoded_on_device + 3
+    asked, expected = [], np.asarray(Image.open("in/a.jpg"))
+    with clflow.Engine(engine.device, decode="device") as decoding:
+        monkeypatch.setattr("clflow.engine.Engine", lambda **options: asked.append(options) or nullcontext(decoding))
+        for command, source in [("stream", "in"), ("stream", "a.tar"), ("run", "in/a.jpg")]:
+            cli(command, copier(tmp_path, format="rgb"), source, "--decode", "device", "--device", "any", "-o", "a.npy")
+            assert_same(np.load("a.npy").squeeze(), expected)
+        assert decoding.stats().decoded_on_device == 3
+    assert [options["decode"] for options in asked] == ["device"] * 3
 
 
 def test_progress_has_a_total(cli):

@@ -91,8 +91,8 @@ def read_targets(pipeline: Pipeline, given: Sequence[str] | None, is_stream: boo
 
 
 def output_types(result: Result) -> dict[str, TensorType]:
-    """Of a batch that came as a list, these are the types of its first item."""
-    return {output.name: output.type for output in result._trail[0][0]}
+    """Of a batch that came as a list, these are the types of its first item. A plan may have outputs of its own."""
+    return {output.name: output.type for output in result._trail[0][0] if output.name in result}
 
 
 def item_of(result: Result, item: int, index: int) -> Result:
