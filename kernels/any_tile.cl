@@ -36,7 +36,8 @@ __kernel void any_tile(KERNEL_PARAMETERS) {
 #if TRANSPOSES
     // An odd pitch keeps a row's items in different memory banks.
     __local HELD_TYPE staged[GROUP * STEPS + GROUP];
-    const int pitch = (1 << row_bits) + 1, row = item & ((1 << row_bits) - 1), first_column = (item >> row_bits) * STEPS;
+    const int pitch = (1 << row_bits) + 1;
+    const int row = item & ((1 << row_bits) - 1), first_column = (item >> row_bits) * STEPS;
     if (row < rows && first_column < columns) {
         __global const SOURCE_TYPE *from = source + from_row[row];
         EACH held[step] = from[from_column[first_column + step]];

@@ -1,4 +1,4 @@
-// What every hand-written kernel starts with. One launch serves all the items of a list, and a kernel sees only its own:
+// What every hand-written kernel starts with. One launch serves a whole list, and a kernel sees only its own item:
 //
 //     __kernel void brighten(KERNEL_PARAMETERS) {
 //         READ_RECORD;

@@ -1,12 +1,13 @@
 """Whether fusing stages ever loses: seeded random pipelines at camera sizes, with `fuse=True` and without."""
 
 import statistics
+from functools import partial
 
 import numpy as np
 
 import clflow
 from benchmarks.harness import Table, check, noise, scaled, suite, to_device
-from benchmarks.harness.timing import kernel_seconds
+from benchmarks.harness.timing import kernel_seconds, median_seconds
 
 SIZES = [(480, 640), (600, 800), (720, 1280), (1080, 1920), (1520, 2688)]
 _METHODS = [
@@ -105,4 +106,25 @@ def fusion(device):
         table.add(*row)
     table.at_most("fused / unfused, worst case", max(row[-1] for row in rows), 1.2)
     table.at_most("fused / unfused, median", statistics.median(row[-1] for row in rows), 1)
+    return table
+
+
+@suite("cpu", "gpu")
+def thin_pictures(device):
+    table = Table(
+        "Thin pictures",
+        "OWLv2's steps: pad to a square, blur, and resize to 960. Host to host, against a photo of 480x640.",
+        ["picture", "ms", "device memory, MiB", "times the photo's time"],
+    )
+    stages = [{"op": "normalize", "scale": 1 / 255}, {"op": "pad_to", "match": "square", "fill": 0.5}]
+    stages.append({"op": "gaussian_resize", "height": 960, "width": 960})
+    pipeline, times = clflow.Pipeline.load({"inputs": {"x": {"format": "rgb"}}, "stages": stages}), []
+    for sides in [(480, 640), (1, 12000), (12000, 1)]:
+        with clflow.Engine(device) as engine:
+            run = partial(engine.run_sync, pipeline, noise((*sides, 3), "uint8"))
+            check("the padding", run()["output"][-1, -1], np.float32([0.5] * 3), 1e-5)
+            times.append(median_seconds(run))
+            table.add(str(sides), times[-1] * 1e3, engine.stats().peak_device_bytes / 2**20, times[-1] / times[0])
+    memory = [row[2] for row in table.rows]
+    table.at_most("memory for a thin picture / for a photo", max(memory) / memory[0], 2)
     return table

@@ -60,6 +60,10 @@ class Kernel(Stage):
     write all of it. A pointer must be to its tensor's type or a vector of it, or else to raw bits: `void`,
     bytes, or unsigned words no narrower than an element. Nothing checks the kernel's reads and writes, so a
     pipeline that comes from data is refused unless it is loaded with `allow_kernels=True`.
+
+    A list takes one launch, in which `get_global_id` and its like answer for each item alone. It takes a launch an
+    item if the function uses images, leaves those calls to a helper function, or uses work-groups without a
+    `local_size`; and so do items whose sizes would misalign a pointer to vectors.
     """
 
     op: Literal["kernel"] = "kernel"

@@ -159,7 +159,8 @@ def test_the_outputs_pointer_is_checked_too(engine):
 
 
 PLACES = """
-#define COLUMN get_global_id(0)
+#define global_id get_global_id(0)
+#define COLUMN global_id
 // Its own MIN, idx and record must not clash with anything { that clflow adds.
 #define MIN(a, b) ((a) > (b) ? (a) : (b))
 kernel void unused(global int *y) { y[get_global_id(0)] = 1; }
