@@ -17,7 +17,8 @@ class Signature(NamedTuple):
     strides: Shape | None = None
     # "host" is one stretch of memory; "parts" are host arrays that must first be laid end to end.
     # A "cuda" array is copied into its slot on the device, in place of an upload.
-    place: Literal["host", "parts", "cuda", "buffer", "image"] = "host"
+    # So is the "state" that a source's last frame left there. A state input that has no value yet is "initial".
+    place: Literal["host", "parts", "cuda", "buffer", "image", "state", "initial"] = "host"
     frame: FrameFacts | None = None
     # Whether a device array starts past the start of its buffer, and if it is on a 16-byte boundary.
     shifted: bool = False

@@ -148,6 +148,7 @@ class Loader:
         executors = executors_of(self._engine or default_engine())
         from clflow.runtime.flow import Job
 
+        specs = {name: spec for name, spec in self.pipeline.inputs.items() if spec.initial is None}
         window.capacity, stop = _AHEAD * len(executors), window.stop
         batches = (
             self._fetched(indices or iter(self._order(epoch)), stop) if self._has_indices else self._streamed(stop)
@@ -155,7 +156,7 @@ class Loader:
         for number, (numbers, items) in enumerate(batches):
             if stop.is_set:
                 return
-            inputs, rests = columns.split(items, self.pipeline.inputs)
+            inputs, rests = columns.split(items, specs)
             job = Job(executors, self.pipeline, inputs, self._on_device, window.job_done)
             job.join, job.skips, job.capacity = self._join, self._skips, self.batch_size
             job.seed, job.epoch, job.numbers, job.label = self._seed, epoch, numbers, "item {} of the data set: "

@@ -10,6 +10,7 @@ from clflow.runtime.execution.dispatch import run_blocking, submit, submit_soon
 from clflow.runtime.execution.executor import Executor
 from clflow.runtime.execution.job import Item, Job
 from clflow.runtime.execution.snapshots import take_in
+from clflow.runtime.execution.state import set_state
 from clflow.runtime.execution.warm_up import for_multiplex as warm_up_multiplex
 from clflow.runtime.execution.warm_up import for_stream as warm_up_stream
 from clflow.runtime.opencl.handles import as_clflow_error
@@ -20,6 +21,7 @@ __all__ = [
     "borrow",
     "error_of",
     "run_blocking",
+    "set_state",
     "signatures_of",
     "submit",
     "submit_soon",
@@ -48,7 +50,7 @@ def as_list(jobs: Sequence[Job], executors: Sequence[Executor], notify: Callable
     """One job with copies of the items of several that have been read. An item's place is that of its job."""
     first = jobs[0]
     whole = Job(executors, first.pipeline, None, first.on_device, notify)
-    whole.is_list, whole.items = True, []
+    whole.is_list, whole.items, whole.keeps_state = True, [], first.keeps_state
     for place, job in enumerate(jobs):
         for item in job.items or ():
             if values := item.values:

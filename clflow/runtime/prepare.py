@@ -47,7 +47,8 @@ def _example(name: str, spec: Input, value: Any) -> Any:
 
 
 def examples(pipeline: Pipeline, inputs: Any) -> dict[str, Any]:
-    specs = pipeline.inputs
+    given = inputs if isinstance(inputs, Mapping) else {}
+    specs = {name: spec for name, spec in pipeline.inputs.items() if name in given or spec.initial is None}
     if inputs is None or isinstance(inputs, Mapping):
         inputs = {**dict.fromkeys(specs), **(inputs or {})}
     return {name: _example(name, specs[name], value) for name, value in binding.named(inputs, specs).items()}

@@ -16,6 +16,7 @@ from clflow.inputs import Input
 from clflow.ir.tensor import Array
 from clflow.runtime.cuda import layout
 from clflow.runtime.cuda.foreign import Borrowed
+from clflow.runtime.execution import state
 from clflow.runtime.execution.job import Item, Job
 from clflow.runtime.memory import binding
 from clflow.runtime.memory.binding import Bound
@@ -63,7 +64,7 @@ def _rows(job: Job, inputs: Any) -> Any:
     if type(inputs) is not dict and isinstance(inputs, Mapping):
         # Such a mapping may load its values.
         before_slow_work()
-    named = binding.named(inputs, specs)
+    named = state.named(inputs, specs, job.traits.state) if job.traits.state else binding.named(inputs, specs)
     given = {name: named[name] for name in specs}
     lists = [name for name in given if job.numbers or binding.is_batch(given[name], specs[name], name in boxes)]
     if not lists:
@@ -87,6 +88,9 @@ def _bind_column(job: Job, items: Sequence[Item], at: int, name: str, spec: Inpu
             continue
         value = values[at]
         try:
+            if value is state.LEFT_OUT:
+                values[at] = state.INITIAL
+                continue
             if type(value) is InputError:
                 raise value
             if boxes:

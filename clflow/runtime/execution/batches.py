@@ -19,7 +19,7 @@ import numpy as np
 from clflow.errors import ClflowError, InputError
 from clflow.result import Member, Members, Result, Trail
 from clflow.runtime.cuda.foreign import by_way_of_host
-from clflow.runtime.execution import arguments, decoding
+from clflow.runtime.execution import arguments, decoding, state
 from clflow.runtime.execution.job import Item, Job, clear_frames
 from clflow.runtime.execution.joining import JoinedOutput
 from clflow.runtime.execution.pieces import Piece, Planner
@@ -102,6 +102,10 @@ class _Batch:
         (sized, items), traits, irregular = piece, self.job.traits, False
         for at in range(len(traits.outputs), len(outputs)):
             name, block = sized.plan.outputs[at].name, outputs[at]
+            if name in traits.state:
+                if any(item.job.keeps_state for item in items):
+                    state.keep(sized, items, at, block)
+                continue
             if name in traits.place_of and items[0].signatures[traits.place_of[name]].jpeg:
                 for row in np.flatnonzero(block[: sized.output_bytes[at]].reshape(len(items), -1).any(axis=1)).tolist():
                     items[row].on_host = irregular = True

@@ -66,6 +66,8 @@ class Job:
     label = "item {} of the batch: "
     # The most items that a run like this one will have, if those come in a flow. Its memory is made fit for that many.
     capacity = 0
+    # Whether `states` is to be filled.
+    keeps_state = False
     # Whether the counters and the trace see it.
     counted = True
     # Whether its caller will poll the run, if that is short enough. It is then left in `polled`, after its executor.
@@ -102,6 +104,8 @@ class Job:
         self.on_device, self.notify = on_device, notify
         # The errors of the items that were skipped, by their numbers.
         self.errors: dict[int, InputError] = {}
+        # By an item's place, the values that the state inputs of its source's next frame take.
+        self.states: dict[int, dict[str, Any]] = {}
         self._lock = threading.Lock()
 
     def number_of(self, item: Item) -> int | None:

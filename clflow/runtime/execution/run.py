@@ -16,6 +16,7 @@ from clflow.runtime.execution.pieces import Piece
 from clflow.runtime.execution.resources import Resources
 from clflow.runtime.memory import copies, staging
 from clflow.runtime.memory.binding import OnDevice
+from clflow.runtime.memory.device_pool import Key
 from clflow.runtime.memory.host_pool import ALIGNMENT, address_of
 from clflow.runtime.opencl import private, queues
 from clflow.runtime.opencl.handles import Event, Queue
@@ -24,6 +25,8 @@ from clflow.runtime.opencl.programs import Launcher
 from clflow.util.workers import before_slow_work
 
 _NOTHING: Mapping[Any, Any] = {}
+# What stands for a state input among those that are staged.
+_STATE = staging.Staged(np.empty(0, np.uint8))
 # Tables larger than this take too long to make on an event loop.
 _QUICK_TABLE_BYTES = 16 << 10
 
@@ -73,6 +76,7 @@ class Run:
         # By the position of a feed, and of an output.
         self.staged: dict[int, staging.Staged] = {}
         self.blocks: dict[int, Array] = {}
+        self._states: dict[int, list[Any]] = {}
         # One for each step, then those of later commands; and any others that a step took.
         self.events: list[Event] = []
         self._other_events: list[Event] = []
@@ -91,6 +95,8 @@ class Run:
         """Put the inputs where the device can fetch them, and take the memory that the run needs."""
         sized, host, built = self.sized, self.resources.host, self.sized.built
         self.pooled = self.resources.pool.take(self.allocation)
+        if self.job.traits.state:
+            self._keep_state_on_device()
         for at in built.downloads:
             if at not in self.sinks:
                 self.blocks[at] = host.take(sized.output_bytes[at])
@@ -102,6 +108,19 @@ class Run:
         for at in built.host_feeds:
             if at not in self.staged:
                 self.staged[at] = self._stage(at)
+
+    def _keep_state_on_device(self) -> None:
+        sized, traits = self.sized, self.job.traits
+        for at, feed in enumerate(sized.plan.feeds):
+            if feed.made is None and self.piece.items[0].signatures[traits.place_of[feed.name]].place == "state":
+                self.staged[at] = _STATE
+        for at in sized.built.downloads:
+            if at >= len(traits.outputs) and sized.plan.outputs[at].name in traits.state:
+                wanted = any(item.job.keeps_state for item in self.piece.items)
+                sizes = sized.built.binder.output_bytes(sized.table)[:, at].tolist() if wanted else []
+                buffers = self._states[at] = [self.resources.new_lent(Key(max(size, 1))) for size in sizes]
+                sinks = map(Sink, itertools.accumulate(sizes, initial=0), sizes, buffers)
+                self.sinks = {**self.sinks, at: [sink for sink in sinks if sink.nbytes]}
 
     def _stage(self, at: int) -> staging.Staged:
         sized, host = self.sized, self.resources.host
@@ -195,7 +214,13 @@ class Run:
             events.append(private.write_buffer(queue, memory, array[start:stop], start, waits, False))
             queue.flush()
 
-        if image := self.sized.first.images[slot]:
+        if staged is _STATE:
+            start = nbytes = 0
+            for feed, data in zip(self.feeds(at), self.data):
+                kept = data[self.job.traits.place_of[feed.name]]
+                events.append(queues.copy_buffer(queue, kept, memory, start, feed.nbytes, waits, 0))
+                start += feed.nbytes
+        elif image := self.sized.first.images[slot]:
             events.append(queues.write_image(queue, memory, array, image, waits))
         elif parts := self.rectangles.get(at):
             events += (queues.write_rectangle(queue, memory, array, part, waits) for part in parts)
@@ -212,6 +237,8 @@ class Run:
     def _download(self, queue: Queue, transfer: Transfer, waits: queues.Waits) -> Event:
         _, at, slot, counts = transfer
         nbytes = self.sized.output_bytes[at]
+        if at in self._states and not self.sinks[at]:
+            return queues.mark(queue, waits)
         for sink in [Sink(0, nbytes, self.blocks[at][:nbytes])] if at in self.blocks else self.sinks[at]:
             self._other_events.append(self._to_sink(queue, slot, sink, waits))
             self.downloaded += sink.nbytes * counts * (type(sink.memory) is np.ndarray)
@@ -251,7 +278,7 @@ class Run:
                 for start, nbytes, target, _ in self.sinks[at] if memory is not None else ():
                     if type(target) is np.ndarray and target is not memory:
                         copies.copy(target, self.blocks[at][start : start + nbytes])
-                memory = None
+                memory = self._states.get(at)
             elif memory is None and output.slot is not None and output.name not in self.targets:
                 assert self.pooled is not None
                 place = self.sized.built.pooled.index(output.slot)
@@ -261,7 +288,7 @@ class Run:
 
     def release(self, trusted: bool) -> None:
         """Return the run's memory. Device memory that a failure may have touched is not `trusted`, and is freed."""
-        self.events, self._other_events, self.memories = [], [], ()
+        self.events, self._other_events, self.memories, self._states = [], [], (), {}
         self.staged, self.blocks, self.data, self.targets, self.sinks = {}, {}, (), _NOTHING, _NOTHING
         if (pooled := self.pooled) is not None:
             self.resources.pool.give(self.allocation, pooled if trusted else ())

@@ -42,9 +42,9 @@ def new_queue(context: cl.Context, device: cl.Device, profile: bool = False) -> 
     return cl.CommandQueue(context, device, properties)
 
 
-def mark(queue: cl.CommandQueue) -> cl.Event:
-    """An event that completes once everything now on the queue has."""
-    event = cl.enqueue_marker(queue)
+def mark(queue: cl.CommandQueue, waits: Waits = None) -> cl.Event:
+    """An event that completes once `waits` have, or else everything now on the queue."""
+    event = cl.enqueue_marker(queue, waits)
     queue.flush()
     return event
 
