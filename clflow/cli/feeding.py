@@ -11,7 +11,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
-from clflow.cli.messages import note
+from clflow.cli.messages import for_a_shell, note
 from clflow.cli.reading.boxes import Shares, in_pixels
 from clflow.cli.reading.data_sets import DataSet, Entry
 from clflow.cli.reading.frames import FrameSource
@@ -36,7 +36,7 @@ Outcome = InputError | tuple[Result, int | None]
 def _reason(error: InputError, name: str) -> str:
     """The message without the file's name or its place, which the caller words itself."""
     _, found, after = str(error).partition(f"{name}: ")
-    return after if found else re.sub(r"^item \d+[^:]*: ", "", str(error))
+    return for_a_shell(after if found else re.sub(r"^item \d+[^:]*: ", "", str(error)))
 
 
 @dataclass
@@ -135,23 +135,17 @@ class Feeder:
         return failed
 
     def _items(self, data_set: DataSet, pending: deque[Entry]) -> Iterator[dict[str, Any]]:
-        """The inputs of each entry that has some. Every entry goes into `pending`, for whoever takes the results."""
-        count = 0
+        """The inputs of each entry that is not left out. Every entry goes into `pending`, for the results' taker."""
         for entry in data_set.entries:
+            pending.append(entry)
             if entry.kind == "other":
-                pending.append(entry)
                 continue
             try:
                 inputs = self._inputs(read_entry(entry, self.pipeline, self.name))
             except InputError as error:
-                pending.append(Entry(entry.name, "broken", reason=_reason(error, entry.name)))
-                if not self.skips:
-                    return
-            else:
-                pending.append(entry)
-                yield inputs
-            if (count := count + 1) == self.limit:
-                return
+                # The engine reports it in the item's place.
+                inputs = dict.fromkeys([self.name, *self.fixed], error)
+            yield inputs
 
     def _outcomes(self, engine: Engine, items: Iterator[dict[str, Any]]) -> Generator[Outcome]:
         """One for each item, in order."""
@@ -180,37 +174,29 @@ class Feeder:
                     return
 
     def _data_set(self, engine: Engine, label: str, data_set: DataSet) -> None:
-        recorder, pending, index = self.recorder, deque[Entry](), 0
+        recorder, pending, count = self.recorder, deque[Entry](), 0
         sinks = recorder.sinks[label]
         sinks.has_gaps = self.skips
-
-        def pass_over(entry: Entry) -> None:
-            nonlocal index
-            if entry.kind == "other":
-                recorder.pass_over(label, None, entry.name, entry.reason)
-                return
-            if not self.skips:
-                raise InputError(f"{entry.name}: {entry.reason}; --errors skip would go on without it")
-            note(f"warning: skipped {entry.name}: {entry.reason}")
-            recorder.pass_over(label, index, entry.name, entry.reason)
-            data_set.skipped, index = data_set.skipped + 1, index + 1
-
-        with closing(self._outcomes(engine, self._items(data_set, pending))) as outcomes:
-            for outcome in outcomes:
-                while (entry := pending.popleft()).kind in ("other", "broken"):
-                    pass_over(entry)
+        items = itertools.islice(self._items(data_set, pending), self.limit)
+        with closing(self._outcomes(engine, items)) as outcomes:
+            for count, outcome in enumerate(outcomes, 1):
+                while (entry := pending.popleft()).kind == "other":
+                    recorder.pass_over(label, None, entry.name, entry.reason)
                 if isinstance(outcome, InputError):
-                    pass_over(Entry(entry.name, "broken", reason=_reason(outcome, entry.name)))
-                    continue
-                if sinks.writes:
+                    self._skip(label, count - 1, entry.name, _reason(outcome, entry.name))
+                    data_set.skipped += 1
+                elif sinks.writes:
                     result, item = outcome
-                    result = result if item is None else item_of(result, item, index)
-                    result.index = index
-                    recorder.add(label, result, name=entry.name)
+                    recorder.add(label, result if item is None else item_of(result, item, count - 1), name=entry.name)
                 else:
                     recorder.tally.count()
-                index += 1
         for entry in pending:
-            pass_over(entry)
-        if index == data_set.skipped:
-            raise InputError(f"{data_set.name} holds no pictures or .npy files" + " that can be used" * bool(index))
+            recorder.pass_over(label, None, entry.name, entry.reason)
+        if count == data_set.skipped:
+            raise InputError(f"{data_set.name} holds no pictures or .npy files" + " that can be used" * bool(count))
+
+    def _skip(self, label: str, index: int, name: str, reason: str) -> None:
+        if not self.skips:
+            raise InputError(f"{name}: {reason}; --errors skip would go on without it")
+        note(f"warning: skipped {name}: {reason}")
+        self.recorder.pass_over(label, index, name, reason)

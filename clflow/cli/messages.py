@@ -27,10 +27,14 @@ _IN_A_SHELL = {
 }
 
 
-def note(text: str) -> None:
+def for_a_shell(text: str) -> str:
     for advice, reworded in _IN_A_SHELL.items():
         text = re.sub(advice, reworded, text)
-    print(f"clflow: {text}", file=sys.stderr, flush=True)
+    return text
+
+
+def note(text: str) -> None:
+    print(f"clflow: {for_a_shell(text)}", file=sys.stderr, flush=True)
 
 
 def counted(number: int, noun: str) -> str:

@@ -19,7 +19,7 @@ from clflow.frame import ORIENTATIONS
 from clflow.inputs import PICTURE_CHANNELS, Input, arrangement
 from clflow.ir.frame_formats import YUV_FORMATS
 from clflow.ir.tensor import Array, Shape, split_layout
-from clflow.sources.file_bytes import being_read, is_in_memory, is_open_file, named, read_bytes
+from clflow.sources.file_bytes import FileBytes, being_read, is_in_memory, is_open_file, named, read_bytes
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -146,7 +146,7 @@ def measure(source: Any, spec: Input) -> PictureSize:
 
 
 def image(
-    source: os.PathLike[str] | bytes | IO[bytes] | Image.Image,
+    source: os.PathLike[str] | bytes | FileBytes | IO[bytes] | Image.Image,
     format: str = "rgb",
     background: Sequence[int] | None = None,
     upright: bool = True,

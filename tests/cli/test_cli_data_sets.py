@@ -177,6 +177,17 @@ def test_jpegs_reach_the_devices_decoder(cli, engine, monkeypatch, tmp_path):
     assert [options["decode"] for options in asked] == ["device"] * 3
 
 
+def test_clips_in_arrays_go_one_by_one_and_are_skipped_alike(cli, tmp_path):
+    write({"in/1.npy": b"\x93NUMPY", "in/2.png": b""})
+    for at in (0, 3):
+        np.save(f"in/{at}.npy", PICTURES[at : at + 2])
+    clips = copier(tmp_path, format="rgb", layout="THWC")
+    cli("stream", clips, "in", "--errors", "skip", "-o", "a.npz", "--manifest", "rows.csv")
+    assert_same(np.load("a.npz")["output"], np.stack([PICTURES[:2], PICTURES[3:5]]))
+    assert [row[:2] for row in rows()] == [("0", "0"), ("", "1"), ("", "2"), ("1", "3")]
+    assert rows()[1][3].startswith("its .npy header is damaged")
+
+
 def test_progress_has_a_total(cli):
     write(MEMBERS | {"a.zip": zip_of(MEMBERS)})
     archive = data_sets.open_file("a.zip")

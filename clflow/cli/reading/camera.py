@@ -9,6 +9,7 @@ from clflow.ir.frame_formats import BAYER_FORMATS
 from clflow.ir.tensor import Array
 from clflow.pipeline.model import Pipeline
 from clflow.sources import pictures
+from clflow.sources.file_bytes import FileBytes
 from clflow.stages import ConvertColor
 from clflow.stages.encoding import LUMA
 
@@ -55,7 +56,7 @@ def pinned(pipeline: Pipeline) -> tuple[str, str]:
     return matrix, next((stage.range for stage in stages if stage.range != "auto"), "limited")
 
 
-def photographed(picture: bytes, pipeline: Pipeline, name: str) -> Frame:
+def photographed(picture: bytes | FileBytes, pipeline: Pipeline, name: str) -> Frame:
     """An encoded picture, as the YUV input `name` takes it."""
     spec = pipeline.inputs[name]
     dtype = spec.dtype or spec.default_dtype().name

@@ -119,8 +119,9 @@ def read_file(path: str, pipeline: Pipeline, name: str) -> Any:
 def read_entry(entry: Entry, pipeline: Pipeline, name: str) -> Any:
     if entry.kind == "broken":
         raise InputError(f"{entry.name}: {entry.reason}")
-    if entry.kind == "picture" and pipeline.inputs[name].format not in YUV_FORMATS:
-        return entry.file
+    if entry.kind == "picture":
+        is_yuv = pipeline.inputs[name].format in YUV_FORMATS
+        return camera.photographed(read_bytes(entry.file), pipeline, name) if is_yuv else entry.file
     if not isinstance(entry.file, FileBytes):
         return read_file(entry.name, pipeline, name)
     with _naming(entry.name):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rich.console import Console
 from rich.live import Live
@@ -22,15 +22,17 @@ _SECONDS_BETWEEN_LINES = 5
 
 @dataclass
 class Tally:
-    """The rate counts from the first result, which leaves out opening the source and building kernels.
+    """At most `limit` frames are read of each source.
 
-    At most `limit` frames are read of each source.
+    The rate of frames counts from the first result, which leaves out opening the source and building kernels. Files
+    come a batch at a time, so theirs counts from the start.
     """
 
     sources: Collection[DataSet | FrameSource]
     limit: int | None = None
     frames: int = 0
     dropped: int = 0
+    start: float = field(default_factory=time.monotonic)
     first: float = 0
     last: float = 0
 
@@ -60,8 +62,9 @@ class Tally:
         if (total := self.total) and total > self.done:
             about = "about " * any(source.is_estimate for source in data_sets)
             parts = [f"{self.frames:,} of {about}{counted(total, noun)}"]
-        if self.frames > 1 and until > self.first:
-            parts.append(f"{(self.frames - 1) / (until - self.first):,.1f} {unit}")
+        timed, since = (self.frames, self.start) if are_files else (self.frames - 1, self.first)
+        if timed > 0 and until > since:
+            parts.append(f"{timed / (until - since):,.1f} {unit}")
         parts += [f"{self.dropped:,} dropped"] * (not are_files)
         parts += [f"{self.skipped:,} skipped"] * (are_files or self.skipped > 0)
         return ", ".join(parts)
