@@ -33,3 +33,10 @@ class Kernel:
     sizes: tuple[int, ...] | None = None
     # The user's kernel that this one is a rewrite of. That is built too, as its errors name the user's own lines.
     original: Kernel | None = None
+    # Whether its section of a record has only its first group, as it reads the rest from an earlier launch's.
+    shares_record: bool = False
+
+    @property
+    def recorded(self) -> tuple[Memory, ...]:
+        """The memories whose starts are in its section."""
+        return () if self.shares_record else self.memories

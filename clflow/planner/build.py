@@ -247,7 +247,7 @@ class _Builder(Decisions):
         if kernel.sizes is not None:
             arguments.append(self.records)
             kernel = replace(kernel, scalars=(*kernel.scalars, np.int32(self.section)))
-            self.section += 1 + len(kernel.memories) + len(kernel.sizes or ())
+            self.section += 1 + len(kernel.recorded) + len(kernel.sizes or ())
         outputs = [self.tensor_of[memory] for memory in written]
         reads = tuple(dict.fromkeys(tensor for tensor in arguments if tensor not in outputs))
         self.steps.append(
