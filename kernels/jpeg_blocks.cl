@@ -2,9 +2,14 @@
 //
 // Coefficients never reach global memory: the work-item that transforms a block decodes it once more.
 
+// BY_BLOCK starts with the components' planes, each as large as its blocks in all the MCUs.
+#define AFTER_BLOCKS(count) (BY_BLOCK + (idx)(count) * MCUS_ACROSS * MCUS_DOWN * 64)
+#define PLANE(component) AFTER_BLOCKS(BLOCKS_BEFORE(component))
+#define PITCH(component) ((int)MCUS_ACROSS * BLOCKS_ACROSS(component) * 8)
+
 // For each block: the position of its DC symbol, and a word with that symbol's length and the coefficient itself.
 // That counts from the start of the symbol's segment, unless a restart came between.
-#define BLOCKS ((__global int2 *)BLOCK_WORDS)
+#define BLOCKS ((__global int2 *)AFTER_BLOCKS(MCU_BLOCKS))
 #define BLOCK_FACTS(dc, restarted, symbol) (int)((uint)(dc) << 16 | (restarted) << 5 | SYMBOL_BITS(symbol))
 #define BLOCK_DC(block) ((block).y >> 16)
 #define BLOCK_RESTARTED(block) ((block).y & 32)
@@ -103,10 +108,6 @@ INLINE void inverse_dct(int *points, const int step, const int shift) {
         points[(7 - at) * step] = (even[at] - odd[at]) >> shift;
     }
 }
-
-// The components' planes lie end to end, and each is as large as its blocks in all the MCUs.
-#define PLANE(component) (PLANES + (idx)BLOCKS_BEFORE(component) * MCUS_ACROSS * MCUS_DOWN * 64)
-#define PITCH(component) ((int)MCUS_ACROSS * BLOCKS_ACROSS(component) * 8)
 
 // The C and the SIMD forms of libjpeg-turbo's transform differ once a coefficient, a column's result or a sample
 // outgrows these. No encoder's file comes near them.

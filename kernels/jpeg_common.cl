@@ -28,7 +28,11 @@ typedef struct {
     int ended, sound;
 } Picture;
 
-#define PICTURE ((__global Picture *)PICTURE_WORDS)
+// Each buffer adds to the cost of every launch, so arrays share them. In BY_SEGMENT, the Picture is followed by some
+// arrays of 16 bytes a segment, and then by the stream.
+#define PICTURE ((__global Picture *)BY_SEGMENT)
+#define SEGMENT_ARRAY(type, number) ((__global type *)((__global int4 *)(PICTURE + 1) + (number) * SEGMENT_ROOM))
+#define STREAM_WORDS SEGMENT_ARRAY(uint, SEGMENT_ARRAYS)
 
 // SAMPLING has a byte for each component, as in the frame header. A component that is absent has no blocks.
 #define BLOCKS_ACROSS(component) ((int)SAMPLING >> (8 * (component) + 4) & 15)

@@ -27,10 +27,11 @@ typedef struct {
     int changed;
 } Segment;
 
-#define SEGMENTS ((__global Segment *)SEGMENT_WORDS)
+#define SEGMENTS SEGMENT_ARRAY(Segment, 0)
 // The terms of prefix sums, one for each segment. RUNS comes to hold how many that repeat lie just before it.
-#define SUMS ((__global int4 *)SUM_WORDS)
-#define RUNS ((__global int4 *)RUN_WORDS)
+#define SUMS SEGMENT_ARRAY(int4, 1)
+#define RUNS SEGMENT_ARRAY(int4, 2)
+#define QUEUE SEGMENT_ARRAY(int, 3)
 
 typedef struct {
     BitReader bits;
@@ -260,7 +261,8 @@ __kernel void jpeg_settle_picture(KERNEL_PARAMETERS) {
     __local Room room;
     load_tables(huffman, PICTURE->huffman, 2 * COMPONENTS);
     const int bits = stream_bits(ARGUMENTS), count = segment_count(bits);
-    const bool settled = settle(ARGUMENTS, huffman, &room, 0, count, bits, true, PICTURE_BUDGET);
+    const int budget = PICTURE_BUDGET + count / GROUP * BUDGET_PER_GROUP;
+    const bool settled = settle(ARGUMENTS, huffman, &room, 0, count, bits, true, budget);
     prefix_sums(SUMS, 0, count, room.sums);
     if (ME == 0)
         PICTURE->sound = settled && bits;

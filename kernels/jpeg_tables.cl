@@ -49,20 +49,25 @@ INLINE bool find_tables(PARAMETERS, __local int *starts) {
     return false;
 }
 
-// Webcams leave their tables out, and mean the standard's, which fill the first two slots of each kind.
-INLINE __global const uchar *huffman_definition(PARAMETERS, __local const int *starts, const int table) {
+__constant uchar zigzag[64] = {ZIGZAG};
+__constant uchar standard_tables[4][STANDARD_TABLE_BYTES] = {STANDARD_TABLES};
+
+// A byte of a table's definition: its slot, 16 counts, and its values. Webcams leave their tables out and mean the
+// standard's, which fill the first two slots of each kind.
+INLINE int defining_byte(PARAMETERS, __local const int *starts, const int table, const int at) {
     const int slot = HUFFMAN_SLOT(table);
-    return starts[slot] ? FILE + starts[slot] : STANDARD_TABLES + (slot / 4 * 2 + slot % 2) * STANDARD_TABLE_BYTES;
+    return starts[slot] ? FILE[starts[slot] + at] : standard_tables[slot / 4 * 2 + slot % 2][at];
 }
 
 // Gives the number of codes (figure C.2), or -1 if they do not fit their lengths. No code may be all ones.
-INLINE int assign_codes(__global const uchar *counts, __local HuffmanTable *table) {
+INLINE int assign_codes(PARAMETERS, __local const int *starts, const int number, __local HuffmanTable *table) {
     int code = 0, total = 0;
     bool fit = true;
     for (int length = 1; length <= 16; length++) {
+        const int count = defining_byte(ARGUMENTS, starts, number, length);
         table->offsets[length - 1] = total - code;
-        total += counts[length];
-        code += counts[length];
+        total += count;
+        code += count;
         fit &= code < 1 << length;
         table->limits[length - 1] = MIN(code, 1 << length) << (16 - length);
         code *= 2;
@@ -96,14 +101,14 @@ __kernel void jpeg_make_tables(KERNEL_PARAMETERS) {
     SYNC();
     for (int table = ME; table < used; table += GROUP) {
         const int slot = HUFFMAN_SLOT(table);
-        counts[table] = assign_codes(huffman_definition(ARGUMENTS, starts, table), huffman + table);
+        counts[table] = assign_codes(ARGUMENTS, starts, table, huffman + table);
         if (counts[table] < 0 || (!starts[slot] && slot % 4 > 1))
             atomic_inc(&faults);
     }
     SYNC();
     for (int at = ME; at < used * 256; at += GROUP) {
         const int table = at / 256, place = at % 256;
-        const int value = place < counts[table] ? huffman_definition(ARGUMENTS, starts, table)[17 + place] : 0;
+        const int value = place < counts[table] ? defining_byte(ARGUMENTS, starts, table, 17 + place) : 0;
         huffman[table].values[place] = value;
         if (table % 2 == 0 && value > 15)
             atomic_inc(&faults);
@@ -112,7 +117,7 @@ __kernel void jpeg_make_tables(KERNEL_PARAMETERS) {
         const int start = starts[QUANTIZERS_OF(at / 64)], k = at % 64;
         __global const uchar *table = FILE + start;
         const int quantizer = !start ? 0 : table[0] >> 4 ? table[1 + 2 * k] << 8 | table[2 + 2 * k] : table[1 + k];
-        PICTURE->quantizers[at / 64][k] = quantizer << 8 | ZIGZAG[k];
+        PICTURE->quantizers[at / 64][k] = quantizer << 8 | zigzag[k];
         if (!start)
             atomic_inc(&faults);
     }

@@ -12,6 +12,8 @@ typedef struct {
     uint kept, restarts, stops;
 } Piece;
 
+// The segments' arrays are not yet in use.
+#define CHUNK_COUNTS SEGMENT_ARRAY(int4, 0)
 #define PIECE_START (((int)SCAN_START & ~15) + (int)WORK_ITEM * 16)
 #define BYTE_OF(piece, at) ((piece).words[(at) / 4] >> (at) % 4 * 8 & 255)
 
@@ -49,7 +51,7 @@ __kernel void jpeg_count_bytes(KERNEL_PARAMETERS) {
     read_piece(ARGUMENTS, &piece);
     group_prefix(counts_of(&piece), room);
     if (ME == 0)
-        ((__global int4 *)CHUNK_COUNTS)[WORK_GROUP] = room[GROUP - 1];
+        CHUNK_COUNTS[WORK_GROUP] = room[GROUP - 1];
 }
 
 __kernel void jpeg_unstuff(KERNEL_PARAMETERS) {
@@ -57,7 +59,7 @@ __kernel void jpeg_unstuff(KERNEL_PARAMETERS) {
     __local int4 room[GROUP];
     int4 before = 0;
     for (int chunk = ME; chunk < WORK_GROUP; chunk += GROUP)
-        before += ((__global const int4 *)CHUNK_COUNTS)[chunk];
+        before += CHUNK_COUNTS[chunk];
     group_prefix(before, room);
     before = room[GROUP - 1];
     Piece piece;

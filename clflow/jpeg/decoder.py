@@ -28,11 +28,29 @@ _BAND = 4
 _MOST_BLOCK_GROUP = 128
 # The bits that index a Huffman table's quick entries.
 _QUICK_BITS = 10
+# The size of the kernels' `Picture`: six Huffman tables, three of quantizers, and its flags.
+_PICTURE_BYTES = 6 * ((4 << _QUICK_BITS) + 384) + 3 * 256 + 16
+_SEGMENT_ARRAYS = 4
+# The host decodes one smaller picture in less time than the launches take.
+_LEAST_LONE_PIXELS = 200 * 200
 
-# The time that segments get to fall into step, within their work-groups and then across them. It is counted in steps of
-# a decoder that follow one another; an H100 makes about 7,000 in a millisecond. A file that needs more goes to the
-# host, so that none costs the device over ten times what a photo does. A larger file gets more for each work-group.
-_GROUP_BUDGET, _PICTURE_BUDGET, _BUDGET_PER_GROUP = 3_000, 12_000, 384
+_DEFINES: dict[str, int | str] = {
+    "SEGMENT_BITS": 8 * _SEGMENT_BYTES,
+    "SEGMENT_ARRAYS": _SEGMENT_ARRAYS,
+    "QUICK_BITS": _QUICK_BITS,
+    "BAND": _BAND,
+    # The time that segments get to fall into step, within their work-groups and then across them. It is counted in
+    # steps of a decoder that follow one another; an H100 makes about 7,000 in a millisecond. A file that needs more
+    # goes to the host, so that none costs the device over ten times what a photo does. A larger one gets more.
+    "GROUP_BUDGET": 3_000,
+    "PICTURE_BUDGET": 12_000,
+    "BUDGET_PER_GROUP": 384,
+    "ZIGZAG": ", ".join(map(str, ZIGZAG)),
+    "STANDARD_TABLES": ", ".join(map(str, b"".join(STANDARD_HUFFMAN))),
+    "STANDARD_TABLE_BYTES": len(STANDARD_HUFFMAN[0]),
+    # Work-items read each other's writes after a barrier, which a compiler may ignore for a restricted pointer.
+    "restrict": "",
+}
 
 
 class _Axis(NamedTuple):
@@ -80,6 +98,8 @@ def _program(facts: Facts, device: DeviceFacts, needed: Boxes) -> Program:
     # The first piece starts on a 16-byte boundary, before the scan does.
     segments = most(facts.file_length - facts.scan_start + _PIECE_BYTES, 0) // _SEGMENT_BYTES + 1
     chunks, segment_groups = ceil_div(segments * (_SEGMENT_BYTES // _PIECE_BYTES), group), ceil_div(segments, group)
+    # The chunks' counts borrow one of the segments' arrays.
+    room = segments if group * _PIECE_BYTES >= _SEGMENT_BYTES else chunks
     launches = [
         Launch("jpeg_make_tables", 1, group),
         Launch("jpeg_count_bytes", chunks, group),
@@ -108,32 +128,17 @@ def _program(facts: Facts, device: DeviceFacts, needed: Boxes) -> Program:
         "BOX_TILE_LEFT": tile_left,
         "BOX_TILES_DOWN": tiles_down,
         "BOX_TILES_ACROSS": tiles_across,
-        "PICTURE_BUDGET": _PICTURE_BUDGET + _BUDGET_PER_GROUP * segment_groups,
+        "SEGMENT_ROOM": room,
     }
-    defines: dict[str, int | str] = {
-        "GROUP": group,
-        "BLOCK_GROUP": block_group,
-        "SEGMENT_BITS": 8 * _SEGMENT_BYTES,
-        "QUICK_BITS": _QUICK_BITS,
-        "BAND": _BAND,
-        "GROUP_BUDGET": _GROUP_BUDGET,
-        "STANDARD_TABLE_BYTES": STANDARD_HUFFMAN.shape[1],
-        # Work-items read each other's writes after a barrier, which a compiler may ignore for a restricted pointer.
-        "restrict": "",
-    }
+    # A reader fetches a few words past the last segment.
+    by_segment = _PICTURE_BYTES + room * (16 * _SEGMENT_ARRAYS + _SEGMENT_BYTES) + 32
     scratch = {
-        # The size of a `Picture`: six Huffman tables, three of quantizers, and its flags.
-        "PICTURE_WORDS": Scratch("int32", 6 * ((1 << _QUICK_BITS) + 96) + 3 * 64 + 4),
-        "CHUNK_COUNTS": Scratch("int32", 4 * chunks),
-        # A reader fetches a few words past the last segment.
-        "STREAM_WORDS": Scratch("uint32", segments * (_SEGMENT_BYTES // 4) + 8),
+        "BY_SEGMENT": Scratch("uint8", by_segment),
+        # A block's samples, and where it starts.
+        "BY_BLOCK": Scratch("uint8", (64 + 8) * blocks),
         "INTERVAL_ENDS": Scratch("int32", intervals),
-        **dict.fromkeys(["SEGMENT_WORDS", "SUM_WORDS", "RUN_WORDS", "QUEUE"], Scratch("int32", 4 * segments)),
-        "BLOCK_WORDS": Scratch("int32", 2 * blocks),
-        "PLANES": Scratch("uint8", 64 * blocks),
     }
-    tables = {"STANDARD_TABLES": STANDARD_HUFFMAN, "ZIGZAG": ZIGZAG}
-    return Program(_FILES, launches, defines, numbers, scratch, tables)
+    return Program(_FILES, launches, _DEFINES | {"GROUP": group, "BLOCK_GROUP": block_group}, numbers, scratch)
 
 
 def decode(data: Node, facts: tuple[int, ...]) -> tuple[Node, Node]:
@@ -161,4 +166,5 @@ def decode(data: Node, facts: tuple[int, ...]) -> tuple[Node, Node]:
 
 def is_faster_on_device(target: DeviceFacts, facts: Array) -> Array:
     """For the rows of supported files that go together. A CPU's cores are better used by libjpeg-turbo."""
-    return np.full(len(facts), target.kind == "gpu")
+    is_slight = len(facts) == 1 and facts[0, 0] * facts[0, 1] < _LEAST_LONE_PIXELS
+    return np.full(len(facts), target.kind == "gpu" and not is_slight)

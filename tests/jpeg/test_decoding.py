@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import clflow
-from clflow.jpeg import decoder
+from clflow.compiler.target import Target
+from clflow.jpeg import is_faster_on_device, read_headers
 from tests.support import jpeg_files
 from tests.support.common import assert_same, pipeline
 from tests.support.jpeg_files import by_pillow, exif_of, handmade, pillows_pixels, segment, with_segments, without
@@ -94,14 +95,12 @@ def test_files_that_span_many_work_groups_and_whose_codes_repeat(on_device):
     assert count_on_device(on_device, files) == len(files)
 
 
-def test_a_blank_picture_falls_into_step_at_once_and_noise_is_given_up_on(monkeypatch):
-    """The budget is too small here for the truth to pass through either file segment by segment."""
-    monkeypatch.setattr(decoder, "_PICTURE_BUDGET", 1000)
+def test_a_blank_picture_falls_into_step_at_once_and_noise_is_given_up_on(on_device):
+    """The budget is too small for the truth to pass through any of these files segment by segment."""
     rng = np.random.default_rng(0)
-    blank = [by_pillow(jpeg_files.flat(rng, 1600, 1600), optimize=own) for own in (False, True)]
-    with clflow.Engine(decode="device") as engine:
-        assert count_on_device(engine, blank) == 2
-        assert count_on_device(engine, [by_pillow(jpeg_files.noise(rng, 400, 400), quality=100)] * 2) == 0
+    blank = np.full((2400, 2400, 3), 255, np.uint8)
+    assert count_on_device(on_device, [by_pillow(blank), by_pillow(blank, optimize=True)]) == 2
+    assert count_on_device(on_device, [by_pillow(jpeg_files.noise(rng, 500, 500), quality=100)]) == 0
 
 
 def test_irregular_files_go_to_pillow_beside_the_others(on_device):
@@ -147,6 +146,13 @@ def test_a_crop_has_the_pixels_of_the_whole_picture(on_device):
 def test_a_cpu_decodes_on_the_host_unless_told_otherwise(engine):
     files = [jpeg_files.ordinary(seed) for seed in range(2, 40, 4)]
     assert count_on_device(engine, files) == (0 if engine.device.kind == "cpu" else len(files))
+
+
+def test_a_gpu_takes_all_but_a_lone_small_picture():
+    rng = np.random.default_rng(0)
+    facts, _ = read_headers([by_pillow(jpeg_files.flat(rng, side, side)) for side in (30, 40, 400)])
+    taken = [is_faster_on_device(Target("gpu"), rows).tolist() for rows in (facts[:1], facts[:2], facts[2:])]
+    assert taken == [[False], [True, True], [True]]
 
 
 def check_mutations(on_device, on_host, seeds):
