@@ -75,13 +75,13 @@ def _nvimgcodec_seconds(files):
         _check_roughly("nvImageCodec", np.asarray(picture.cpu()), _pixels(data), _LEVELS)
 
     def several(decoder):
-        for _ in range(scaled(8)):
+        for _ in range(scaled(5)):
             decoder.decode(files)
 
     with ThreadPoolExecutor(2) as pool:
         for used in (decoders[:1], decoders):
             work = partial(_finished, lambda used: list(pool.map(several, used)), used)
-            times.append(timing.median_seconds(work, 3, warm=1) / scaled(8) / len(used))
+            times.append(timing.median_seconds(work, 3, warm=1) / scaled(5) / len(used))
     return min(times)
 
 
@@ -117,8 +117,8 @@ def jpeg_streams(device):
             with table.attempt(name):
                 files = _made(scaled(BATCH), partial(_small, **options))
                 check("clflow", _to_cuda(engine, files).cpu().numpy(), _expected(files), 1e-5)
-                _streamed(engine, files, scaled(20))
-                seconds, cores = sorted(_streamed(engine, files, scaled(60)) for _ in range(3))[1]
+                _streamed(engine, files, scaled(10))
+                seconds, cores = sorted(_streamed(engine, files, scaled(40)) for _ in range(3))[1]
                 theirs = _nvimgcodec_seconds(files) if peer("nvidia.nvimgcodec") else np.nan
                 rate, their_rate = len(files) / seconds, len(files) / theirs
                 table.add(name, round(np.mean([*map(len, files)]) / 1e3), rate, cores, their_rate, rate / their_rate)
@@ -136,7 +136,7 @@ def jpeg_calls(device):
     table = Table(
         "JPEGs to CUDA memory, one call at a time",
         "From bytes through `imagenet` to a finished CUDA tensor, against torchvision, which decodes on CUDA too. "
-        "Quality 90 and 4:2:0; medians of 15 calls, or of 200 for one photo.",
+        "Quality 90 and 4:2:0; medians of 15 calls, or of 200 for one photo, which is the median in bytes of 15.",
         ["files", "kB", "torchvision's ms", "ms", "times torchvision"],
     )
     if not (torch_peers.has_cuda() and v2):
@@ -147,7 +147,7 @@ def jpeg_calls(device):
         "16 photos of 12 megapixels": (16, _photos(3000, 4000), 2),
         "8 pages of text": (8, lambda rng, _: encoded(jpeg_files.page(rng)), 1),
         "8 screenshots": (8, lambda rng, _: encoded(jpeg_files.screenshot(rng)), 1),
-        "one small photo": (1, _photos(375, 500), 0.67),
+        "one small photo": (1, lambda *_: sorted(_made(15, _small), key=len)[7], 0.67),
     }
     with clflow.Engine(device) as engine:
         for name, (count, make, bound) in cases.items():
@@ -185,12 +185,13 @@ def _worst_files(rng, height, width):
 
 
 def _kernel_seconds(engine, files):
-    """Of one call, with the second run of the files that the device gave up on."""
-    totals = []
-    for _ in range(1 + scaled(5)):
+    """Of one call. If the device gives up on the files, that includes the second run, on the host's pixels."""
+    engine.run_sync(IMAGENET.pipeline, files)
+    before, calls = max(event["args"]["run"] for event in timing.trace_events(engine) if event["ph"] == "X"), scaled(3)
+    for _ in range(calls):
         engine.run_sync(IMAGENET.pipeline, files)
-        totals.append(sum(event["dur"] for event in timing.trace_events(engine) if event.get("cat") == "kernel"))
-    return float(np.median(np.diff(totals))) * 1e-6
+    kernels = [event for event in timing.trace_events(engine) if event.get("cat") == "kernel"]
+    return sum(event["dur"] for event in kernels if event["args"]["run"] > before) * 1e-6 / calls
 
 
 @suite("gpu")
@@ -205,10 +206,11 @@ def jpeg_worst_files(device):
     for count, height, width in [(1, 375, 500), (scaled(64), 375, 500), (1, 1080, 1920)]:
         photo = jpeg_files.photo(rng, height, width)
         photos = [encoded(photo, quality) for quality in (5, 20, 50, 75, 90, 95, 100)]
-        for name, data in _worst_files(rng, height, width).items():
-            with table.attempt(name), clflow.Engine(device, decode="device", profile=True) as engine:
+        with clflow.Engine(device, decode="device", profile=True) as engine:
+            for name, data in _worst_files(rng, height, width).items():
+                before = engine.stats().decoded_on_host
                 check(name, engine.run_sync(IMAGENET.pipeline, data)["tensor"], _expected([data]), 1e-5)
-                place = "host" if engine.stats().decoded_on_host else "device"
+                place = "host" if engine.stats().decoded_on_host > before else "device"
                 alike = photos[np.argmin([abs(len(each) - len(data)) for each in photos])]
                 worst, usual = (_kernel_seconds(engine, [each] * count) for each in (data, alike))
                 table.add(f"{count} of {width}x{height}", name, len(data) // 1000, place, worst * 1e3, worst / usual)
