@@ -24,8 +24,8 @@ _FILES = [f"jpeg_{part}" for part in ("common", "tables", "unstuff", "segments",
 _PIECE_BYTES, _SEGMENT_BYTES, _TILE = 16, 128, 4
 # The rows of tiles that neighbouring work-items share.
 _BAND = 4
-# Each work-item of the transform has 128 bytes of local memory.
-_MOST_BLOCK_GROUP = 128
+# Work-groups up to these sizes fit 32 KiB of local memory. Each work-item of the transform has 128 bytes there.
+_MOST_GROUP, _MOST_BLOCK_GROUP = 256, 128
 # The bits that index a Huffman table's quick entries.
 _QUICK_BITS = 10
 # The size of the kernels' `Picture`: six Huffman tables, three of quantizers, and its flags.
@@ -92,7 +92,7 @@ def _program(facts: Facts, device: DeviceFacts, needed: Boxes) -> Program:
     tile_top, tiles_down, mcu_top, mcus_down = rows.needed(*map(either, [swapped] * 2, across, down))
     tile_left, tiles_across, mcu_left, mcus_across = columns.needed(*map(either, [swapped] * 2, down, across))
 
-    group, block_group = device.group, min(device.group, _MOST_BLOCK_GROUP)
+    group, block_group = min(device.group, _MOST_GROUP), min(device.group, _MOST_BLOCK_GROUP)
     mcus = as_one(rows.mcus * columns.mcus)
     blocks, intervals = mcus * facts.mcu_blocks, ceil_div(mcus, facts.interval_mcus)
     # The first piece starts on a 16-byte boundary, before the scan does.

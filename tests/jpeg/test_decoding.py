@@ -14,6 +14,7 @@ from tests.support.jpeg_files import by_pillow, exif_of, handmade, pillows_pixel
 from tests.support.oclgrind import run_under_oclgrind
 
 WHOLE = pipeline([{"op": "cast", "dtype": "uint8"}], x={"format": "rgb"})
+CROP = pipeline([{"op": "center_crop", "height": 16, "width": 16}], x={"format": "rgb"})
 HALVED = [(2, 2), (1, 1), (1, 1)]
 
 
@@ -129,18 +130,27 @@ def test_a_file_that_is_cut_short_gives_the_hosts_error(on_device):
 
 def test_a_crop_has_the_pixels_of_the_whole_picture(on_device):
     """Sides of 30 to 62 put the crop's edges at every place in an MCU, whose neighbours lend it chroma."""
-    crop = pipeline([{"op": "center_crop", "height": 16, "width": 16}], x={"format": "rgb"})
     rng, files = np.random.default_rng(0), []
     for number, (height, width) in enumerate(rng.integers(15, 50, (160, 2)) * 2):
         data = by_pillow(jpeg_files.noise(rng, height, width), subsampling=2 - number // 8 % 3)
         files.append(with_segments(data, segment(0xE1, exif_of(1 + number % 8))))
     before = on_device.stats().decoded_on_device
     for got, whole in zip(
-        on_device.run_sync(crop, files, join=False)["output"], map(pillows_pixels, files), strict=True
+        on_device.run_sync(CROP, files, join=False)["output"], map(pillows_pixels, files), strict=True
     ):
         top, left = (np.array(whole.shape[:2]) - 16) // 2
         assert_same(got, whole[top : top + 16, left : left + 16])
     assert on_device.stats().decoded_on_device - before == len(files)
+
+
+def test_blocks_outside_a_crop_are_not_transformed(on_device):
+    """The first row of MCUs overflows the transform, which sends the file to the host only if that row is needed."""
+    wild, tame = (handmade(0, 96, 96, HALVED, interval=6, largest=largest) for largest in (2000, 20))
+    data = wild[: wild.rindex(b"\xff\xd0")] + tame[tame.rindex(b"\xff\xd0") :]
+    assert count_on_device(on_device, [data]) == 0
+    before = on_device.stats().decoded_on_device
+    assert_same(on_device.run_sync(CROP, data)["output"], pillows_pixels(data)[40:56, 40:56])
+    assert on_device.stats().decoded_on_device == before + 1
 
 
 def test_a_cpu_decodes_on_the_host_unless_told_otherwise(engine):
