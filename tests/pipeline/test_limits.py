@@ -152,7 +152,7 @@ def test_planning_is_linear_in_the_stages(make, fuse):
 
 
 def test_the_longest_pipeline_plans_without_deep_recursion():
-    assert plan(_chain(limits.STAGES), (3, 8, 8)).output_shapes == {"output": (3, 8, 8)}
+    assert plan(_chain(limits.STAGES), (3, 8, 8)).outputs[0].type.shape == (3, 8, 8)
 
 
 def test_patterns_mean_what_they_do_to_einops():
