@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import ChainMap
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
@@ -16,6 +17,8 @@ from clflow.ir.memory import Memory
 from clflow.ir.node import Box, Node
 from clflow.ir.sizes import is_known
 from clflow.ir.symbols import example
+
+Stored = Mapping[Node, BufferStorage]
 
 # All three are a fused kernel's time, in hundredths of the time after a cut.
 # From here a cut is made. Estimates are rough, and a stored tensor takes memory.
@@ -34,22 +37,18 @@ def _bytes(nodes: Iterable[Node], boxes: Mapping[Node, Box]) -> int:
     return sum(math.prod(stop - start for start, stop in boxes[x]) * x.type.dtype.itemsize for x in nodes)
 
 
-def _leaves(members: list[Node], stored: set[Node], boxes: Mapping[Node, Box]) -> list[Node]:
+def _leaves(members: list[Node], stored: Stored, boxes: Mapping[Node, Box]) -> list[Node]:
     return [*dict.fromkeys(x for member in members for x in member.sources if x in stored and x in boxes)]
 
 
-def _storages(stored: set[Node]) -> dict[Node, BufferStorage]:
+def _storage(node: Node) -> BufferStorage:
     """Every tensor is taken to lie in C order."""
-
-    def storage(node: Node) -> BufferStorage:
-        memory = Memory(node.type.dtype.itemsize, made=bool(node.from_host))
-        return BufferStorage.dense(replace(node.type, block=0, packing=None), memory)
-
-    return {node: storage(node) for node in stored}
+    memory = Memory(node.type.dtype.itemsize, made=bool(node.from_host))
+    return BufferStorage.dense(replace(node.type, block=0, packing=None), memory)
 
 
-def kernel_work(root: Node, stored: set[Node], boxes: Mapping[Node, Box]) -> cost.Work:
-    fuser, loops = Fuser(_storages(stored), boxes), [ix.variable(stop - start) for start, stop in boxes[root]]
+def _work(root: Node, stored: Stored, boxes: Mapping[Node, Box]) -> cost.Work:
+    fuser, loops = Fuser(stored, boxes), [ix.variable(stop - start) for start, stop in boxes[root]]
     value = fuser.compute(root, tuple(ix.of(loop) + start for loop, (start, _) in zip(loops, boxes[root])))
     members = fuser.members(root)
     work = cost.work(value, loops[::-1], root.type.dtype.itemsize, _bytes(_leaves(members, stored, boxes), boxes))
@@ -59,10 +58,10 @@ def kernel_work(root: Node, stored: set[Node], boxes: Mapping[Node, Box]) -> cos
     return work
 
 
-def _candidates(root: Node, stored: set[Node], boxes: Mapping[Node, Box], target: Target) -> list[Node]:
+def _candidates(root: Node, stored: Stored, boxes: Mapping[Node, Box], target: Target) -> list[Node]:
     """Between stages that each read one element in its place, a cut could only lose."""
-    members = Fuser(_storages(stored), boxes).members(root)
-    crosses = len(members) > 1 and example(kernel_work(root, stored, boxes).crossed)
+    members = Fuser(stored, boxes).members(root)
+    crosses = len(members) > 1 and example(_work(root, stored, boxes).crossed)
     uneven = [node for node in members if crosses or node.resamples or node.filters]
     found = {each for node in uneven for each in (*node.sources, node) if not (each.type.block or each.type.packing)}
     touched = example(_bytes([root, *_leaves(members, stored, boxes)], boxes))
@@ -81,16 +80,16 @@ def cuts_by_cost(
     order: list[Node], stored: set[Node], boxes: Mapping[Node, Box], target: Target, guarded: bool
 ) -> set[Node]:
     """The tensors that it pays to store, besides those that are. If `guarded`, sizes far off get a new plan."""
-    cuts: set[Node] = set()
+    storages = {node: _storage(node) for node in stored}
 
     def time(root: Node, *cut: Node) -> int:
-        return cost.time(kernel_work(root, stored | cuts | {*cut}, boxes), target.kind)
+        return cost.time(_work(root, ChainMap({node: _storage(node) for node in cut}, storages), boxes), target.kind)
 
     for root in (node for node in reversed(order) if node in boxes and node.value):
-        while (root in stored or root in cuts) and (candidates := _candidates(root, stored | cuts, boxes, target)):
+        while root in storages and (candidates := _candidates(root, storages, boxes, target)):
             apart = {node: time(root, node) + time(node) for node in candidates}
             best = min(apart, key=lambda node: example(apart[node]))
             if not _pays(100 * time(root), apart[best], is_known(*root.type.shape), guarded):
                 break
-            cuts.add(best)
-    return cuts
+            storages[best] = _storage(best)
+    return storages.keys() - stored
