@@ -18,7 +18,7 @@ from benchmarks.peers.torch_peers import torch, v2
 
 BATCH = 256
 # The peers' decoders round, and spread chroma, in their own ways. These bound the mean difference from Pillow.
-_LEVELS, _NORMALIZED = 1.5, 0.03
+_LEVELS, NORMALIZED = 1.5, 0.03
 
 
 def _made(count, make):
@@ -40,12 +40,12 @@ def _pixels(data):
     return np.asarray(Image.open(io.BytesIO(data)))
 
 
-def _expected(files):
+def imagenet_of(files):
     with ThreadPoolExecutor(CORES) as pool:
         return np.concatenate(list(pool.map(lambda data: IMAGENET.expected(_pixels(data)), files)))
 
 
-def _check_roughly(name, actual, expected, bound):
+def check_roughly(name, actual, expected, bound):
     if actual.shape != expected.shape or np.abs(actual.astype("float32") - expected).mean() > bound:
         raise AssertionError(f"{name}: the output is wrong")
 
@@ -60,7 +60,7 @@ def _finished(work, *arguments):
     return result
 
 
-def _torchvision(files):
+def torchvision_on_cuda(files):
     encoded_files = [torch.frombuffer(data, dtype=torch.uint8) for data in files]
     pictures = peer("torchvision.io").decode_jpeg(encoded_files, device="cuda")
     offset, scale = torch_peers.normalizing("cuda")
@@ -72,7 +72,7 @@ def _nvimgcodec_seconds(files):
     """For each list, with the better of one decoder and two that work at once."""
     decoders, times = [peer("nvidia.nvimgcodec").Decoder() for _ in range(2)], []
     for picture, data in list(zip(_finished(decoders[0].decode, files), files))[:4]:
-        _check_roughly("nvImageCodec", np.asarray(picture.cpu()), _pixels(data), _LEVELS)
+        check_roughly("nvImageCodec", np.asarray(picture.cpu()), _pixels(data), _LEVELS)
 
     def several(decoder):
         for _ in range(scaled(5)):
@@ -116,7 +116,7 @@ def jpeg_streams(device):
         for name, (options, bound) in cases.items():
             with table.attempt(name):
                 files = _made(scaled(BATCH), partial(_small, **options))
-                check("clflow", _to_cuda(engine, files).cpu().numpy(), _expected(files), 1e-5)
+                check("clflow", _to_cuda(engine, files).cpu().numpy(), imagenet_of(files), 1e-5)
                 _streamed(engine, files, scaled(10))
                 seconds, cores = sorted(_streamed(engine, files, scaled(40)) for _ in range(3))[1]
                 theirs = _nvimgcodec_seconds(files) if peer("nvidia.nvimgcodec") else np.nan
@@ -154,9 +154,9 @@ def jpeg_calls(device):
             with table.attempt(name):
                 files = _made(scaled(count), make)
                 ours = partial(_finished, _to_cuda, engine, files if count > 1 else files[0])
-                theirs, expected = partial(_finished, _torchvision, [*map(bytearray, files)]), _expected(files)
+                theirs, expected = partial(_finished, torchvision_on_cuda, [*map(bytearray, files)]), imagenet_of(files)
                 check("clflow", ours().cpu().numpy(), expected, 1e-5)
-                _check_roughly("torchvision", theirs().cpu().numpy(), expected, _NORMALIZED)
+                check_roughly("torchvision", theirs().cpu().numpy(), expected, NORMALIZED)
                 own, other = (timing.median_seconds(work, 15 if count > 1 else 200, 4) for work in (ours, theirs))
                 table.add(name, round(np.mean([*map(len, files)]) / 1e3), other * 1e3, own * 1e3, other / own)
                 table.at_least(f"{name} / torchvision on CUDA", other / own, bound)
@@ -209,7 +209,7 @@ def jpeg_worst_files(device):
         with clflow.Engine(device, decode="device", profile=True) as engine:
             for name, data in _worst_files(rng, height, width).items():
                 before = engine.stats().decoded_on_host
-                check(name, engine.run_sync(IMAGENET.pipeline, data)["tensor"], _expected([data]), 1e-5)
+                check(name, engine.run_sync(IMAGENET.pipeline, data)["tensor"], imagenet_of([data]), 1e-5)
                 place = "host" if engine.stats().decoded_on_host > before else "device"
                 alike = photos[np.argmin([abs(len(each) - len(data)) for each in photos])]
                 worst, usual = (_kernel_seconds(engine, [each] * count) for each in (data, alike))
