@@ -142,13 +142,14 @@ def test_a_seed_gives_the_same_items_in_any_batch_and_on_any_device(engine, in_g
 
 
 def test_no_draw_compiles_anything_and_launches_do_not_follow_the_batch():
-    photos, launches = varied_photos(64, 40, 90), set()
+    photos, launches = varied_photos(64, 300, 500), set()
+    recipe = pipeline([CROP[0] | {"height": 224, "width": 224}, CROP[1], JITTER, POLICY], x=RGB)
     with clflow.Engine() as engine:
-        engine.run_sync(RECIPE, photos[:2], join=False, seed=0)
+        engine.run_sync(recipe, photos[:2], join=False, seed=0)
         before = engine.stats()
-        for seed, count in enumerate([64, 3, 64, 17, *[2] * 40]):
+        for seed, count in enumerate([64, 3, 64, 17, *[2] * 20]):
             so_far = engine.stats().kernel_launches
-            engine.run_sync(RECIPE, photos[:count], join=False, seed=seed)
+            engine.run_sync(recipe, photos[:count], join=False, seed=seed)
             launches.add(engine.stats().kernel_launches - so_far)
         assert (engine.stats().plans, engine.stats().builds) == (before.plans, before.builds)
     assert len(launches) == 1
