@@ -208,7 +208,8 @@ class Binder:
 
 
 def _selected(fixed: Array, targets: Array, sources: Array, table: Array) -> Array:
-    columns = np.empty((len(table), len(fixed)), np.int64)
-    columns[:] = fixed
-    columns[:, targets] = table[:, sources]
-    return columns
+    # A table lies a column at a time, so this copies whole stretches.
+    columns = np.empty((len(fixed), len(table)), np.int64)
+    columns[:] = fixed[:, None]
+    columns[targets] = table.T[sources]
+    return columns.T

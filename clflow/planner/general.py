@@ -84,9 +84,9 @@ class PlanBinder:
             if (kernel := step.kernel) and kernel.sizes is not None:
                 group = math.prod(kernel.local_size or ())
                 self._groups[at] = len(summed), group
-                summed += range(len(record), len(record) + 1 + len(kernel.memories))
-                amounts += [kernel.global_size[0] // group, *(each.length for each in kernel.memories)]
-                record += [*[0] * (1 + len(kernel.memories)), *kernel.sizes]
+                summed += range(len(record), len(record) + 1 + len(kernel.recorded))
+                amounts += [kernel.global_size[0] // group, *(each.length for each in kernel.recorded)]
+                record += [*[0] * (1 + len(kernel.recorded)), *kernel.sizes]
         self._summed = np.array(summed, np.intp)
         whole = self._whole = Share(
             tuple(record),
@@ -121,6 +121,11 @@ class PlanBinder:
     def output_shapes(self) -> list[Selector]:
         """For each output, its logical shape."""
         return [self._binder.selector(output.type.shape) for output in self._whole.outputs]
+
+    @cached_property
+    def feed_sizes(self) -> list[Selector]:
+        """For each feed, its bytes and whether it is packed."""
+        return [self._binder.selector((feed.nbytes, feed.packed)) for feed in self._whole.feeds]
 
     @cached_property
     def _selectors(self) -> list[Selector]:

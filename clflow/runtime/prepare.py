@@ -117,7 +117,7 @@ def _on_device(executor: Executor, job: Job, tune: bool) -> Plan:
     """Every kind of item in a list is made ready. The plan is the first item's."""
     job.executor, plans = executor, list[Plan]()
     items = job.items or []
-    chunks = decoding.chunks(items, executor.resources, executor.settings.decode) if job.has_pictures else None
+    chunks = decoding.chunks(items, executor) if job.has_pictures else None
     for chunk, _ in chunks or [(arguments.finish(items), 0)]:
         _raise_if_failed(job)
         for item in chunk:

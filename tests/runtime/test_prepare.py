@@ -21,7 +21,7 @@ async def test_prepare_builds_and_warms_without_counting_a_run():
     typed = pipeline([{"op": "transpose"}], x={"dtype": "int32", "shape": [6, 10]})
     async with clflow.Engine() as engine:
         for inputs in (None, (6, 10), {"x": [6, 10]}, numbered(0)):
-            assert (await engine.prepare(typed, inputs)).output_shapes == {"output": (10, 6)}
+            assert (await engine.prepare(typed, inputs)).outputs[0].type.shape == (10, 6)
         warm = engine.stats()
         assert (warm.runs, warm.builds, warm.kernel_launches) == (0, 1, 0)
         assert_same((await engine.run(typed, numbered(1)))["output"], numbered(1).T)

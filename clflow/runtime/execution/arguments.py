@@ -110,15 +110,15 @@ def _bind_column(job: Job, items: Sequence[Item], at: int, name: str, spec: Inpu
         else:
             if bound.signature.place in _ON_DEVICE:
                 if type(bound.data) is list:
-                    values[at] = _hardware_frame(job, bound)
+                    values[at] = hardware_frame(job, bound, job.executors)
                 else:
                     job.reads_device = job.borrows = True
 
 
-def _hardware_frame(job: Job, bound: Bound) -> Bound:
-    """A decoder's frame stays on its GPU if one of the engine's devices is that, and else comes to the host."""
+def hardware_frame(job: Job, bound: Bound, executors: Sequence[Any]) -> Bound:
+    """A decoder's frame stays on its GPU if one of these devices is that, and else comes to the host."""
     signature, planes = bound
-    for executor in job.executors:
+    for executor in executors:
         with contextlib.suppress(DeviceError):
             if (gpu := executor.resources.shared_blocks().gpu).index == planes[0].device:
                 job.reads_device = True

@@ -19,8 +19,9 @@ from clflow.inputs import Input
 from clflow.ir.signature import Signature
 from clflow.ir.tensor import Array, Shape
 from clflow.pipeline.decoded_pictures import takes_jpeg
-from clflow.runtime.execution.arguments import named
-from clflow.runtime.execution.job import Item
+from clflow.runtime.execution.arguments import hardware_frame, named
+from clflow.runtime.execution.executor import Executor
+from clflow.runtime.execution.job import Item, Job
 from clflow.runtime.execution.reading import read_many
 from clflow.runtime.execution.resources import Resources
 from clflow.runtime.memory import binding
@@ -38,8 +39,9 @@ _new = tuple.__new__
 _Work = tuple[Item, list[Any]]
 
 
-def chunks(items: Sequence[Item], resources: Resources, decode: str) -> Iterator[tuple[list[Item], int]]:
+def chunks(items: Sequence[Item], executor: Executor) -> Iterator[tuple[list[Item], int]]:
     """The items that are still wanted, ready for a run, and with each chunk how many are yet to come."""
+    resources, decode = executor.resources, executor.settings.decode
     budget, start = min(_CHUNK_BYTES, resources.pool.limit // 8, max(resources.host.limit // 8, 16 << 20)), 0
     while start < len(items):
         works, taken = _read(items[start : start + _CHUNK_ITEMS], budget)
@@ -49,7 +51,7 @@ def chunks(items: Sequence[Item], resources: Resources, decode: str) -> Iterator
         costs = [_pixel_bytes(work, resources) if {*map(type, work[1])} != {Bound} else 0 for work in works]
         while True:
             count = max(int(np.searchsorted(np.cumsum(costs), budget, "right")), 1) if any(costs) else len(works)
-            ready = _decoded(works[:count], resources, any(costs[:count]))
+            ready = _decoded(works[:count], executor, any(costs[:count]))
             del works[:count], costs[:count]
             yield ready, len(works) + len(items) - start
             if not works:
@@ -115,18 +117,20 @@ def _pixel_bytes(work: _Work, resources: Resources) -> int:
     return total
 
 
-def decode(value: Any, spec: Input, resources: Resources) -> Bound:
+def decode(job: Job, value: Any, spec: Input, executor: Executor) -> Bound:
     """One picture, decoded on this thread into memory that the device reads and that is used again."""
 
     def new_pixels(shape: Shape) -> Array:
-        return resources.host.take(math.prod(shape), for_input=True).reshape(shape)
+        return executor.resources.host.take(math.prod(shape), for_input=True).reshape(shape)
 
     pixels, orientation = intake.decoded(value, spec, new_pixels)
-    signature, data = binding.bind(pixels, spec)
+    signature, data = bound = binding.bind(pixels, spec)
+    if signature.place == "cuda" and type(data) is list:
+        return hardware_frame(job, bound, [executor])
     return Bound(signature if orientation == 1 else signature._replace(orientation=orientation), data)
 
 
-def _decoded(works: Sequence[_Work], resources: Resources, on_host: bool) -> list[Item]:
+def _decoded(works: Sequence[_Work], executor: Executor, on_host: bool) -> list[Item]:
     failures: dict[int, InputError] = {}
 
     def decode_item(number: int) -> None:
@@ -136,7 +140,7 @@ def _decoded(works: Sequence[_Work], resources: Resources, on_host: bool) -> lis
             # Items begin in order, so the first that fails in a list is always among those that are tried.
             if type(value) is not Bound and item.values and not (failures and job.is_list and not job.skips):
                 try:
-                    values[at] = decode(value, job.traits.specs[at], resources)
+                    values[at] = decode(job, value, job.traits.specs[at], executor)
                 except InputError as error:
                     failures[number] = named(error, job.traits.names[at])
                     return

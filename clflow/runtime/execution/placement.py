@@ -137,7 +137,10 @@ class Placement:
         sinks: Mapping[int, Sequence[Sink]] | None = None,
     ) -> bool:
         """Gives False, and launches nothing, if one of the piece's jobs has been cancelled."""
-        run = (SharingRun if self.shares else Run)(self.executor.resources, piece, on_end)
+        # A clip turns out to be in CUDA's memory only once it is decoded.
+        first = piece.items[0]
+        shares = self.shares or (first.job.reads_device and any(each.place == "cuda" for each in first.signatures))
+        run = (SharingRun if shares else Run)(self.executor.resources, piece, on_end)
         if None in run.data:
             return False
         if sinks or self.touches_device or self.wait_for:

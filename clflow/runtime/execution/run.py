@@ -124,17 +124,26 @@ class Run:
 
     def _stage(self, at: int) -> staging.Staged:
         sized, host = self.sized, self.resources.host
-        feed, nbytes = sized.first.feeds[at], sized.feed_bytes[at]
+        feed = sized.first.feeds[at]
         if feed.made:
             return staging.of_tables(feed, [sized.records] if feed.made == "records" else self._tables(at), host)
         place = self.job.traits.place_of[feed.name]
-        parts = [*zip(self.feeds(at), [data[place] for data in self.data])]
-        if feed.way == "upload":
-            found = staging.pinned(parts, nbytes, host)
-        else:
-            found = staging.in_place(*parts[0], host, self.staged.values()) if len(parts) == 1 else None
+        data = [own[place] for own in self.data]
+        if len(data) == 1 and feed.way == "upload":
+            return staging.pinned([(feed, data[0])], host) or staging.copied((feed, data[0]), host)
+        if len(data) == 1:
+            return staging.in_place(feed, data[0], host, self.staged.values()) or staging.copied((feed, data[0]), host)
+        sizes, read = sized.built.binder.feed_sizes[at](sized.table), sized.built.binder.feed_readers[at]
+
+        def feed_of(number: int) -> Feed:
+            return read(sized.table[number].tolist())
+
+        if feed.way == "upload" and not staging.are_small(sizes):
+            found = staging.pinned(zip(map(feed_of, range(len(data))), data), host)
+            if found:
+                return found
         # A run that touches the caller's device memory is enqueued under a lock, which no copy should hold.
-        return found or staging.copied(parts, nbytes, host, later=not self.touches_device)
+        return staging.gathered(data, sizes, feed_of, host, later=not self.touches_device)
 
     def _tables(self, at: int) -> list[Any]:
         """The host works them out, for a device that has no doubles even from boxes that are on the device."""

@@ -41,7 +41,7 @@ def _decode(job: Job, item: Item, encoded_too: bool) -> None:
         if type(value) is not Bound and (encoded_too or type(value) not in intake.ENCODED):
             before_slow_work()
             try:
-                values[at] = decoding.decode(value, job.traits.specs[at], job.executor.resources)
+                values[at] = decoding.decode(job, value, job.traits.specs[at], job.executor)
             except InputError as error:
                 job.reject(item, arguments.named(error, job.traits.names[at]))
                 return

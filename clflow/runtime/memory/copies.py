@@ -6,7 +6,7 @@ import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,15 +25,21 @@ _BYTE = np.dtype("uint8")
 
 
 class Copy(NamedTuple):
-    """`wanted` picks elements. Nothing is written before byte `start` of the block that `target` lies in."""
+    """`source` is an array, or a list of buffers that go end to end. `wanted` picks an array's elements.
+
+    Nothing is written before byte `start` of the block that `target` lies in.
+    """
 
     target: Array
-    source: Array
+    source: Any
     wanted: Array | None = None
     start: int = 0
 
 
-def copy(target: Array, source: Array, wanted: Array | None = None) -> None:
+def copy(target: Array, source: Any, wanted: Array | None = None) -> None:
+    if type(source) is list:
+        # One call for them all, which lets go of the GIL only once. Its result is still in the cache for the second.
+        source = np.frombuffer(b"".join(source), _BYTE)
     if wanted is not None:
         np.copyto(target, source, where=wanted)
     elif (
@@ -47,8 +53,8 @@ def copy(target: Array, source: Array, wanted: Array | None = None) -> None:
 def _cut_up(whole: Copy) -> Iterator[Copy]:
     """In shares, along the first axis that is long enough."""
     target, source, wanted, start = whole
-    parts = source.nbytes // _SHARE_BYTES
-    axis = next((axis for axis, size in enumerate(source.shape) if size >= parts > 1), None)
+    parts = 1 if type(source) is list else source.nbytes // _SHARE_BYTES
+    axis = next((axis for axis, size in enumerate(target.shape) if size >= parts > 1), None)
     if axis is None:
         yield whole
         return

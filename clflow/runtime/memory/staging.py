@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,9 @@ from clflow.util.workers import before_slow_work
 
 # A copy this small takes less time than one more upload, or than wrapping the array in a buffer.
 _SMALL_BYTES = 128 << 10
+# Items up to the first size are copied together, about the second size at a time. A file is padded by one of `_GAPS`.
+_JOINED_ITEM_BYTES, _JOINED_BYTES = 256 << 10, 3 << 19
+_GAPS = [bytes(count) for count in range(16)]
 _BITS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 _new = tuple.__new__
 
@@ -48,9 +52,9 @@ def _view(span: Array, piece: Piece, size: int) -> Array:
     return np.ndarray(piece.shape, _BITS[size], span, piece.source * size, strides)
 
 
-def _copies(block: Array, parts: Iterable[Part], packs: bool = True) -> list[Copy]:
+def _copies(block: Array, parts: Iterable[Part], packs: bool = True, start: int = 0) -> list[Copy]:
     """Those that lay the items end to end in a block. Unless it `packs`, pieces keep their places."""
-    found, start = list[Copy](), 0
+    found = list[Copy]()
     for feed, data in parts:
         if type(data) is list:
             at = start
@@ -84,13 +88,40 @@ def _new_block(feed: Feed, nbytes: int, pool: HostPool) -> Staged:
     return Staged(block, None if feed.way == "upload" else buffer_over(pool.context, block))
 
 
-def copied(parts: Sequence[Part], nbytes: int, pool: HostPool, later: bool) -> Staged:
-    """The items' data, end to end in a block. The copies may be left for `later`, to overlap with their upload."""
-    staged = _new_block(parts[0][0], nbytes, pool)
-    if later and len(parts) > 1 and staged.buffer is None:
-        staged.copies = _copies(staged.array, parts)
+def copied(part: Part, pool: HostPool) -> Staged:
+    """A lone item's data, in a block."""
+    staged = _new_block(part[0], part[0].nbytes, pool)
+    copies.make(_copies(staged.array, [part]), part[0].nbytes)
+    return staged
+
+
+def are_small(sizes: Array) -> bool:
+    """Whether a batch's items are quicker to copy together than to upload each from where it lies."""
+    return bool(sizes[:, 0].sum() <= _SMALL_BYTES * len(sizes))
+
+
+def gathered(data: Sequence[Any], sizes: Array, feed_of: Callable[[int], Feed], pool: HostPool, later: bool) -> Staged:
+    """A batch's data, end to end in a block. The copies may be left for `later`, to overlap with their upload.
+
+    `sizes` has each item's bytes and whether it is packed. Small items that are not go many to a copy.
+    """
+    lengths, starts = sizes[:, 0], np.concatenate([[0], sizes[:, 0].cumsum()])
+    gaps = lengths - np.array([-1 if type(each) is list else len(each) for each in data])
+    apart = (sizes[:, 1] > 0) | (lengths > _JOINED_ITEM_BYTES) | (gaps > lengths) | (gaps < 0) | (gaps >= len(_GAPS))
+    ends_copy = apart[:-1] | apart[1:] | (np.diff(starts[:-1] // _JOINED_BYTES) > 0)
+    staged, found = _new_block(feed_of(0), int(starts[-1]), pool), list[Copy]()
+    for first, stop in itertools.pairwise([0, *(np.flatnonzero(ends_copy) + 1).tolist(), len(data)]):
+        start = int(starts[first])
+        if stop - first == 1:
+            found += _copies(staged.array, [(feed_of(first), data[first])], start=start)
+        else:
+            buffers = [b""] * 2 * (stop - first)
+            buffers[::2], buffers[1::2] = data[first:stop], [_GAPS[gap] for gap in gaps[first:stop].tolist()]
+            found.append(Copy(staged.array[start : starts[stop]], buffers, None, start))
+    if later and staged.buffer is None:
+        staged.copies = found
     else:
-        copies.make(_copies(staged.array, parts), nbytes)
+        copies.make(found, staged.array.size)
     return staged
 
 
@@ -126,13 +157,11 @@ def in_place(feed: Feed, span: Any, pool: HostPool, others: Iterable[Staged]) ->
     return Staged(span, read_only_buffer_at(pool.context, address - below, below + span.size), below // feed.itemsize)
 
 
-def pinned(parts: Sequence[Part], nbytes: int, pool: HostPool) -> Staged | None:
-    """For a device across a bus: the writes that upload items from where they lie, if all are pinned and that pays.
+def pinned(parts: Iterable[Part], pool: HostPool) -> Staged | None:
+    """For a device across a bus: the writes that upload items from where they lie, if all are pinned.
 
     Items that follow each other in memory, as a stream's frames mostly do, go in one write.
     """
-    if len(parts) > 1 and nbytes <= _SMALL_BYTES * len(parts):
-        return None
     writes, offset, end = list[Write](), 0, 0
     for feed, span in parts:
         if type(span) is not np.ndarray or (lease := lease_of(span)) is None or lease.chunk.pool is not pool:
@@ -155,7 +184,7 @@ def pinned(parts: Sequence[Part], nbytes: int, pool: HostPool) -> Staged | None:
                 writes.append(Write(span, offset, span.size))
             end = start + span.size
         offset += feed.nbytes
-    staged = Staged(parts[0][1])
+    staged = Staged(span)
     staged.writes = writes
     return staged
 
