@@ -16,7 +16,7 @@ INLINE int rounded_down(const double value) {
 
 // The pixel that a place lies in, or -1 outside the axis.
 INLINE int pixel_at(const double place, const int size) {
-    return (place >= 0) & (place < size) ? (int)place : -1;
+    return place >= 0 && place < size ? (int)place : -1;
 }
 
 INLINE uint pixel_or_fill(__global const uint *from, const Warp *warp, const int row, const int column) {
@@ -85,13 +85,12 @@ typedef struct {
 } Color;
 
 // The colour `past` pixel `first + 1` of a line of `size` pixels that lie `stride` apart.
-INLINE Color along_line(__global const uint *from, const idx start, const int stride, const int size, const int first,
-                        const double past, const bool cubic) {
+INLINE void along_line(Color *color, __global const uint *from, const idx start, const int stride, const int size,
+                       const int first, const double past, const bool cubic) {
 #define TAP(at) from[start + (idx)clamped(first + at, size - 1) * stride]
     const uint tap1 = TAP(1), tap2 = TAP(2), tap0 = cubic ? TAP(0) : 0, tap3 = cubic ? TAP(3) : 0;
 #define MIXED(channel) BETWEEN(cubic, channel(tap0), channel(tap1), channel(tap2), channel(tap3), past)
-    const Color color = {MIXED(RED), MIXED(GREEN), MIXED(BLUE)};
-    return color;
+    color->red = MIXED(RED), color->green = MIXED(GREEN), color->blue = MIXED(BLUE);
 }
 
 // Without `across`, each place is in the middle of a column, and without `down`, of a row. That saves most taps.
@@ -106,10 +105,17 @@ INLINE void interpolate(PICTURES, const Warp *warp, const bool cubic, const bool
             const double s = inside ? u - 0.5 : 0, t = inside ? v - 0.5 : 0;
             const int left = rounded_down(s), top = rounded_down(t);
             const double beside = s - left, below = t - top;
-#define ROW(at) along_line(from, (idx)clamped(top + at, height - 1) * width, 1, width, left - 1, beside, cubic)
-            Color color = across ? ROW(0) : along_line(from, left, width, height, top - 1, below, cubic);
+#define ROW(color, at) \
+    along_line(&color, from, (idx)clamped(top + at, height - 1) * width, 1, width, left - 1, beside, cubic)
+            Color color, before, next, last;
+            if (across)
+                ROW(color, 0);
+            else
+                along_line(&color, from, left, width, height, top - 1, below, cubic);
             if (across && down) {
-                const Color next = ROW(1), before = cubic ? ROW(-1) : color, last = cubic ? ROW(2) : color;
+                ROW(next, 1);
+                if (cubic)
+                    ROW(before, -1), ROW(last, 2);
 #define MIX_ROWS(part) color.part = BETWEEN(cubic, before.part, color.part, next.part, last.part, below)
                 MIX_ROWS(red), MIX_ROWS(green), MIX_ROWS(blue);
             }

@@ -14,6 +14,7 @@ from clflow.errors import MismatchError, PipelineError
 from tests.support import pictures
 from tests.support.chance import varied_photos
 from tests.support.common import assert_same, engine_with, noise, pipeline
+from tests.support.oclgrind import run_under_oclgrind
 
 PHOTOS = varied_photos(120, 1, 60)
 RGB, FILL = {"format": "rgb"}, (10, 200, 90)
@@ -109,8 +110,8 @@ def test_a_recipe_is_pillows(engine):
         assert_same(actual, augmented(jittered(Image.fromarray(cropped(photo, box, flip)), jitter), policy), policy)
 
 
-def test_edits_at_any_size_are_pillows(any_engine):
-    for photo, actual, jitter, policy in items(any_engine, pipeline([JITTER, POLICY], x=RGB)):
+def test_edits_at_any_size_are_pillows(any_engine, photos=PHOTOS):
+    for photo, actual, jitter, policy in items(any_engine, pipeline([JITTER, POLICY], x=RGB), photos):
         assert_same(actual, augmented(jittered(Image.fromarray(photo), jitter), policy), (photo.shape, policy))
 
 
@@ -120,9 +121,9 @@ def test_the_hue_of_every_colour(engine):
     assert np.array_equal(actual, turned_hue(Image.fromarray(colours), drawn["hue_factor"]))
 
 
-def test_a_blur_is_nearly_always_the_rounded_gaussian(any_engine):
+def test_a_blur_is_nearly_always_the_rounded_gaussian(any_engine, count=30):
     blur, errors = pipeline([{"op": "gaussian_blur", "size": [23, 5], "sigma": [0.05, 5]}], x=RGB), []
-    for photo, actual, drawn in items(any_engine, blur, varied_photos(30, 12, 50)):
+    for photo, actual, drawn in items(any_engine, blur, varied_photos(count, 12, 50)):
         errors.append(abs(actual - cv2.GaussianBlur(np.float64(photo), (5, 23), drawn["sigma"])).max())
     assert max(errors) < 0.502
 
@@ -201,6 +202,11 @@ def test_crops_in_the_padding_need_no_plan_of_their_own():
         padded = np.pad(photo, [*stage["padding"], (0, 0)], constant_values=7)
         assert_same(actual, padded[drawn["top"] :, drawn["left"] :][:4, :5])
     assert {bool((actual == 7).all()) for _, actual, _ in found} == {True, False}
+
+
+@pytest.mark.heavy
+def test_the_edits_run_clean_under_oclgrind():
+    run_under_oclgrind("tests.support.oclgrind_edits")
 
 
 def erased(engine, **fields):
