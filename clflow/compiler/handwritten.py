@@ -101,6 +101,19 @@ def _table(entries: np.ndarray[Any, Any]) -> Pointer:
     return Pointer(Memory(4, table=words), entries.dtype)
 
 
+def _sharing_record(launches: Sequence[Kernel]) -> list[Kernel]:
+    """The first has the starts and the sizes of them all. Each later one's section is one word, and follows at once."""
+    first, *later = launches
+    length = len(first.memories) + len(first.sizes or ())
+    return [
+        replace(first, scalars=(*first.scalars, np.int32(0))),
+        *(
+            replace(kernel, scalars=(*kernel.scalars, np.int32(length + at)), sizes=(), shares_record=True)
+            for at, kernel in enumerate(later, 1)
+        ),
+    ]
+
+
 def kernels(program: Program, operands: Mapping[str, Pointer | Accessor], target: Target) -> list[Kernel]:
     """One for each launch. `operands` are the inputs, the outputs and the scratch buffers."""
     launches = [launch._replace(groups=most(launch.groups, 1)) for launch in program.launches]
@@ -114,6 +127,7 @@ def kernels(program: Program, operands: Mapping[str, Pointer | Accessor], target
             magnitudes.append(operand.memory.length)
     source = SourceWriter(target, None, ceiling(*magnitudes))
     source.include("handwritten")
+    source.shares_record = target.general and len(launches) > 1
     if program.doubles:
         source.ctype(Type.F64)
     if program.divides:
@@ -130,10 +144,11 @@ def kernels(program: Program, operands: Mapping[str, Pointer | Accessor], target
         **{name: own if isinstance(own, str) else str(int(own)) for name, own in program.defines.items()}
     )
     kernel = source.finish(program.files[-1], 1, 1, before=program.files[:-1])
-    return [
+    made = [
         replace(kernel, function=function, global_size=(groups * size,), local_size=(size,))
         for function, groups, size in launches
     ]
+    return _sharing_record(made) if source.shares_record else made
 
 
 def zeroing(memory: Memory, target: Target) -> Kernel:

@@ -50,6 +50,8 @@ class SourceWriter:
         self._helpers: set[tuple[str, str]] = set()
         self._loose: set[str] = set()
         self._included = {"common": None}
+        # Whether launches take the argument `behind`: how far before their own section the one that they read lies.
+        self.shares_record = False
 
     def ctype(self, type: Type, width: int = 1) -> str:
         self._types.add(type)
@@ -144,10 +146,11 @@ class SourceWriter:
         parameters += ["__global const uint *restrict tables"] * bool(table.size)
         launched = [*parameters, *["__global const long *restrict records"] * general, "const Numbers numbers"]
         parameters += ["const Numbers numbers", *["const Record record"] * general]
+        places = ["const int behind"] * self.shares_record + ["const int section"] * general
         code = "\n".join([*definitions, *record, *self._lines])
         text = [
             *self._preamble(),
-            f"#define KERNEL_PARAMETERS {', '.join(launched + ['const int section'] * general)}",
+            f"#define KERNEL_PARAMETERS {', '.join(launched + places)}",
             f"#define PARAMETERS {', '.join(parameters)}",
             f"#define ARGUMENTS {', '.join(parameter.split()[-1] for parameter in parameters)}",
             code,
@@ -176,9 +179,10 @@ class SourceWriter:
         fields = [("long", name, at) for at, name in enumerate(["group", *self._memories.values()])]
         fields += [(spelling.NAMES[type], f"own_{name}", places[value]) for name, type, value in symbols]
         found = "__global const long *const words = clflow_find_record(records, section)"
+        entries = (f"words[{at}{' - behind' * (self.shares_record and at > 0)}]" for *_, at in fields)
         return sizes, [
             f"typedef struct {{ {' '.join(f'{ctype} {name};' for ctype, name, _ in fields)} }} Record;",
-            f"#define READ_RECORD {found}; const Record record = {{{', '.join(f'words[{at}]' for *_, at in fields)}}}",
+            f"#define READ_RECORD {found}; const Record record = {{{', '.join(entries)}}}",
             "#define FIRST_GROUP record.group",
             *(f"#define {name} record.own_{name}" for name, _, _ in symbols),
         ]
