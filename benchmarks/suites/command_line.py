@@ -1,10 +1,11 @@
 """`clflow stream` on a data set of JPEGs, against the `Loader` that it is built on."""
 
+import gc
 import io
 import os
 import tarfile
 import tempfile
-import time
+import timeit
 from functools import partial
 from pathlib import Path
 
@@ -43,12 +44,6 @@ def _loader(device, batch, folder):
             pass
 
 
-def _seconds(work, folder):
-    start = time.perf_counter()
-    work(folder)
-    return time.perf_counter() - start
-
-
 @suite("cpu", "gpu")
 def command_line(device):
     batch, count = (32, scaled(1024, 128)) if device.kind == "cpu" else (256, scaled(16384, 4096))
@@ -74,10 +69,9 @@ def command_line(device):
             _command(device, suffix, short, "--frames", str(len(jpegs)), "-o", f"{root}/out{suffix}.npy")
             check(f"clflow stream{suffix}", np.load(f"{root}/out{suffix}.npy"), expected, 1e-5)
         # They take turns, so that a slow spell of the machine falls on all.
-        times = np.min(
-            [[[_seconds(work, each) for each in (short, long)] for work in ways.values()] for _ in range(3)], 0
-        )
-    rates = count / (times[:, 1] - times[:, 0])
+        runs = [partial(work, folder) for work in ways.values() for folder in (short, long)]
+        times = np.min([[timeit.timeit(run, gc.enable, number=1) for run in runs] for _ in range(3)], axis=0)
+    rates = count / (times[1::2] - times[::2])
     for way, rate in zip(ways, rates.tolist()):
         table.add(way, rate, rate / rates[0])
     table.at_least("clflow stream / Loader", rates[1] / rates[0], 0.7)
