@@ -85,9 +85,10 @@ def stored_nodes(order: list[Node], forced: Iterable[Node]) -> set[Node]:
     for node in order:
         breathe()
         stored.update(unfused_inputs(node))
+        has_taps = node.filters or (node.resamples and node.reads > 1)
         for source in node.sources:
             # A filter's taps would be paid for again by each tap of a second filter, or by each reader.
-            if seen_by_reader(source).filters and (node.filters or readers[source] > 1):
+            if seen_by_reader(source).filters and (has_taps or readers[source] > 1):
                 stored.add(source)
             if source not in stored and (readers[source] > 1 or not _reads_once(node, source)):
                 stored |= fused[source].folds
