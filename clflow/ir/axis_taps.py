@@ -213,7 +213,7 @@ class MadeTable(Table):
         self._axis, self._memory, self._start, self._row = axis, memory, start, row
 
     @classmethod
-    def shelved(cls, axis: AxisTaps) -> MadeTable:
+    def placed(cls, axis: AxisTaps) -> MadeTable:
         shared = TapTables.of(trace_of(*axis))
         return cls(axis, shared.memory, shared.place(axis))
 

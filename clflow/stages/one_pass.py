@@ -40,7 +40,7 @@ def _constant_taps(rows: Array) -> Callable[[Index], Taps]:
 def axis_taps(axis: AxisTaps) -> Callable[[Index], Taps]:
     if is_known(*axis):
         return _constant_taps(axis.entries(trimmed=True))
-    table = MadeTable.shelved(axis)
+    table = MadeTable.placed(axis)
     return _taps_in(table, [table, table.row(1)], axis.taps, axis.count)
 
 

@@ -28,8 +28,8 @@ def _sides(rows: int, columns: int, usual_bits: int) -> tuple[int, int, int, int
     return 1 << row_bits, 1 << total - row_bits, row_bits, total - row_bits
 
 
-def _split(axes: Sequence[CopyAxis]) -> tuple[list[int], list[int]]:
-    """The axes of the rows and of the columns. Each side in turn takes its next fastest, until it meets the other's."""
+def _split(axes: Sequence[CopyAxis]) -> tuple[list[int], list[int], list[int]]:
+    """The rows' axes, the columns', and the rest. Each side takes its next fastest in turn, until the two meet."""
     orders = list(range(len(axes))), sorted(range(len(axes)), key=lambda at: abs(roughly(axes[at].source)) or math.inf)
     if orders[1][0] == 0:
         del orders[1][0]
@@ -38,7 +38,7 @@ def _split(axes: Sequence[CopyAxis]) -> tuple[list[int], list[int]]:
         for side, order in zip(sides, orders):
             if len(side) == place < len(order) and order[place] not in (*rows, *columns):
                 side.append(order[place])
-    return rows, columns
+    return rows, columns, [at for at in range(len(axes)) if at not in (*rows, *columns)]
 
 
 def _offsets(source: SourceWriter, number: str, digits: Sequence[str], axes: Sequence[CopyAxis]) -> str:
@@ -56,14 +56,11 @@ def _offsets(source: SourceWriter, number: str, digits: Sequence[str], axes: Seq
 def any_tile(copy: Permutation, target: Target) -> Kernel | None:
     """None where `direct` does as well: for one run, or a short fastest axis, which it unrolls."""
     group, held_size = 1 << _GROUP_BITS, max(copy.source_size, 4)
-    if (
-        len(copy.axes) < 2
-        or group > target.max_group
-        or (held_size << _STEP_BITS) * group * 3 // 2 > target.local_bytes
-    ):
+    # The tile with its padding, and four lists of offsets that may be 64-bit.
+    local_bytes = group * (held_size * ((1 << _STEP_BITS) + 1) + 32)
+    if len(copy.axes) < 2 or group > target.max_group or local_bytes > target.local_bytes:
         return None
-    rows, columns = ([copy.axes[at] for at in side] for side in _split(copy.axes))
-    rest = [axis for at, axis in enumerate(copy.axes) if not any(at in side for side in _split(copy.axes))]
+    rows, columns, rest = ([copy.axes[at] for at in part] for part in _split(copy.axes))
     transposes = 0 < abs(roughly(rows[0].source)) < abs(roughly(columns[0].source))
     height, width = (math.prod(axis.size for axis in side) for side in (rows, columns))
     if transposes and min(roughly(height), roughly(width)) <= SHORT:
