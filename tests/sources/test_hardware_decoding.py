@@ -1,5 +1,7 @@
 """Decoding in hardware. Without any, these check that software takes over."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -67,3 +69,16 @@ def test_the_callers_own_hardware_frame_stays_on_the_gpu(engine, file):
     plane = sources.as_frame(frames[0]).data[0]
     assert type(plane) is CudaPlane
     assert_same(plane.download(), clips.lumas(file)[0])
+
+
+def test_planes_on_another_gpu_come_by_way_of_the_host(engine, file, monkeypatch):
+    def in_cuda(*arguments):
+        frame = described(*arguments)
+        planes = [plane[:, : 202 if len(plane) == 150 else 101] for plane in frame.data]
+        return dataclasses.replace(frame, data=tuple(CudaPlane(99, 0, 256, *p.shape, p.copy) for p in planes))
+
+    described, expected = sources.clips.described, np.stack(clips.decoded(file, "rgb24"))[::29]
+    monkeypatch.setattr(sources.clips, "described", in_cuda)
+    clip, copy = sources.clip(file, 2), taking(dtype="uint8", layout="THWC")
+    for given in (clip.decoded(), list(clip.decoded().data), clip):
+        assert_same(engine.run_sync(copy, given)["output"], expected)
