@@ -40,11 +40,11 @@ class Model(BaseModel):
         """Unpickling skips validation, so a field that is newer than the pickle is given its default here."""
         saved, fields = state["__dict__"], type(self).model_fields.items()
         register(saved.get("dtype"))
-        defaults = {name: field.get_default(call_default_factory=True) for name, field in fields}
-        # `model_copy` keeps only the fields that count as set, so a value that is no longer the default must count.
-        changed = {name for name, default in defaults.items() if repr(saved.get(name, default)) != repr(default)}
-        given = state["__pydantic_fields_set__"] | changed
-        super().__setstate__(state | {"__dict__": defaults | saved, "__pydantic_fields_set__": given})
+        own = {
+            name: saved[name] if name in saved else field.get_default(call_default_factory=True)
+            for name, field in fields
+        }
+        super().__setstate__(state | {"__dict__": own | saved})
 
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
         """A copy with some fields changed. Unlike Pydantic's own, it checks the new values."""

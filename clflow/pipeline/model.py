@@ -113,7 +113,8 @@ class Pipeline(Model):
 
     def _upgrade(self) -> None:
         if self.version != upgrades.VERSION:
-            vars(self).update(stages=upgrades.upgraded(self.stages, self.version), version=upgrades.VERSION)
+            stages = upgrades.upgraded(self.stages, self.inputs, wiring(self), self.version)
+            vars(self).update(stages=stages, version=upgrades.VERSION)
 
     @classmethod
     def load(cls, source: str | os.PathLike[str] | Mapping[str, Any], *, allow_kernels: bool = False) -> Pipeline:

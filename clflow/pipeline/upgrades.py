@@ -1,4 +1,4 @@
-"""Opens what earlier releases stored, files and pickles alike, so that it gives the values that it gave then.
+"""Opens what earlier releases stored, files and pickles alike, with the meaning that it had then.
 
 Three things can differ in a stored pipeline:
 
@@ -13,14 +13,16 @@ import importlib
 import importlib.util
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from clflow import stages as s
+from clflow.inputs import Input
 from clflow.pipeline import error_messages
+from clflow.pipeline.graph import Reference, Wiring
 
 VERSION = 2
 # The modules of `clflow.stages` that pickles of a release name. No name may ever leave this list.
@@ -44,25 +46,34 @@ def read_version(given: Any) -> int:
     return int(given)
 
 
-def _from_version_1(stage: s.Stage) -> dict[str, Any]:
+def _from_version_1(stage: s.Stage, sources: Sequence[Input]) -> dict[str, Any]:
     if isinstance(stage, s.Resize) and stage.fit and stage.size_rule == "torchvision":
         # Every `fit` had transformers' arithmetic.
         return {"size_rule": "detr"}
-    if isinstance(stage, s.Letterbox) and stage.fill is None:
-        # The default was this number, whatever came before the stage.
-        return {"fill": 114}
+    if isinstance(stage, s.Letterbox) and (stage.fill is None or "fill" not in stage.model_fields_set):
+        # A pickle holds the old default of 114, and gets today's as a file does.
+        # That is refused on 16 bits, where the pipeline must still open.
+        is_deep = any((spec.dtype or spec.default_dtype().name) in ("uint16", "int16") for spec in sources)
+        return {"fill": 114 if is_deep else None}
     return {}
 
 
-# By version: the fields to change in one of its stages, so that the stage means the same in the next version.
-_UPGRADES: dict[int, Callable[[s.Stage], dict[str, Any]]] = {1: _from_version_1}
+# By version: the fields to change in one of its stages, given the inputs that the stage's result is made from.
+_UPGRADES: dict[int, Callable[[s.Stage, Sequence[Input]], dict[str, Any]]] = {1: _from_version_1}
 
 
-def upgraded(stages: Iterable[s.Stage], version: int) -> tuple[s.Stage, ...]:
+def upgraded(
+    stages: Sequence[s.Stage], inputs: Mapping[str, Input], wiring: Wiring, version: int
+) -> tuple[s.Stage, ...]:
     """The stages of a pipeline of that version, as the current one writes them."""
-    for upgrade in [_UPGRADES[each] for each in range(version, VERSION)]:
-        stages = [stage.model_copy(update=changes) if (changes := upgrade(stage)) else stage for stage in stages]
-    return tuple(stages)
+    found = list(stages)
+    sources: dict[Reference, set[str]] = {name: {name} for name in inputs}
+    for at, operands in enumerate(wiring.operands):
+        sources[at] = set().union(*(sources[each] for each in operands))
+        for each in range(version, VERSION):
+            if changes := _UPGRADES[each](found[at], [inputs[name] for name in sources[at]]):
+                found[at] = found[at].model_copy(update=changes)
+    return tuple(found)
 
 
 def _stage_class(name: str) -> Any:

@@ -39,9 +39,14 @@ def recorded(name, side):
 
 
 def as_upgraded(values):
-    """Version 1 had one arithmetic for `fit`, which is now asked for by name."""
-    stages = [stage | {"size_rule": "detr"} if stage.get("fit") is True else stage for stage in values["stages"]]
-    return values | {"stages": stages}
+    """Version 1's arithmetic for `fit` now has a name, and a letterbox's default grey is no longer a number."""
+
+    def changes(stage):
+        if stage["op"] == "letterbox" and stage["fill"] == 114:
+            return {"fill": None}
+        return {"size_rule": "detr"} if stage.get("fit") is True else {}
+
+    return values | {"stages": [stage | changes(stage) for stage in values["stages"]]}
 
 
 def absent_fields(value):
@@ -91,6 +96,9 @@ def test_it_can_be_saved_pickled_and_copied(name, form, tmp_path):
 @each_form
 def test_it_gives_the_recorded_bytes(name, form, engine):
     result, expected = engine.run_sync(opened(name, form), recorded(name, "in")), recorded(name, "out")
+    if name == "3181290/defaults":
+        # The one fault that is mended in stored pipelines too: its padding had not gone through its `normalize`.
+        expected["output"][expected["output"] == 114] = 114 / 256
     assert list(result) == list(expected)
     for key, old in expected.items():
         if name in ROUNDED and old.dtype.kind == "f":
@@ -117,3 +125,11 @@ def test_a_pickle_finds_a_stage_that_has_left_its_module(module):
     assert pickle.loads(stored) == stage
     with pytest.raises(AttributeError, match="Chast"):
         pickle.loads(stored.replace(b"Cast", b"Chast"))
+
+
+@pytest.mark.parametrize("spec", [{"layout": "HW", "dtype": "uint16"}, {"format": "gray", "dtype": "uint16"}])
+def test_an_old_letterbox_keeps_its_fill_where_it_was_given_or_would_be_refused(spec):
+    box = {"op": "letterbox", "height": 8, "width": 8}
+    stages = [box | {"input": "depth"}, box | {"input": "photo"}, box | {"fill": 114}]
+    old = clflow.Pipeline.load({"version": 1, "inputs": {"depth": spec, "photo": {"format": "rgb"}}, "stages": stages})
+    assert [stage.fill for stage in old.stages] == [114, None, 114]
