@@ -159,7 +159,7 @@ class Engine:
             # A traceback would hold this frame, and so the caller's buffers, long after a cancel or an error.
             del inputs
         done = Flag()
-        job.polls, job.notify = True, done.set
+        job.caller, job.notify = threading.get_ident(), done.set
         try:
             self._flow.submit_soon(job)
             if job.polled or job.done:

@@ -31,7 +31,7 @@ _ON_DEVICE = frozenset({"buffer", "image", "cuda"})
 def read(job: Job) -> None:
     """Give the job its items. One that does not fit is rejected."""
     traits, inputs = job.traits, job.inputs
-    if type(inputs) is np.ndarray and len(traits.names) == 1:
+    if type(inputs) in (np.ndarray, bytes) and len(traits.names) == 1:
         items = [Item(job, 0, [inputs])]
     else:
         items = [Item(job, place, [*values]) for place, values in enumerate(_rows(job, inputs))]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Hashable, Sequence
 from functools import partial
 
@@ -39,10 +40,13 @@ def submit_soon(job: Job) -> None:
 
 def run_blocking(job: Job) -> Result:
     done = Flag()
-    job.notify = done.set
+    job.caller, job.notify = threading.get_ident(), done.set
     try:
         submit(job)
-        done.block()
+        if polled := job.polled:
+            polled[0].finish_polled(polled[1])
+        if not done.is_set:
+            done.block()
     except BaseException:
         job.cancel()
         raise

@@ -120,7 +120,10 @@ class Executor:
         run.acquire()
         with contextlib.nullcontext() if built.launched else standing_aside():
             self._writers.enqueue(run) if run.touches_device else run.enqueue(run.wait_for)
-        if is_short and current.on_loop and job.polls:
+        # A blocked caller loses nothing by waiting for the device itself, but for a moment's deafness to Ctrl-C.
+        if job.caller == threading.get_ident() and (
+            is_short if current.on_loop else run.nbytes <= _SHORT_BYTES and not (job.is_list or run.touches_device)
+        ):
             self._polled[run] = run.watched = True
             job.polled = self, run
             if self.scheduler.refusal:
@@ -154,6 +157,16 @@ class Executor:
         if self._polled.pop(run, False) and (status < 0 or not self._finish(run)):
             self._leave_to_waiter(run)
         return False
+
+    def finish_polled(self, run: Run) -> None:
+        """Wait for a polled run on this thread, and end it."""
+        if self._polled.pop(run, False):
+            try:
+                self._finish(run)
+            finally:
+                # It has failed, or Ctrl-C has come.
+                if run in self.scheduler.running:
+                    self._leave_to_waiter(run)
 
     def withdraw(self, job: Job) -> None:
         """For a job that was cancelled. A run of it that was admitted ends by itself."""

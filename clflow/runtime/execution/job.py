@@ -70,8 +70,8 @@ class Job:
     keeps_state = False
     # Whether the counters and the trace see it.
     counted = True
-    # Whether its caller will poll the run, if that is short enough. It is then left in `polled`, after its executor.
-    polls = False
+    # The thread that will see a short run end, if it launches that itself. It finds it in `polled`, after its executor.
+    caller: int | None = None
     polled: Any = None
 
     # From here on, the runtime's own. `executor` is the device whose lane it goes through.

@@ -73,6 +73,7 @@ def _copy(job: Job) -> None:
                     feeds = _feeds(job, item) if feeds is None else feeds
                     changes.append((values, at, own := staging.snapshot(value, feeds.get(name), host, pending)))
                     nbytes += own.data.size
-    copies.make(pending, nbytes)
+    if pending:
+        copies.make(pending, nbytes)
     for values, at, own in changes:
         values[at] = own

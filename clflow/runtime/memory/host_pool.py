@@ -36,6 +36,7 @@ _HUGE_PAGES_FROM = 4 << 20
 _LEAST_CHUNK, _MOST_CHUNK = 64 << 10, 64 << 20
 # Past this, idle chunks are freed once they are stale, or when the pool holds four times the most ever in use.
 IDLE_ALLOWANCE = 128 << 20
+_RECENT = 3
 
 
 def address_of(array: Array) -> int:
@@ -143,8 +144,13 @@ class HostPool:
 
     def _cut(self, size: int) -> tuple[Chunk, int] | None:
         with self._lock:
-            if self._returned:
-                self._collect()
+            # Runs of one shape take the blocks that the last gave back, which need not become holes first.
+            for _ in range(len(self._returned)) if len(self._returned) <= _RECENT else ():
+                start, stop = self._returned.pop()
+                if stop - start == size and not start % self._alignment:
+                    return self._use(self._chunk_at(start), 0), start
+                self._returned.appendleft((start, stop))
+            self._collect()
             holes = self._holes
             for at in range(bisect_left(holes, (size, 0)), len(holes)):
                 room, first = holes[at]
