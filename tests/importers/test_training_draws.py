@@ -106,7 +106,7 @@ CASES = [
     ("timm.RandomResizedCropAndInterpolation(2, ({}, 1.0))", 0.08, 0.2, timm_crop),
     ("timm.ResizeKeepRatio(20, 0.3, 'nearest', 0.5, (0.5, {}), True, 0.4, (0.5, 2))", 1.0, 1.4, timm_size),
     ("timm.RandomCropOrPad((30, {}))", 20, 25, timm_place),
-    ("timm_recipe(re_prob={}, re_mode='rand').transforms[-1]", 0.6, 0.7, erased_box),
+    ("timm_recipe(re_prob={}).transforms[-1]", 0.6, 0.7, erased_box),
     (_POLICY.format("rand-m{}-mstd0.5-inc1"), 9, 8, timm_layers),
     (_POLICY.format("rand-m{}-n3-mstd101-mmax15-p0.7"), 15, 7, timm_layers),
     (_POLICY.format("rand-m{}-mstd2-t3aw"), 7, 4, timm_layers),
