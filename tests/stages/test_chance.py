@@ -204,6 +204,14 @@ def test_crops_in_the_padding_need_no_plan_of_their_own():
     assert {bool((actual == 7).all()) for _, actual, _ in found} == {True, False}
 
 
+def test_a_device_without_doubles_jitters_but_refuses_warps():
+    with engine_with({"doubles": False}) as engine:
+        for photo, actual, drawn in items(engine, pipeline([JITTER], x=RGB), PHOTOS[:20]):
+            assert_same(actual, jittered(Image.fromarray(photo), drawn))
+        with pytest.raises(clflow.DeviceError, match=r"random_rotation.*float64"):
+            engine.run_sync(pipeline([{"op": "random_rotation", "degrees": [0, 9]}], x=RGB), PHOTOS[0])
+
+
 @pytest.mark.heavy
 def test_the_edits_run_clean_under_oclgrind():
     run_under_oclgrind("tests.support.oclgrind_edits")
