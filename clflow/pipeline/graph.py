@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -13,10 +13,12 @@ from clflow.ir.checks import Checked, NumberCheck
 from clflow.ir.node import Node
 from clflow.ir.signature import Signature
 from clflow.ir.sizes import column_rule
-from clflow.ir.tensor import Array, Misfit
-from clflow.pipeline import frames
+from clflow.ir.tensor import Array, Misfit, TensorType
+from clflow.pipeline import frames, state
 from clflow.pipeline.decoded_pictures import from_jpeg, rotated
 from clflow.pipeline.orientation import upright
+from clflow.pipeline.state import Carried
+from clflow.pipeline.state import Reference as Reference
 from clflow.stages import ConvertColor, Letterbox, Resize, Stage, Unletterbox
 from clflow.stages.base import Draw, retyped
 from clflow.util.gil import breathe
@@ -24,9 +26,8 @@ from clflow.util.graphs import children_first
 from clflow.util.hashing import mixed
 from clflow.util.spelling import suggestion
 
-# An input by its name, or a stage by its position.
-Reference = str | int
 T = TypeVar("T")
+_Draws = list[tuple[str | int, tuple[Draw, ...]]]
 
 
 def stage_label(position: int, stage: Stage) -> str:
@@ -37,9 +38,12 @@ def stage_label(position: int, stage: Stage) -> str:
 class Wiring:
     operands: tuple[tuple[Reference, ...], ...]
     outputs: dict[str, Reference]
+    state: dict[str, Carried]
 
 
-def wire(inputs: Mapping[str, Input], stages: Sequence[Stage], outputs: Sequence[str] | None) -> Wiring:
+def wire(
+    inputs: Mapping[str, Input], stages: Sequence[Stage], outputs: Sequence[str] | None, carried: Mapping[str, str]
+) -> Wiring:
     """Resolve every name, or raise PipelineError."""
     reads = sum(len(stage.operands()) for stage in stages)
     if reads > limits.OPERANDS:
@@ -50,10 +54,11 @@ def wire(inputs: Mapping[str, Input], stages: Sequence[Stage], outputs: Sequence
             raise PipelineError(f"{stage_label(position, stage)}: the name is already taken")
         if stage.name:
             names[stage.name] = position
-    operands = []
+    kept = state.wire_state(inputs, stages, carried, names)
+    operands, ordinary = [], [name for name in inputs if name not in kept]
     for position, stage in enumerate(stages):
         try:
-            operands.append(_operands(position, stage, inputs, names))
+            operands.append(_operands(position, stage, ordinary, names))
         except PipelineError as error:
             raise PipelineError(f"{stage_label(position, stage)}: {error}") from None
     if stages[-1].name is None:
@@ -67,12 +72,11 @@ def wire(inputs: Mapping[str, Input], stages: Sequence[Stage], outputs: Sequence
         if name in chosen:
             raise PipelineError(f"outputs: {name!r} is listed twice")
         chosen[name] = names[name]
-    return Wiring(tuple(operands), chosen)
+    state.check_initials(operands, kept)
+    return Wiring(tuple(operands), chosen, kept)
 
 
-def _operands(
-    position: int, stage: Stage, inputs: Mapping[str, Input], names: dict[str, Reference]
-) -> tuple[Reference, ...]:
+def _operands(position: int, stage: Stage, inputs: Sequence[str], names: dict[str, Reference]) -> tuple[Reference, ...]:
     found: list[Reference] = []
     for name in stage.operands():
         if name is None:
@@ -86,11 +90,11 @@ def _operands(
     return tuple(found)
 
 
-def _only_input(stage: Stage, inputs: Mapping[str, Input]) -> str:
+def _only_input(stage: Stage, inputs: Sequence[str]) -> str:
     # An input that the stage takes in another role is not a candidate.
     free = [name for name in inputs if len(inputs) == 1 or name not in stage.operands()]
     if len(free) != 1:
-        raise PipelineError(f"there are several inputs, so say which to read: {', '.join(list(inputs)[:8])}")
+        raise PipelineError(f"there are several inputs, so say which to read: {', '.join(inputs[:8])}")
     return free[0]
 
 
@@ -104,7 +108,8 @@ class Graph:
     boxes: dict[str, Node]
     # Each input as the stages see it.
     inputs: dict[str, Node]
-    # By input, a small tensor that comes to the host, and is not zero if the device could not decode that input.
+    # By input, a tensor that is fetched beside the outputs. For a JPEG, it is not zero if the device could not decode
+    # that. For state, it is the next value.
     checks: dict[str, Node]
     # What each random stage draws, by its name or else its position.
     draws: tuple[tuple[str | int, tuple[Draw, ...]], ...]
@@ -124,14 +129,14 @@ def build_graph(
     signatures: Mapping[str, Signature],
     key: int = 0,
 ) -> Graph:
-    """`key` is the item's random bits, from which every draw follows."""
+    """`key` is the item's random bits, from which every draw follows. A state input needs no signature."""
     checks: dict[str, Node] = {}
-    draws: list[tuple[str | int, tuple[Draw, ...]]] = []
     sizes: dict[str, int] = {}
     sources: dict[str, Source] = {}
     nodes: dict[Reference, Node] = {}
+    given = [name for name in inputs if name in signatures and signatures[name].place != "initial"]
     # Images go last, as the other inputs may settle sizes that their sides do not.
-    for name in sorted(inputs, key=lambda name: inputs[name].image is not None):
+    for name in sorted(given, key=lambda name: inputs[name].image is not None):
         readers = (stage for stage, operands in zip(stages, wiring.operands) if name in _read(stage, operands))
         try:
             if signatures[name].jpeg:
@@ -139,31 +144,17 @@ def build_graph(
                 _label(checks[name], f"input {name!r}")
             else:
                 sources[name], nodes[name] = _take_input(name, inputs[name], signatures[name], readers, sizes)
+            if name in wiring.state and not nodes[name].type.rank:
+                # A plain number would take on the dtype of what it meets, which the state's first value does not.
+                nodes[name] = retyped(nodes[name], nodes[name].type)
             _label(nodes[name], f"input {name!r}")
         except InputError as error:
             raise type(error)(f"input {name!r}: {error}") from None
-    tables, boxes = 0, {}
-    for position, (stage, operands) in enumerate(zip(stages, wiring.operands)):
-        breathe()
-        label = stage_label(position, stage)
-        try:
-            tensors = [nodes[operand] for operand in operands]
-            for at in stage.measured():
-                if tensors[at].yuv:
-                    tensors[at] = upright(tensors[at], sources[str(operands[at])])
-            own_key = _stage_key(key, position) if stage.is_random() else 0
-            nodes[position], drawn = _build(stage.sized(sizes), tensors, own_key)
-            draws += [(stage.name or position, drawn)] * bool(drawn)
-            if isinstance(stage, ConvertColor) and nodes[operands[0]].yuv:
-                nodes[position] = upright(nodes[position], sources[str(operands[0])])
-            tables += table_entries(stage, nodes[operands[0]], nodes[position])
-            if tables > limits.TABLE_ENTRIES:
-                raise MismatchError(f"the resize tables so far pass the limit of {limits.TABLE_ENTRIES:,} entries")
-        except InputError as error:
-            raise MismatchError(f"{label}: {error}") from None
-        _label(nodes[position], label)
-        if placing := stage.placed_by():
-            boxes[placing] = nodes[operands[1]]
+    builder = _StageBuilder(inputs, stages, wiring, sources, nodes, sizes, key)
+    nodes, draws = builder.build_all()
+    checks |= {name: copy_of(builder.next_value(name, nodes), f"state {name!r}") for name in wiring.state}
+    placing = ((stage.placed_by(), operands) for stage, operands in zip(stages, wiring.operands))
+    boxes = {name: nodes[operands[1]] for name, operands in placing if name}
     outputs = {}
     for name, reference in wiring.outputs.items():
         node = nodes[reference]
@@ -174,6 +165,88 @@ def build_graph(
     numbers = [(node.label, check) for node in results if isinstance(node, Checked) for check in node.checks]
     seen = {name: nodes[name] for name in inputs}
     return Graph(sources, results, outputs, boxes, seen, checks, tuple(draws), tuple(numbers))
+
+
+@dataclass(frozen=True)
+class _StageBuilder:
+    """Makes the nodes of the stages, and of the state inputs that were not `given`."""
+
+    inputs: Mapping[str, Input]
+    stages: Sequence[Stage]
+    wiring: Wiring
+    sources: Mapping[str, Source]
+    given: Mapping[Reference, Node]
+    sizes: dict[str, int]
+    key: int
+
+    @property
+    def _starting(self) -> dict[str, Carried]:
+        return {name: own for name, own in self.wiring.state.items() if name not in self.given}
+
+    def build_all(self) -> tuple[dict[Reference, Node], _Draws]:
+        like = self._learn_types(
+            [name for name in self._starting if not state.is_settled(self.inputs[name], self.sizes)]
+        )
+        return self._build(
+            [*range(len(self.stages)), *self._starting],
+            lambda name, initial: state.first_value(self.inputs[name], initial, like.get(name), self.sizes),
+        )
+
+    def next_value(self, name: str, nodes: Mapping[Reference, Node]) -> Node:
+        try:
+            return state.as_input(nodes[self.wiring.state[name].next], self.inputs[name], {**self.sizes})
+        except InputError as error:
+            raise MismatchError(f"state {name!r}: its next value does not suit the input: {error}") from None
+
+    def _learn_types(self, names: Sequence[str], with_axes: bool = False) -> dict[str, TensorType]:
+        """Those of these inputs' next values, found by building the stages once on stand-ins."""
+        try:
+            nodes, _ = self._build(
+                [self.wiring.state[name].next for name in names],
+                lambda name, initial: state.stand_in(name, self.inputs[name], initial, with_axes, self.sizes),
+            )
+        except InputError:
+            if with_axes:
+                raise
+            return self._learn_types(names, with_axes=True)
+        return {name: self.next_value(name, nodes).type for name in names}
+
+    def _build(
+        self, roots: Sequence[Reference], start: Callable[[str, Node | None], Node]
+    ) -> tuple[dict[Reference, Node], _Draws]:
+        """`start` gives a state input's first value, from the node of its `initial` if that is no number."""
+        nodes, draws, starting, tables = {**self.given}, _Draws(), self._starting, 0
+        for at in state.in_order(roots, self.wiring.operands, starting):
+            if at in nodes:
+                continue
+            breathe()
+            label = f"input {at!r}: its `initial`" if isinstance(at, str) else stage_label(at, self.stages[at])
+            try:
+                if isinstance(at, str):
+                    initial = starting[at].initial
+                    nodes[at] = start(at, None if initial is None else nodes[initial])
+                else:
+                    nodes[at], drawn = self._stage(at, nodes)
+                    draws += [(self.stages[at].name or at, drawn)] * bool(drawn)
+                    tables += table_entries(self.stages[at], nodes[self.wiring.operands[at][0]], nodes[at])
+                if tables > limits.TABLE_ENTRIES:
+                    raise MismatchError(f"the resize tables so far pass the limit of {limits.TABLE_ENTRIES:,} entries")
+            except InputError as error:
+                raise MismatchError(f"{label}: {error}") from None
+            _label(nodes[at], label)
+        return nodes, draws
+
+    def _stage(self, position: int, nodes: Mapping[Reference, Node]) -> tuple[Node, tuple[Draw, ...]]:
+        stage, operands = self.stages[position], self.wiring.operands[position]
+        tensors = [nodes[operand] for operand in operands]
+        for at in stage.measured():
+            if tensors[at].yuv:
+                tensors[at] = upright(tensors[at], self.sources[str(operands[at])])
+        own_key = _stage_key(self.key, position) if stage.is_random() else 0
+        result, drawn = _build(stage.sized(self.sizes), tensors, own_key)
+        if isinstance(stage, ConvertColor) and nodes[operands[0]].yuv:
+            result = upright(result, self.sources[str(operands[0])])
+        return result, drawn
 
 
 def _read(stage: Stage, operands: Sequence[T]) -> list[T]:

@@ -86,6 +86,9 @@ class Pipeline(Model):
         description="Each reads the one before, unless it names an `input`.",
     )
     outputs: Names | None = Field(None, description="By default the last stage, called `output` if it has no name.")
+    state: Annotated[dict[Name, Name], Field(max_length=limits.INPUTS), Frozen] | None = Field(
+        None, description="By input, the stage whose result for a source's last frame it takes. See its `initial`."
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -141,9 +144,10 @@ class Pipeline(Model):
 
     @classmethod
     def from_torchvision(cls, transform: object, backend: Literal["pil", "torchvision"] = "pil") -> Pipeline:
-        """The pipeline of a deterministic transform of torchvision or timm, or of `weights.transforms()`.
+        """The pipeline of a transform of torchvision or timm, random ones included, or of `weights.transforms()`.
 
         It gives what the transform gives for a PIL image, or with backend "torchvision" for a uint8 tensor.
+        A list or a dict of transforms gives several views of one picture.
         """
         from clflow.importers.torchvision import describe_transform
 
@@ -175,7 +179,9 @@ class Pipeline(Model):
         `inputs` holds shapes or example arrays by name, or is the only input's. One that is left out must have
         its sizes declared. Where a shape comes with no declared dtype, it is the format's, or else float32.
         """
-        graph = graph_for(self, inference.signatures(self.inputs, inputs))
+        given = inputs if isinstance(inputs, Mapping) else {}
+        specs = {name: spec for name, spec in self.inputs.items() if spec.initial is None or name in given}
+        graph = graph_for(self, inference.signatures(specs, inputs))
         return {name: OutputType.of(node.type) for name, node in graph.outputs.items()}
 
 
@@ -257,7 +263,7 @@ def at_hand(given: PipelineLike) -> Pipeline | None:
 
 
 def wiring(pipeline: Pipeline) -> Wiring:
-    return wire(pipeline.inputs, pipeline.stages, pipeline.outputs)
+    return wire(pipeline.inputs, pipeline.stages, pipeline.outputs, pipeline.state or {})
 
 
 def graph_for(pipeline: Pipeline, signatures: Mapping[str, Signature], key: int = 0, largest: Shape = ()) -> Graph:
@@ -319,7 +325,7 @@ def cache_key(pipeline: Pipeline) -> str:
 
     A pipeline with a user's code in it shares its key with no other, as that code may depend on anything.
     """
-    key = pipeline.model_dump_json(include={"inputs", "stages", "outputs"})
+    key = pipeline.model_dump_json(include={"inputs", "stages", "outputs", "state"})
     return key + uuid.uuid4().hex if has_custom_code(pipeline) else key
 
 

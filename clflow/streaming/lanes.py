@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import threading
 import traceback
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from time import monotonic
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from clflow.errors import ClflowError, DeviceError, InputError
 from clflow.result import Member, Result
+from clflow.streaming.relay import Relay
 from clflow.streaming.window import Entry, Window
 from clflow.util.event_loop import Flag
 
@@ -30,6 +32,8 @@ class Lane:
 
     def __init__(self, name: str, drops: bool) -> None:
         self.name, self.drops = name, drops
+        # For a pipeline with state. Once the source has stopped, only its last frames keep it.
+        self.relay: Relay | None = None
         self.frames: deque[Queued] = deque()
         # Set once no more is to be read.
         self.stop = Flag()
@@ -46,6 +50,17 @@ class Queued(NamedTuple):
     job: Job
     kind: Hashable
     since: float
+    relay: Relay | None
+
+
+class _Batch(NamedTuple):
+    """An entry's note. The last two lists are emptied as its job ends."""
+
+    members: list[Member]
+    # The lanes whose memory it borrows.
+    lenders: list[Lane]
+    # For a pipeline with state, each frame's lane and relay.
+    relays: list[tuple[Lane, Relay]]
 
 
 def _all_failed(errors: dict[str, BaseException]) -> ClflowError:
@@ -58,14 +73,15 @@ def _all_failed(errors: dict[str, BaseException]) -> ClflowError:
 
 
 class Lanes(Window):
-    """Readers put frames in, and one batcher turns them into jobs. An entry's note is its members, and the lanes whose
-    memory it borrows."""
+    """Readers put frames in, and one batcher turns them into jobs."""
 
     def __init__(self, batch: int, max_wait: float, keep_open: bool) -> None:
         super().__init__()
         self._size, self._max_wait, self._keep_open = batch, max_wait, keep_open
         # The runs at once on a device, and the devices. They are set before the first frame.
         self.depth = self.devices = 1
+        # For a pipeline with state, so is what makes a source's relay.
+        self.new_relay: Callable[[], Relay] | None = None
         # Everything below is written under the lock.
         self._batcher = threading.Condition(self._lock)
         # The sources that were not removed, and those of them that are still read.
@@ -79,6 +95,8 @@ class Lanes(Window):
         self._readers: dict[Lane, Flag] = {}
         self._errors: dict[str, BaseException] = {}
         self._dropped: dict[str, int] = {}
+        # A log's handler may do anything, so none is called under the lock.
+        self._unlogged: deque[tuple[Lane, BaseException]] = deque()
         self._raised = self._any_drops = False
 
     def errors(self) -> dict[str, BaseException]:
@@ -134,6 +152,7 @@ class Lanes(Window):
 
     def _stop(self, lane: Lane) -> None:
         self._live.discard(lane)
+        lane.relay = None
         self._any_drops = any(each.drops for each in self._live)
         lane.stop.set()
         self._wake_all()
@@ -149,10 +168,11 @@ class Lanes(Window):
     def _closing(self, abandoned: deque[Entry]) -> None:
         self._live.clear()
         for lane in self._named.values():
+            lane.relay = None
             lane.stop.set()
             self._empty(lane)
         for entry in abandoned:
-            self._count_dropped(entry.note[0])
+            self._count_dropped(entry.note.members)
         self._wake_all()
 
     def _count_dropped(self, members: Sequence[Member]) -> None:
@@ -169,7 +189,9 @@ class Lanes(Window):
     def put(self, lane: Lane, job: Job, kind: Hashable, source: Any, since: float, borrows: bool) -> bool:
         """Gives whether a frame was dropped."""
         with self._lock:
-            queued = Queued(lane, Member(lane.name, lane.read, source), job, kind, since)
+            if self.new_relay and not (lane.relay or lane.stop.is_set):
+                lane.relay = self.new_relay()
+            queued = Queued(lane, Member(lane.name, lane.read, source), job, kind, since, lane.relay)
             lane.read += 1
             stale = queued if lane.stop.is_set else None
             if stale is None:
@@ -178,7 +200,7 @@ class Lanes(Window):
                 lane.lent, self._turns[lane] = borrows, None
                 self._queued += stale is None
                 # The first frame starts the batcher's clock.
-                if self._queued in (1, self._size) or lane.lent:
+                if self._queued in (1, self._size) or lane.lent or lane.relay:
                     self._batcher.notify()
             self._dropped[lane.name] += stale is not None
         if stale:
@@ -187,8 +209,11 @@ class Lanes(Window):
         return stale is not None
 
     def _is_full(self, lane: Lane) -> bool:
-        """A source may go past its own share to fill a batch, so that one that stalls slows no other."""
-        return len(lane.frames) >= self.depth and self._queued >= self._size
+        """A source may go past its own share to fill a batch, so that one that stalls slows no other.
+
+        With state that would fill none, as a batch has one frame of each source.
+        """
+        return len(lane.frames) >= self.depth and (self._queued >= self._size or lane.relay is not None)
 
     def _holds_back(self, lane: Lane) -> bool:
         return (lane.lent or (not lane.drops and self._is_full(lane))) and not lane.stop.is_set
@@ -218,14 +243,27 @@ class Lanes(Window):
         most = min(self.depth, _FRESH_BATCHES) if self._any_drops else self.depth
         if not self._queued or len(self._entries) >= most * self.devices:
             return None
-        if self._queued >= self._size or all(lane.lent for lane in self._live):
+        if not (ready := self._ready()):
+            return None
+        if self.new_relay:
+            waited_for = (lane for lane in self._live if not (lane.frames or (lane.relay and lane.relay.busy)))
+            is_due = len(ready) >= self._size or not any(waited_for)
+        else:
+            is_due = self._queued >= self._size or all(lane.lent for lane in self._live)
+        if is_due:
             return 0
-        oldest = min([lane.frames[0].since for lane in self._turns])
+        oldest = min([lane.frames[0].since for lane in ready])
         return min(oldest + self._max_wait - monotonic(), threading.TIMEOUT_MAX)
+
+    def _ready(self) -> Collection[Lane]:
+        """The lanes whose first frames may go, in turn. With state, a frame waits until the one before is done."""
+        if not self.new_relay:
+            return self._turns
+        return [lane for lane in self._turns if not ((relay := lane.frames[0].relay) and relay.busy)]
 
     def _take_turns(self) -> list[Queued]:
         """A frame from each lane in turn. One whose results cannot join the first's keeps its turn for the next."""
-        taken, lanes = list[Queued](), deque(self._turns)
+        taken, lanes = list[Queued](), deque(self._ready())
         kind = lanes[0].frames[0].kind
         while lanes and len(taken) < self._size:
             if (lane := lanes.popleft()).frames[0].kind == kind:
@@ -233,7 +271,8 @@ class Lanes(Window):
                 del self._turns[lane]
                 if lane.frames:
                     self._turns[lane] = None
-                    lanes.append(lane)
+                    if not self.new_relay:
+                        lanes.append(lane)
         self._queued -= len(taken)
         self._forming = len(taken)
         self._wake_readers()
@@ -242,36 +281,67 @@ class Lanes(Window):
 
     def add(self, job: Job, frames: Sequence[Queued], borrows: bool) -> bool:
         """Before the job is submitted. Gives whether it is still wanted."""
-        members = tuple([frame.member for frame in frames])
+        members = [frame.member for frame in frames]
+        relays = [(frame.lane, frame.relay) for frame in frames if frame.relay]
         lenders = [frame.lane for frame in frames if frame.job.borrows] if borrows else []
         with self._lock:
             self._forming = 0
             if self.closed:
                 self._count_dropped(members)
             else:
-                self._entries.append(Entry(job, (members, lenders)))
+                self._entries.append(Entry(job, _Batch(members, lenders, relays)))
+                for _, relay in relays:
+                    relay.busy = job
             return not self.closed
 
-    def _give_back(self, lenders: list[Lane]) -> None:
+    def _settle(self, entry: Entry) -> None:
+        """For a job that is done. The consumer may take it before the news of that arrives, so both call this."""
+        job, (members, lenders, relays) = entry
         while lenders:
             lenders.pop().lent = False
             self._wake_readers()
+        while relays:
+            (lane, relay), place = relays.pop(), len(relays)
+            relay.take_from(job, place)
+            if (error := job.errors.get(place)) and job.error is None:
+                error.item = members.pop(place).index
+                self._fail(lane, error)
+            self._batcher.notify()
+
+    def _fail(self, lane: Lane, error: InputError) -> None:
+        """A frame did not fit its source's state, which ends that source. The frames behind it are not run."""
+        self._dropped[lane.name] += 1
+        if self._named.get(lane.name) is lane:
+            self._errors[lane.name] = _alone(error)
+            self._stop(lane)
+            self._empty(lane)
+        self._unlogged.append((lane, error))
+
+    def take(self) -> Result | Flag | None:
+        # A batch may have lost all its frames.
+        while isinstance(found := super().take(), Result) and not found.members:
+            pass
+        with contextlib.suppress(IndexError):
+            while self._unlogged:
+                _log_failure(*self._unlogged.popleft())
+        return found
 
     def _finished(self, job: Job) -> list[Job]:
         for entry in self._entries:
             if entry.job is job:
-                self._give_back(entry.note[1])
+                self._settle(entry)
         return []
 
     def _taken(self, entry: Entry) -> None:
-        self._give_back(entry.note[1])
+        self._settle(entry)
         if self._queued:
             self._batcher.notify()
         if entry.job.error is not None:
-            self._count_dropped(entry.note[0])
+            self._count_dropped(entry.note.members)
 
     def _describe(self, result: Result, note: Any) -> None:
-        result.members = note[0]
+        result.members = tuple(note.members)
+        result.errors = {}
 
     def _has_more(self) -> bool:
         if self._keep_open or self._live or self._queued or self._forming:

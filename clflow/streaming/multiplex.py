@@ -6,6 +6,7 @@ import threading
 import time
 import zlib
 from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -14,6 +15,7 @@ from clflow.errors import InputError
 from clflow.pipeline.model import Pipeline
 from clflow.streaming.lanes import Lane, Lanes
 from clflow.streaming.readers import Source, check_source, drops
+from clflow.streaming.relay import Relay
 from clflow.streaming.results import Ready, Results
 from clflow.util.event_loop import Flag
 from clflow.util.spelling import suggestion
@@ -108,6 +110,9 @@ class Multiplex(Results):
         # OpenCL is imported only once a device is in use.
         from clflow.runtime import flow
 
+        if pipeline.state:
+            # State stays on one device.
+            executors, self._window.new_relay = executors[:1], partial(Relay, flow.set_state)
         self._flow, self._pipeline, self._executors = flow, pipeline, executors
         # Across a bus a frame needs one copy anyway. Made at once, it is no part of its batch's delay.
         self._copies = self._copy or all(executor.resources.across_bus for executor in executors)
@@ -144,10 +149,16 @@ class Multiplex(Results):
         lanes = self._window
         with standing_aside(external=True):
             while frames := lanes.next_batch():
+                for frame in frames:
+                    if frame.relay:
+                        frame.relay.hand_to(frame.job)
                 job = self._flow.as_list([frame.job for frame in frames], self._executors, lanes.job_done)
                 for frame in frames:
                     frame.job.let_go()
                 job.join, job.capacity = self._join, max(min(self._batch, lanes.count), len(frames))
+                # Only now does a frame meet its source's state. One that does not fit it must fail alone.
+                if job.keeps_state:
+                    job.skips, job.label = True, ""
                 if lanes.add(job, frames, self._copy):
                     self._flow.submit(job)
                 else:

@@ -6,12 +6,14 @@ import itertools
 import logging
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
+from clflow.errors import InputError
 from clflow.pipeline.model import Pipeline
 from clflow.result import Result
 from clflow.streaming.readers import Source, check_source, drops
+from clflow.streaming.relay import Relay
 from clflow.streaming.results import Ready, Results
 from clflow.streaming.window import Entry, Window
 from clflow.util.event_loop import Flag
@@ -39,6 +41,34 @@ class Frames(Window):
         # The source's own error, until it is raised.
         self._errors: list[BaseException] = []
         self.dropped, self._ended = 0, False
+        # For a pipeline with state, the window itself submits each job. Both are set before the first frame.
+        self.relay: Relay | None = None
+        self.submit: Callable[[Job], None]
+
+    def take(self) -> Result | Flag | None:
+        try:
+            return super().take()
+        finally:
+            self.pass_state_on()
+
+    def job_done(self, job: Job) -> None:
+        super().job_done(job)
+        self.pass_state_on()
+
+    def pass_state_on(self) -> None:
+        """Start the next frame, if the one before has left its state.
+
+        A frame that has begun is never dropped, since later ones would show its mark. So where frames are dropped, the
+        next begins only once the last is taken, or the results would go stale.
+        """
+        if relay := self.relay:
+            with self._lock:
+                entries = itertools.islice(self._entries, 1 if self._drops else None)
+                job = None if relay.busy else next((entry.job for entry in entries if not entry.job.done), None)
+                relay.busy = relay.busy or job
+            if job:
+                relay.hand_to(job)
+                self.submit(job)
 
     def add(self, entry: Entry, borrows: bool) -> bool:
         """Before the job is submitted. Gives whether any frame was dropped."""
@@ -79,11 +109,15 @@ class Frames(Window):
         return not self._ended
 
     def _taken(self, entry: Entry) -> None:
+        if self.relay:
+            self.relay.take_from(entry.job)
         if entry.job is self._borrower:
             self._borrower = None
         self._wake_reader()
 
     def _finished(self, job: Job) -> list[Job]:
+        if self.relay:
+            self.relay.take_from(job)
         if job is self._borrower:
             self._borrower = None
         stale = self._take_out_stale()
@@ -91,11 +125,17 @@ class Frames(Window):
         return stale
 
     def _closing(self, abandoned: deque[Entry]) -> None:
+        self.relay = None
         self.stop.set()
         self._wake_reader()
 
     def _describe(self, result: Result, note: Any) -> None:
         result.index, result.source = note
+
+    def _may_drop(self, job: Job) -> bool:
+        if self.relay:
+            return not job.done and job is not self.relay.busy
+        return (job.done or not job.started) and job.error is None
 
     def _take_out_stale(self) -> list[Job]:
         """Shrink to the capacity by the oldest frames that are finished or have not begun, unless one is awaited.
@@ -106,9 +146,7 @@ class Frames(Window):
         if not self._drops or (excess := len(self._entries) - self.capacity) <= 0:
             return []
         older = itertools.islice(self._entries, self.awaited, len(self._entries) - 1)
-        stale = [entry for entry in older if ((job := entry.job).done or not job.started) and job.error is None][
-            :excess
-        ]
+        stale = [entry for entry in older if self._may_drop(entry.job)][:excess]
         for entry in stale:
             self._entries.remove(entry)
             _log.debug("a stream dropped frame %d", entry.note[0])
@@ -149,6 +187,8 @@ class Stream(Results):
         return self._window.dropped
 
     def _open(self, pipeline: Pipeline, executors: Sequence[Executor]) -> None:
+        # State stays on one device.
+        executors = executors[:1] if pipeline.state else executors
         self._read(self._source, FrameIntake(self._window, pipeline, executors, *self._options))
 
 
@@ -183,6 +223,8 @@ class FrameIntake:
         self._depths = {executor: executor.scheduler.depth for executor in executors}
         self._cold = {*executors}
         frames.capacity = sum(self._depths.values())
+        if pipeline.state:
+            frames.relay, frames.submit = Relay(flow.set_state), flow.submit_soon
 
     def note(self, item: Any) -> Entry:
         job = self._flow.Job(self._executors, self._pipeline, item, self._on_device, self._frames.job_done)
@@ -201,11 +243,15 @@ class FrameIntake:
                     self._cold.remove(job.executor)
             if not self.stop.is_set:
                 flow.take_in(job, self._copy)
+            if job.is_list and self._pipeline.state:
+                raise InputError("with `state`, a stream's source gives one frame at a time, not a list")
         except Exception as error:
             job.fail(flow.error_of(job, error))
         job.capacity = 0 if job.is_list else self._depths.get(job.executor, 0)
         if self._frames.add(entry, borrows=self._copy and job.borrows) and not current.on_loop:
             # A source that never blocks would keep the GIL from the threads that deliver results.
             time.sleep(0)
-        if not job.done:
+        if self._pipeline.state:
+            self._frames.pass_state_on()
+        elif not job.done:
             flow.submit_soon(job)
