@@ -152,7 +152,9 @@ def build_graph(
             raise type(error)(f"input {name!r}: {error}") from None
     builder = _StageBuilder(inputs, stages, wiring, sources, nodes, sizes, key)
     nodes, draws = builder.build_all()
-    checks |= {name: copy_of(builder.next_value(name, nodes), f"state {name!r}") for name in wiring.state}
+    for name in wiring.state:
+        checks[name] = builder.next_value(name, nodes)
+        _label(checks[name], f"state {name!r}")
     placing = ((stage.placed_by(), operands) for stage, operands in zip(stages, wiring.operands))
     boxes = {name: nodes[operands[1]] for name, operands in placing if name}
     outputs = {}
