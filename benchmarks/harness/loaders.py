@@ -70,12 +70,15 @@ def _their_rate(paths, steps, where):
     options = {"num_workers": CORES, "persistent_workers": True, "pin_memory": where == "cuda"}
     loader = torch.utils.data.DataLoader(dataset, batch_sampler=batches, multiprocessing_context="fork", **options)
     offset, scale = torch_peers.normalizing(where)
-    for _ in range(2):
+    seconds = []
+    # With few workers an epoch is short, and the first is slowed by memory that is new to them.
+    for _ in range(2 if CORES > 4 else 3):
         start = time.perf_counter()
         for x, _ in loader:
             torch.addcmul(offset, x.to(where, non_blocking=True), scale)[0, 0, 0, 0].item()
+        seconds.append(time.perf_counter() - start)
         batches[:] = np.arange(len(dataset)).reshape(-1, size).tolist()
-    return len(dataset) / (time.perf_counter() - start)
+    return len(dataset) / min(seconds[1:])
 
 
 @contextlib.contextmanager
@@ -130,7 +133,7 @@ def method(paths, device):
     return (
         f"Files of about 500x375 and {np.mean([path.stat().st_size for path in paths]) / 1e3:.0f} kB, in the page "
         f"cache, to normalized batches of {BATCH}{' in CUDA' * (place(device) == 'cuda')}; pictures a second over a "
-        f"second epoch. The DataLoader has {CORES} persistent workers, which hand over bytes, made with Pillow or with "
+        f"later epoch. The DataLoader has {CORES} persistent workers, which hand over bytes, made with Pillow or with "
         f"torchvision's decoder and tensors. clflow has {_own_cores(device)} cores."
     )
 
