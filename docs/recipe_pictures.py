@@ -50,6 +50,13 @@ def detections(made):
     return scene, Image.fromarray(np.vstack(crops))
 
 
+def motion(made):
+    *_, frame = made.camera(25)
+    (mask, box), scene = made.moved["yard"], Image.fromarray(frame[:360]).convert("RGB")
+    ImageDraw.Draw(scene).rectangle(box.tolist(), outline="cyan", width=4)
+    return scene, Image.fromarray(mask[..., 0] * 255)
+
+
 def overlay(made):
     palette = np.uint8(made.overlay["stages"][2]["table"])
     decode = {"inputs": {"frame": {"format": "nv12"}}, "stages": [{"op": "convert_color", "to": "rgb"}]}
@@ -69,7 +76,7 @@ def main():
     with contextlib.chdir(DOCS.parent):
         made = pages.run(str(DOCS / "vision-recipes.md"))
     (DOCS / "vision").mkdir(exist_ok=True)
-    for draw in (faces, document, camera, sliced, detections, overlay):
+    for draw in (faces, document, camera, sliced, detections, motion, overlay):
         side_by_side(draw(made)).save(DOCS / "vision" / f"{draw.__name__}.jpg", quality=80, optimize=True)
 
 
