@@ -119,12 +119,14 @@ def jpeg_streams(device):
                 check("clflow", _to_cuda(engine, files).cpu().numpy(), imagenet_of(files), 1e-5)
                 _streamed(engine, files, scaled(10))
                 seconds, cores = sorted(_streamed(engine, files, scaled(40)) for _ in range(3))[1]
-                theirs = _nvimgcodec_seconds(files) if peer("nvidia.nvimgcodec") else np.nan
+                theirs = np.nan
+                with table.attempt(f"nvImageCodec, {name}"):
+                    theirs = _nvimgcodec_seconds(files) if peer("nvidia.nvimgcodec") else theirs
                 rate, their_rate = len(files) / seconds, len(files) / theirs
                 table.add(name, round(np.mean([*map(len, files)]) / 1e3), rate, cores, their_rate, rate / their_rate)
                 if bound:
                     table.at_most(f"streamed JPEGs, {name}: host cores", cores, 3)
-                if peer("nvidia.nvimgcodec"):
+                if not np.isnan(theirs):
                     # With progressive files, the rate is held against nvImageCodec's on the baseline ones.
                     ratio = rate / (their_rate if bound else table.rows[0][4])
                     table.at_least(f"streamed JPEGs, {name} / nvImageCodec", ratio, bound or 1)
