@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
 from typing import Any
 
 from clflow.errors import InputError
@@ -15,6 +16,7 @@ from clflow.sources.videos import Video
 
 # The types of an encoded picture that nobody can change.
 ENCODED = frozenset({bytes, FileBytes})
+PATH = type(Path())
 
 
 def takes_pictures(spec: Input) -> bool:

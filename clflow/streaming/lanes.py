@@ -16,6 +16,7 @@ from clflow.result import Member, Result
 from clflow.streaming.relay import Relay
 from clflow.streaming.window import Entry, Window
 from clflow.util.event_loop import Flag
+from clflow.util.workers import when_free
 
 if TYPE_CHECKING:
     from clflow.runtime.execution.job import Job
@@ -100,11 +101,11 @@ class Lanes(Window):
         self._raised = self._any_drops = False
 
     def errors(self) -> dict[str, BaseException]:
-        with self._lock:
+        with when_free(self._lock):
             return dict(self._errors)
 
     def dropped(self) -> dict[str, int]:
-        with self._lock:
+        with when_free(self._lock):
             return dict(self._dropped)
 
     @property
@@ -112,7 +113,7 @@ class Lanes(Window):
         return len(self._live)
 
     def open(self, name: str, drops: bool) -> Lane:
-        with self._lock:
+        with when_free(self._lock):
             if self.closed:
                 raise InputError(f"cannot add {name!r}: the block has been left")
             lane, before = Lane(name, drops), self._named.get(name)
@@ -130,7 +131,7 @@ class Lanes(Window):
             return lane
 
     def remove(self, name: str) -> None:
-        with self._lock:
+        with when_free(self._lock):
             if name not in self._named:
                 raise InputError(f"there is no source named {name!r}")
             lane = self._named.pop(name)
@@ -140,7 +141,7 @@ class Lanes(Window):
 
     def end(self, lane: Lane, error: BaseException | None = None, lost: int = 0) -> None:
         """The source has no more, or has failed with `lost` frames read in vain. Those before them still arrive."""
-        with self._lock:
+        with when_free(self._lock):
             self._dropped[lane.name] += lost
             if lane not in self._live:
                 return
@@ -188,7 +189,7 @@ class Lanes(Window):
 
     def put(self, lane: Lane, job: Job, kind: Hashable, source: Any, since: float, borrows: bool) -> bool:
         """Gives whether a frame was dropped."""
-        with self._lock:
+        with when_free(self._lock):
             if self.new_relay and not (lane.relay or lane.stop.is_set):
                 lane.relay = self.new_relay()
             queued = Queued(lane, Member(lane.name, lane.read, source), job, kind, since, lane.relay)
@@ -220,7 +221,7 @@ class Lanes(Window):
 
     def room(self, lane: Lane) -> Flag | None:
         """What to wait for, if anything, before the source is read again."""
-        with self._lock:
+        with when_free(self._lock):
             return self._readers.setdefault(lane, Flag()) if self._holds_back(lane) else None
 
     def _wake_readers(self) -> None:
@@ -231,7 +232,7 @@ class Lanes(Window):
 
     def next_batch(self) -> list[Queued]:
         """Blocks until one is due. It is empty once the block is left."""
-        with self._lock:
+        with when_free(self._lock):
             while not self.closed:
                 if (left := self._time_left()) is not None and left <= 0:
                     return self._take_turns()
@@ -284,7 +285,7 @@ class Lanes(Window):
         members = [frame.member for frame in frames]
         relays = [(frame.lane, frame.relay) for frame in frames if frame.relay]
         lenders = [frame.lane for frame in frames if frame.job.borrows] if borrows else []
-        with self._lock:
+        with when_free(self._lock):
             self._forming = 0
             if self.closed:
                 self._count_dropped(members)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from clflow.result import Result
 from clflow.util.event_loop import Flag
+from clflow.util.workers import when_free
 
 if TYPE_CHECKING:
     from clflow.runtime.execution.job import Job
@@ -35,7 +36,7 @@ class Window:
 
     def take(self) -> Result | Flag | None:
         """The next result, or else what to wait for before asking again, or None at the end."""
-        with self._lock:
+        with when_free(self._lock):
             if not (self._entries and self._entries[0].job.done):
                 if self.closed or not (self._entries or self._has_more()):
                     return None
@@ -52,12 +53,12 @@ class Window:
         return result
 
     def give_up(self, flag: Flag) -> None:
-        with self._lock, contextlib.suppress(ValueError):
+        with when_free(self._lock), contextlib.suppress(ValueError):
             self.awaited = False
             self._consumers.remove(flag)
 
     def job_done(self, job: Job) -> None:
-        with self._lock:
+        with when_free(self._lock):
             if self._entries and self._entries[0].job is job:
                 self._wake_consumers()
             stale = self._finished(job)
@@ -65,7 +66,7 @@ class Window:
             each.cancel()
 
     def close(self) -> None:
-        with self._lock:
+        with when_free(self._lock):
             self.closed = True
             abandoned, self._entries = self._entries, deque()
             self._closing(abandoned)

@@ -122,7 +122,7 @@ async def alongside(function: Callable[[], Coroutine[Any, Any, None]]) -> AsyncI
 
 async def in_worker(function: Callable[[], T]) -> T:
     """Cancelling returns at once, and the function finishes by itself."""
-    done, calls, values, errors = Flag(), [function], list[T](), list[BaseException]()
+    done, left, calls, values, errors = Flag(), Flag(), [function], list[T](), list[BaseException]()
 
     def call() -> None:
         try:
@@ -131,10 +131,18 @@ async def in_worker(function: Callable[[], T]) -> T:
         except BaseException as error:
             errors.append(error)
         done.set()
+        if left.is_set:
+            errors.clear()
 
     del function
     hand_over(call)
-    await done.wait()
+    try:
+        await done.wait()
+    except BaseException:
+        # An error that nobody takes would keep its frames, and their arrays, until a collection.
+        left.set()
+        errors.clear()
+        raise
     if errors:
         raise errors.pop()
     return values.pop()

@@ -6,6 +6,7 @@ import contextlib
 import logging
 import os
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -14,6 +15,7 @@ from functools import partial
 _log = logging.getLogger("clflow")
 # The most threads of a pool that are replaced while they wait.
 _MOST_WAITING = 256
+_LOCK_NAP_SECONDS = 20e-6
 
 
 class WouldBlock(BaseException):
@@ -36,6 +38,17 @@ current = _Current()
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def when_free(lock: threading.Lock) -> threading.Lock:
+    """For `with`, on a lock that many threads take briefly.
+
+    A thread that sleeps on a lock wakes up owning it, but without the GIL. Others then queue behind it, each to do the
+    same, and the queue never clears. So this waits beside the lock instead.
+    """
+    while lock.locked():
+        time.sleep(_LOCK_NAP_SECONDS)
+    return lock
 
 
 def before_slow_work() -> None:
@@ -86,7 +99,7 @@ class WorkerPool:
         self._wake_one()
 
     def count_waiting(self, change: int, external: bool) -> None:
-        with self._lock:
+        with when_free(self._lock):
             self._waiting += change
             self._external += change * external
             self._settled.notify_all()
@@ -94,11 +107,11 @@ class WorkerPool:
 
     def drain(self, timeout: float) -> None:
         """Wait until every task is over, but for those in an external wait."""
-        with self._lock:
+        with when_free(self._lock):
             self._settled.wait_for(lambda: self.busy <= self._external, timeout)
 
     def _wake_one(self) -> None:
-        with self._lock:
+        with when_free(self._lock):
             if not self._tasks or self.busy >= self._count + min(self._waiting, _MOST_WAITING):
                 return
             self.busy += 1
@@ -120,7 +133,7 @@ class WorkerPool:
     def _work(self, wake: threading.Lock | None) -> bool:
         """Do tasks until there are none. Gives whether this thread is kept for more."""
         while True:
-            with self._lock:
+            with when_free(self._lock):
                 if not self._tasks or self.busy > self._count + self._waiting:
                     self.busy -= 1
                     if self.busy <= self._external:

@@ -25,6 +25,7 @@ def idle_helpers(monkeypatch):
 def uploads(monkeypatch):
     sizes, write = [], private.write_buffer
     monkeypatch.setattr(private, "write_buffer", lambda *each: sizes.append(each[2].nbytes) or write(*each))
+    monkeypatch.setattr(private, "quiet_write", lambda: None)
     return sizes
 
 
@@ -122,7 +123,7 @@ async def test_a_streams_lists_of_large_frames_are_staged_before_the_source_goes
 @pytest.mark.parametrize("seed", range(20))
 def test_a_stretch_is_sent_once_and_only_when_it_is_all_copied(seed, monkeypatch):
     rng, copy = np.random.default_rng(seed), host_copies.copy
-    for name, value in {"_SHARE_BYTES": 2, "_SENT_BYTES": 4, "_GIL_BYTES": 0, "cores": lambda: 2}.items():
+    for name, value in {"_SHARE_BYTES": 2, "_SENT_BYTES": 4, "GIL_BYTES": 0, "cores": lambda: 2}.items():
         monkeypatch.setattr(host_copies, name, value)
     monkeypatch.setattr(host_copies, "copy", lambda *given: time.sleep(rng.random() / 999) or copy(*given))
     # The last item is empty, and others have several parts.

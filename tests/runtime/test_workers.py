@@ -7,7 +7,7 @@ import weakref
 import numpy as np
 
 from clflow.util.event_loop import in_worker
-from clflow.util.workers import WorkerPool, standing_aside
+from clflow.util.workers import WorkerPool, standing_aside, when_free
 from tests.support.waiting import soon
 
 
@@ -44,3 +44,13 @@ def test_a_worker_that_waits_is_replaced_and_one_that_waits_for_the_user_does_no
     pool.drain(600)
     assert pool.busy == 1
     go.set()
+
+
+def test_a_thread_that_waits_for_a_busy_lock_never_owns_it_meanwhile():
+    lock, got = threading.Lock(), []
+    with lock:
+        (waiter := threading.Thread(target=lambda: got.append(when_free(lock)))).start()
+        waiter.join(0.02)
+        assert got == []
+    waiter.join()
+    assert (got, lock.locked()) == ([lock], False)

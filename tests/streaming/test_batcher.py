@@ -49,6 +49,8 @@ async def test_requests_share_batches_and_a_plain_model_runs_off_the_loop(engine
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
 @pytest.mark.parametrize("wrapped", [False, True])
 def test_a_lone_request_leaves_after_max_wait_with_an_async_model(engine, backend, wrapped):
+    pytest.importorskip(backend)
+
     async def model(result):
         await anyio.sleep(0)
         return result["output"]

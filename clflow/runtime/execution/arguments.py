@@ -83,6 +83,8 @@ def _rows(job: Job, inputs: Any) -> Any:
 
 def _bind_column(job: Job, items: Sequence[Item], at: int, name: str, spec: Input) -> None:
     boxes, pictures = job.traits.box_inputs.get(name), intake.takes_pictures(spec)
+    # What can wait for its chunk. A data set's paths are taken for files, which saves a system call each.
+    later = intake.ENCODED | {intake.PATH} if job.numbers else intake.ENCODED
     for item in items:
         if (values := item.values) is None:
             continue
@@ -96,9 +98,9 @@ def _bind_column(job: Job, items: Sequence[Item], at: int, name: str, spec: Inpu
             if boxes:
                 value = _boxes(item, name, value, spec, boxes)
             elif type(value) is not np.ndarray:
-                if (pictures and type(value) in intake.ENCODED) or intake.needs_decoding(value, spec):
+                if (pictures and type(value) in later) or intake.needs_decoding(value, spec):
                     job.has_pictures = True
-                    job.has_files = job.has_files or type(value) not in intake.ENCODED
+                    job.has_files = job.has_files or type(value) not in later
                     continue
                 value = intake.read_item(value, spec)
             job.borrows = job.borrows or type(value) is Borrowed
@@ -157,8 +159,7 @@ def load_files(job: Job, paths_too: bool = False) -> None:
                 wanted = paths_too
             else:
                 before_slow_work()
-                # A data set's paths are taken for files, which saves a system call each.
-                wanted = paths_too or not (isinstance(value, os.PathLike) and (job.numbers or os.path.isfile(value)))
+                wanted = paths_too or not (isinstance(value, os.PathLike) and os.path.isfile(value))
             if wanted and not job.done:
                 try:
                     with standing_aside(external=True):

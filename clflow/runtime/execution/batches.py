@@ -26,7 +26,7 @@ from clflow.runtime.execution.pieces import Piece, Planner
 from clflow.runtime.execution.placement import Placement
 from clflow.runtime.memory.binding import Bound
 from clflow.runtime.opencl.handles import is_out_of_memory
-from clflow.util.workers import before_slow_work, current, hand_over
+from clflow.util.workers import before_slow_work, hand_over
 
 _log = logging.getLogger("clflow")
 # JAX takes only arrays that start on such a boundary.
@@ -292,9 +292,6 @@ class _List(_Batch):
         return kept
 
     def _launch(self, piece: Piece, sinks: Any) -> None:
-        # Each call into a driver lets go of the GIL, so another list may as well be planned meanwhile.
-        if current.on_wait:
-            current.on_wait()
         self._pieces.append(piece)
         with self._lock:
             self._running += 1

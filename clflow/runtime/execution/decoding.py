@@ -33,6 +33,7 @@ from clflow.util.workers import before_slow_work, cores, share_out, standing_asi
 # The most that one chunk holds on the host, in items and in bytes of files or of pixels.
 _CHUNK_ITEMS, _CHUNK_BYTES = 2048, 128 << 20
 _BYTE = np.dtype("uint8")
+_READ = intake.ENCODED | {Bound}
 _new = tuple.__new__
 
 # An item, and its values as they become bound.
@@ -65,7 +66,7 @@ def _read(items: Sequence[Item], budget: int) -> tuple[list[_Work], int]:
         (number, at)
         for number, (_, values) in enumerate(works)
         for at, value in enumerate(values)
-        if type(value) is not Bound and type(value) not in intake.ENCODED and intake.is_file_or_buffer(value)
+        if type(value) not in _READ and (type(value) is intake.PATH or intake.is_file_or_buffer(value))
     ]
     files = read_many([works[number][1][at] for number, at in wanted], budget) if wanted else []
     for (number, at), file in zip(wanted, files):

@@ -103,7 +103,9 @@ class Planner:
         """Sizes that never repeat are not worth a look each, so only the first item's and the last's are tried."""
         plans, job, found = self._plans, self._job, []
         for signatures, sample in {item.signatures: item for item in (items[0], items[-1])}.items():
-            if input_bytes(signatures) >= alone_bytes(plans) and not self.largest:
+            # A plan of its own may leave rows out, which pays sooner where they are still to be copied or sent.
+            least = alone_bytes(plans) if job.capacity or not job.is_list else min(alone_bytes(plans), 2 << 20)
+            if input_bytes(signatures) >= least and not self.largest:
                 if plans.own(job.traits.key, request := request_of(sample)):
                     found += [item for item in items if item.signatures == signatures]
                 else:

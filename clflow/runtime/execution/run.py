@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -84,12 +85,12 @@ class Run:
     def is_wanted(self) -> bool:
         return not self.job.done or not all(item.job.done for item in self.piece.items)
 
-    def feeds(self, at: int) -> Sequence[Feed]:
+    def feeds(self, at: int, start: int = 0, stop: int | None = None) -> Sequence[Feed]:
         """Each item's form of a feed."""
         sized = self.sized
         if len(self.data) == 1:
             return (sized.first.feeds[at],)
-        return [*map(sized.built.binder.feed_readers[at], sized.table.tolist())]
+        return [*map(sized.built.binder.feed_readers[at], sized.table[start:stop].tolist())]
 
     def acquire(self) -> None:
         """Put the inputs where the device can fetch them, and take the memory that the run needs."""
@@ -133,17 +134,12 @@ class Run:
             return staging.pinned([(feed, data[0])], host) or staging.copied((feed, data[0]), host)
         if len(data) == 1:
             return staging.in_place(feed, data[0], host, self.staged.values()) or staging.copied((feed, data[0]), host)
-        sizes, read = sized.built.binder.feed_sizes[at](sized.table), sized.built.binder.feed_readers[at]
-
-        def feed_of(number: int) -> Feed:
-            return read(sized.table[number].tolist())
-
-        if feed.way == "upload" and not staging.are_small(sizes):
-            found = staging.pinned(zip(map(feed_of, range(len(data))), data), host)
-            if found:
-                return found
+        sizes = sized.built.binder.feed_sizes[at](sized.table)
+        may_be_pinned = feed.way == "upload" and not staging.are_small(sizes) and staging.is_pinned(data[0], host)
+        if may_be_pinned and (found := staging.pinned(zip(self.feeds(at), data), host)):
+            return found
         # A run that touches the caller's device memory is enqueued under a lock, which no copy should hold.
-        return staging.gathered(data, sizes, feed_of, host, later=not self.touches_device)
+        return staging.gathered(data, sizes, partial(self.feeds, at), host, later=not self.touches_device)
 
     def _tables(self, at: int) -> list[Any]:
         """The host works them out, for a device that has no doubles even from boxes that are on the device."""

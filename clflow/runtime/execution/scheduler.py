@@ -16,6 +16,7 @@ from typing import Any, Protocol
 
 from clflow.errors import DeviceError
 from clflow.runtime.execution.job import Job
+from clflow.util.workers import when_free
 
 # Runs beyond `depth`, up to `deepest`, are admitted while they all fit these bytes.
 _DEEP_BYTES = 128 << 20
@@ -64,7 +65,7 @@ class Scheduler:
 
     @property
     def waiting(self) -> int:
-        with self._lock:
+        with when_free(self._lock):
             return len(self._lane_of) + sum(type(each) is not Turn for each in self._line)
 
     @property
@@ -72,7 +73,7 @@ class Scheduler:
         return len(self.running) + self.waiting
 
     def count(self, **counts: int) -> None:
-        with self._lock:
+        with when_free(self._lock):
             for name, count in counts.items():
                 self.counts[name] += count
 
@@ -85,7 +86,7 @@ class Scheduler:
 
         A job that would gain nothing by waiting skips the lane, if its own thread brings a `turn`. That is then given.
         """
-        with self._lock:
+        with when_free(self._lock):
             if self.refusal:
                 raise DeviceError(self.refusal)
             if (lane := self._lanes.get(key)) is None:
@@ -106,7 +107,7 @@ class Scheduler:
 
     def give_up(self, turn: Turn, leaves: bool) -> Turn | None:
         """Give up the lane's turn, and with `leaves` the lane too. Gives the next turn, if jobs are waiting."""
-        with self._lock:
+        with when_free(self._lock):
             if (lane := turn.lane) is None:
                 return None
             if lane.turn is turn:
@@ -121,7 +122,7 @@ class Scheduler:
         """The lane's next batch, once the device has room. None if it has none now, and the thread may not `wait`."""
         lane = turn.lane
         assert lane is not None
-        with self._lock:
+        with when_free(self._lock):
             if lane.jobs and (self._line or not self._has_room(lane)):
                 if not wait:
                     return None
@@ -146,13 +147,13 @@ class Scheduler:
             self._changed.notify_all()
 
     def withdraw(self, job: Job) -> None:
-        with self._lock:
+        with when_free(self._lock):
             if lane := self._lane_of.pop(job, None):
                 del lane.jobs[job]
 
     def admit(self, run: Scheduled, wait: bool) -> bool:
         """Give a run a place. False if there is none now, and the thread may not `wait`."""
-        with self._lock:
+        with when_free(self._lock):
             # A lane that waits for room has no claim before a batch that is already on its way.
             if not self._fits(run) or (self._line and any(type(each) is not Turn for each in self._line)):
                 if not wait:
@@ -175,7 +176,7 @@ class Scheduler:
 
     def end(self, run: Scheduled, counts: dict[str, int]) -> None:
         """Free a run's place, if it has one."""
-        with self._lock:
+        with when_free(self._lock):
             if run in self.running:
                 self.running.remove(run)
                 self.reserved -= run.nbytes
@@ -187,7 +188,7 @@ class Scheduler:
 
     def refuse(self, reason: str) -> list[Job]:
         """Take no more runs. Gives the jobs that were in the lanes."""
-        with self._lock:
+        with when_free(self._lock):
             self.refusal = self.refusal or reason
             jobs, self._lane_of = [*self._lane_of], {}
             for lane in self._lanes.values():
@@ -197,5 +198,5 @@ class Scheduler:
 
     def wait_until_idle(self, timeout: float | None) -> bool:
         """After `refuse`. Gives whether the last run ended in time."""
-        with self._lock:
+        with when_free(self._lock):
             return self._changed.wait_for(lambda: not self.running, timeout)

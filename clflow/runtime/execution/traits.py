@@ -20,7 +20,7 @@ class Traits:
         self.key = cache_key(pipeline)
         self.names, self.specs = tuple(pipeline.inputs), tuple(pipeline.inputs.values())
         self.place_of = {name: at for at, name in enumerate(self.names)}
-        self.state = tuple(getattr(pipeline, "state", None) or ())
+        self.state = tuple(pipeline.state or ())
         self.outputs = tuple(wiring(pipeline).outputs)
         # By input, whether it holds boxes or matrices, and by name which.
         self.box_inputs = box_inputs(pipeline)

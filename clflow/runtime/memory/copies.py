@@ -20,12 +20,12 @@ _SHARE_BYTES, _MOST_THREADS = 2 << 20, 6
 # The least that is worth an upload of its own.
 _SENT_BYTES = 4 << 20
 # numpy lets go of the GIL for a copy. Up to this size, getting it back from a busy thread takes longer than copying.
-_GIL_BYTES = 256 << 10
+GIL_BYTES = 256 << 10
 _BYTE = np.dtype("uint8")
 
 
 class Copy(NamedTuple):
-    """`source` is an array, or a list of buffers that go end to end. `wanted` picks an array's elements.
+    """`source` is an array, or two lists: starts in `target`, and small buffers. `wanted` picks an array's elements.
 
     Nothing is written before byte `start` of the block that `target` lies in.
     """
@@ -37,13 +37,14 @@ class Copy(NamedTuple):
 
 
 def copy(target: Array, source: Any, wanted: Array | None = None) -> None:
-    if type(source) is list:
-        # One call for them all, which lets go of the GIL only once. Its result is still in the cache for the second.
-        source = np.frombuffer(b"".join(source), _BYTE)
-    if wanted is not None:
+    if type(source) is tuple:
+        view = target.data
+        for start, part in zip(*source):
+            view[start : start + len(part)] = part
+    elif wanted is not None:
         np.copyto(target, source, where=wanted)
     elif (
-        source.dtype is target.dtype is _BYTE and source.strides == (1,) == target.strides and len(source) <= _GIL_BYTES
+        source.dtype is target.dtype is _BYTE and source.strides == (1,) == target.strides and len(source) <= GIL_BYTES
     ):
         target.data[:] = source.data
     else:
@@ -53,7 +54,7 @@ def copy(target: Array, source: Any, wanted: Array | None = None) -> None:
 def _cut_up(whole: Copy) -> Iterator[Copy]:
     """In shares, along the first axis that is long enough."""
     target, source, wanted, start = whole
-    parts = 1 if type(source) is list else source.nbytes // _SHARE_BYTES
+    parts = 1 if type(source) is tuple else source.nbytes // _SHARE_BYTES
     axis = next((axis for axis, size in enumerate(target.shape) if size >= parts > 1), None)
     if axis is None:
         yield whole
@@ -76,10 +77,13 @@ def make(copies: Sequence[Copy], nbytes: int, send: Callable[[int, int], None] |
     if nbytes >= QUICK_BYTES:
         before_slow_work()
     sent, threads = 0, _threads(nbytes)
-    if nbytes > len(copies) * _GIL_BYTES and nbytes >= QUICK_BYTES and current.on_wait:
-        # Nothing below needs the GIL for long, so another batch may be prepared meanwhile.
+    # Only the copies that let go of the GIL can go side by side.
+    shared = [each.source.nbytes for each in copies if type(each.source) is not tuple]
+    are_large = sum(shared) > max(len(shared) * GIL_BYTES, nbytes // 2)
+    if are_large and nbytes >= QUICK_BYTES and current.on_wait:
+        # Another batch may be prepared meanwhile.
         current.on_wait()
-    if threads > 1 and nbytes > len(copies) * _GIL_BYTES:
+    if are_large and threads > 1:
         parts = [part for whole in copies for part in _cut_up(whole)]
         # Each thread takes out the parts that it has finished.
         left, sender = dict.fromkeys(range(len(parts))), threading.get_ident()

@@ -24,7 +24,7 @@ from clflow.ir.tensor import Array
 from clflow.runtime.memory.device_pool import STALE_SWEEPS, retrying, size_class
 from clflow.runtime.opencl.handles import Buffer, Queue
 from clflow.runtime.opencl.memory import new_pinned
-from clflow.util.workers import before_slow_work
+from clflow.util.workers import before_slow_work, when_free
 
 _log = logging.getLogger("clflow")
 _BYTE = np.dtype("uint8")
@@ -143,7 +143,7 @@ class HostPool:
         return parts
 
     def _cut(self, size: int) -> tuple[Chunk, int] | None:
-        with self._lock:
+        with when_free(self._lock):
             # Runs of one shape take the blocks that the last gave back, which need not become holes first.
             for _ in range(len(self._returned)) if len(self._returned) <= _RECENT else ():
                 start, stop = self._returned.pop()
@@ -205,7 +205,7 @@ class HostPool:
             return chunk, chunk.start
         chunk = Chunk(*retrying(partial(self._allocate, nbytes), self._make_room), self)
         start = chunk.start
-        with self._lock:
+        with when_free(self._lock):
             self._chunks[start] = self._use(chunk, size)
             insort(self._chunk_starts, start)
             self.nbytes += nbytes
@@ -221,7 +221,7 @@ class HostPool:
         del blocks
 
     def lent_bytes(self) -> int:
-        with self._lock:
+        with when_free(self._lock):
             self._collect()
             return self.in_use
 
@@ -241,7 +241,7 @@ class HostPool:
     def close(self) -> None:
         """The chunks that results still lie in are freed with the last of those."""
         self.trim()
-        with self._lock:
+        with when_free(self._lock):
             for chunk in self._chunks.values():
                 chunk.pool = None
             self._returned, self._chunks, self._chunk_starts = deque(), {}, []
@@ -250,7 +250,7 @@ class HostPool:
 
     def _free_idle(self, is_unwanted: Callable[[Chunk], bool]) -> None:
         freed = []
-        with self._lock:
+        with when_free(self._lock):
             self._collect()
             for start, chunk in reversed([*self._chunks.items()]):
                 if self._stop_of.get(start) == chunk.stop and is_unwanted(chunk):

@@ -23,9 +23,6 @@ from clflow.util.workers import before_slow_work
 
 # A copy this small takes less time than one more upload, or than wrapping the array in a buffer.
 _SMALL_BYTES = 128 << 10
-# Items up to the first size are copied together, about the second size at a time. A file is padded by one of `_GAPS`.
-_JOINED_ITEM_BYTES, _JOINED_BYTES = 256 << 10, 3 << 19
-_GAPS = [bytes(count) for count in range(16)]
 _BITS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 _new = tuple.__new__
 
@@ -83,7 +80,7 @@ def _copies(block: Array, parts: Iterable[Part], packs: bool = True, start: int 
 def _new_block(feed: Feed, nbytes: int, pool: HostPool) -> Staged:
     block = pool.take(nbytes)
     # A write from ordinary memory may not return until it is over.
-    if nbytes >= copies.QUICK_BYTES or not _is_pinned(block, pool):
+    if nbytes >= copies.QUICK_BYTES or not is_pinned(block, pool):
         before_slow_work()
     return Staged(block, None if feed.way == "upload" else buffer_over(pool.context, block))
 
@@ -100,24 +97,24 @@ def are_small(sizes: Array) -> bool:
     return bool(sizes[:, 0].sum() <= _SMALL_BYTES * len(sizes))
 
 
-def gathered(data: Sequence[Any], sizes: Array, feed_of: Callable[[int], Feed], pool: HostPool, later: bool) -> Staged:
+def gathered(
+    data: Sequence[Any], sizes: Array, feeds: Callable[[int, int], Sequence[Feed]], pool: HostPool, later: bool
+) -> Staged:
     """A batch's data, end to end in a block. The copies may be left for `later`, to overlap with their upload.
 
-    `sizes` has each item's bytes and whether it is packed. Small items that are not go many to a copy.
+    `sizes` has each item's bytes and whether it is packed. Small items that are not go many to a copy, and only the
+    others need their `feeds`, which are asked for by a start and a stop.
     """
-    lengths, starts = sizes[:, 0], np.concatenate([[0], sizes[:, 0].cumsum()])
-    gaps = lengths - np.array([-1 if type(each) is list else len(each) for each in data])
-    apart = (sizes[:, 1] > 0) | (lengths > _JOINED_ITEM_BYTES) | (gaps > lengths) | (gaps < 0) | (gaps >= len(_GAPS))
-    ends_copy = apart[:-1] | apart[1:] | (np.diff(starts[:-1] // _JOINED_BYTES) > 0)
-    staged, found = _new_block(feed_of(0), int(starts[-1]), pool), list[Copy]()
-    for first, stop in itertools.pairwise([0, *(np.flatnonzero(ends_copy) + 1).tolist(), len(data)]):
+    starts = np.concatenate([[0], sizes[:, 0].cumsum()])
+    apart = (sizes[:, 1] > 0) | (sizes[:, 0] > copies.GIL_BYTES) | np.array([type(each) is list for each in data])
+    staged, found = _new_block(feeds(0, 1)[0], int(starts[-1]), pool), list[Copy]()
+    for first, stop in itertools.pairwise([0, *(np.flatnonzero(apart[:-1] != apart[1:]) + 1).tolist(), len(data)]):
         start = int(starts[first])
-        if stop - first == 1:
-            found += _copies(staged.array, [(feed_of(first), data[first])], start=start)
+        if apart[first]:
+            found += _copies(staged.array, zip(feeds(first, stop), data[first:stop]), start=start)
         else:
-            buffers = [b""] * 2 * (stop - first)
-            buffers[::2], buffers[1::2] = data[first:stop], [_GAPS[gap] for gap in gaps[first:stop].tolist()]
-            found.append(Copy(staged.array[start : starts[stop]], buffers, None, start))
+            offsets = (starts[first:stop] - start).tolist()
+            found.append(Copy(staged.array[start : starts[stop]], (offsets, data[first:stop]), None, start))
     if later and staged.buffer is None:
         staged.copies = found
     else:
@@ -133,15 +130,15 @@ def of_tables(feed: Feed, tables: Sequence[Any], pool: HostPool) -> Staged:
     return staged
 
 
-def _is_pinned(span: Array, pool: HostPool) -> bool:
-    return (lease := lease_of(span)) is not None and lease.chunk.pool is pool
+def is_pinned(span: Any, pool: HostPool) -> bool:
+    return type(span) is np.ndarray and (lease := lease_of(span)) is not None and lease.chunk.pool is pool
 
 
 def in_place(feed: Feed, span: Any, pool: HostPool, others: Iterable[Staged]) -> Staged | None:
     """For a device that shares host memory: a buffer over a lone input as it lies. `others` are the run's so far."""
     if type(span) is not np.ndarray or feed.packed > 0 or not span.size:
         return None
-    pooled = _is_pinned(span, pool)
+    pooled = is_pinned(span, pool)
     if not pooled and (feed.way != "in_place" or span.size <= _SMALL_BYTES):
         return None
     # The buffer starts at an aligned address just below, in the same page.
