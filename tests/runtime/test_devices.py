@@ -290,7 +290,7 @@ async def test_runs_spread_over_two_devices_by_load_and_streams_stay_in_order(pa
         return [executor.stats().runs for executor in pair._executors]
 
     await pair.prepare(SLOW_COPY, (8,))
-    assert pair.stats().builds == 2
+    assert all(executor.stats().builds for executor in pair._executors)
     async with pair.stream(SLOW_COPY, (numbered(k, (8,)) for k in range(40))) as results:
         kept = [result async for result in results]
     for number, result in enumerate(kept):
