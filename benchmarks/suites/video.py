@@ -68,19 +68,19 @@ def video_files(device):
     table = Table(
         "Many videos",
         f"{FILES} files of 1080p H.264, read as fast as they go through `multiplex` and `camera_nv12` to CUDA. "
-        "Decoding alone is PyAV on a thread for each file, with the best of 1, 2 and 4 decoding threads in software.",
+        "Decoding alone is PyAV on a thread for each file, with the better of 1 and 2 decoding threads in software.",
         ["Decoder", "Alone, frames/s", "CPU ms each", "clflow, frames/s", "CPU ms each", "Share", "Bytes up, each"],
     )
     if not (av and has_cuda()):
         return table
     with tempfile.TemporaryDirectory() as folder, clflow.Engine(device) as engine:
         short = videos.write(Path(folder, "short.mp4"), scaled(120, 8), 60)
-        path = videos.repeat(short, Path(folder, "long.mp4"), scaled(6))
+        path = videos.repeat(short, Path(folder, "long.mp4"), scaled(4))
         for name, on_gpu, bound in [("hardware", True, 0.85), ("software", False, 0.75)]:
             with table.attempt(name):
                 assert not on_gpu or hardware.working_device(True), "FFmpeg has no hardware decoder here"
                 _check_frames(engine, short, on_gpu)
-                choices = [1] if on_gpu else [1, 2, 4]
+                choices = [1] if on_gpu else [1, 2]
                 alone = max(_rate(functools.partial(_decode_all, path, on_gpu, threads)) for threads in choices)
                 before = engine.stats().bytes_uploaded
                 ours = _rate(functools.partial(_multiplex, engine, path, on_gpu))

@@ -19,12 +19,15 @@ from clflow.sources.decoding import Decoding
 from clflow.sources.hardware import checked_choice
 from clflow.sources.timing import Selection
 from clflow.util.reading import reader_has_left
+from clflow.util.workers import cores
 
 _LIVE_SCHEMES = ("rtsp", "rtsps", "rtmp", "rtmps", "rtp", "srt", "udp")
 _CAMERA_DEMUXERS = ("v4l2", "video4linux2", "avfoundation", "dshow")
 # In seconds: the pause before the first try to reconnect, the longest that doubling makes it, and its steps.
 _FIRST_PAUSE, _LONGEST_PAUSE, _PAUSE_STEP = 0.25, 8, 0.05
 _log = logging.getLogger("clflow")
+# The ids of the videos that are open.
+_being_read: set[int] = set()
 
 
 def _locate(source: str | int | os.PathLike[str]) -> tuple[str, str | None, bool]:
@@ -131,7 +134,8 @@ class Video:
         self.frames = (selection.takes_all() and track.stream.frames) or None
         self.rate = min(filter(None, [not track.is_jpeg_camera and track.rate, selection.fps]), default=None)
         skips = self._errors == "skip" or (self._errors is None and self.live)
-        track.start_decoder(self.live)
+        # FFmpeg gives each decoder a thread for every core, which only costs memory and time when many are at work.
+        track.start_decoder(self.live, 0 if len(_being_read) < 2 else min(max(cores() // len(_being_read), 2), 16))
         on_loss = self._count_loss if skips else None
         for frame, seconds in Decoding(track, selection.start, on_loss, self._is_wanted if self.live else None):
             self._closed |= selection.has_ended(seconds, track.tick)
@@ -141,6 +145,7 @@ class Video:
     def _read(self, lost: type[ClflowError] = ClflowError) -> Generator[DecodedFrame, None, None]:
         av, place = tracks.pyav(), self._place
         count, asked = 0, time.monotonic()
+        _being_read.add(id(self))
         try:
             with tracks.opened(place) as track:
                 for frame in self._chosen(track):
@@ -162,6 +167,8 @@ class Video:
             kind = InputError if is_stored else ClflowError if isinstance(error, lasting) else lost
             doing = f"read past frame {count:,}" if count else "read it as video"
             raise kind(f"{place.label}: cannot {doing}: {cause}") from None
+        finally:
+            _being_read.discard(id(self))
 
 
 def video(
