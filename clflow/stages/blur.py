@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cache
 from typing import Annotated, Literal, Self
 
@@ -69,13 +70,14 @@ def _in_256ths(weights: Array) -> Array:
 
 
 def _gaussian_of_bytes(down: Array, across: Array, border: str) -> Stencil:
-    """Weights such as 1, 4, 6, 4, 1 need so few bits that their sums fit 16."""
-    fewer = [weights // np.gcd.reduce(weights) for weights in (down, across)]
-    if (total := int(fewer[0].sum()) * int(fewer[1].sum())) <= 256:
-        down, across = fewer
-    defines = {"GAUSSIAN_BYTES": 1, "SHIFT": total.bit_length() - 1 if total <= 256 else 16}
+    """Weights such as 1, 4, 6, 4, 1 need so few bits that their sums fit 16. Those few sets go in the source."""
     weights = {"WEIGHTS_DOWN": down, "WEIGHTS_ACROSS": across}
-    return Stencil(defines, (len(down), len(across)), border, separable=True, widens=True, weights=weights)
+    stencil = Stencil({"GAUSSIAN_BYTES": 1, "SHIFT": 16}, (len(down), len(across)), border, separable=True, widens=True)
+    small = {name: (own // np.gcd.reduce(own)).tolist() for name, own in weights.items()}
+    if (total := math.prod(map(sum, small.values()))) > 256 or not stencil.unrolled("gpu"):
+        return replace(stencil, weights=weights)
+    listed = {name: f"((const ushort[]){{{', '.join(map(str, own))}}})" for name, own in small.items()}
+    return replace(stencil, defines={**stencil.defines, **listed, "SHIFT": total.bit_length() - 1})
 
 
 @cache
