@@ -174,6 +174,12 @@ class Result(Mapping[str, Any]):
         return f"Result({', '.join(f'{name}: {text}' for name, text in shown.items())})"
 
 
+def rows_of(result: Result, start: int, stop: int) -> Result:
+    """Some items of a list whose outputs each have a row for every item."""
+    values = {name: value[start:stop] for name, value in result.items()}
+    return Result(values, result._trail[start:stop], Members(range(stop - start)))
+
+
 @dataclass(frozen=True)
 class Stats:
     """An engine's counters, summed over its devices.

@@ -6,7 +6,7 @@ import contextlib
 import inspect
 import itertools
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -15,7 +15,8 @@ import anyio
 import numpy as np
 
 from clflow.errors import ClflowError, InputError, Overloaded
-from clflow.result import Result
+from clflow.pipeline.model import list_pads
+from clflow.result import Result, rows_of
 from clflow.streaming.multiplex import check_batching
 from clflow.streaming.results import Ready
 from clflow.util.event_loop import Flag, alongside, if_quick, in_worker
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
 
 # The batches under way at once. One that is not full leaves only if it would be the model's next.
 _FULL_BATCHES, _PART_BATCHES = 4, 2
+# A run on a GPU has a high fixed cost, so up to this many waiting requests share one, however the model takes them.
+_MOST_IN_A_RUN = 128
 
 
 class _Request:
@@ -55,6 +58,11 @@ def _rows(answer: Any, count: int, what: str = "the model's answer") -> list[Any
     return [answer[row] for row in range(count)]
 
 
+def _give_rows(requests: Sequence[_Request], answer: Any) -> None:
+    for request, row in zip(requests, _rows(answer, len(requests))):
+        request.end(row)
+
+
 class Batcher:
     """An async context manager, which `Engine.batcher` makes. Leaving the block fails the requests that are left."""
 
@@ -80,8 +88,8 @@ class Batcher:
         # Everything below is written under the lock, as any loop may submit.
         self._lock = threading.Lock()
         self._open, self._news, self._busy = False, Flag(), 0
-        # The requests that are in no batch yet: those whose inputs are still read, and then the rest in order.
-        self._arriving: set[_Request] = set()
+        # The requests that have not reached the model, and in order those of them that are ready for a run.
+        self._waiting: set[_Request] = set()
         self._queue: dict[_Request, None] = {}
 
     async def __aenter__(self) -> Self:
@@ -93,6 +101,11 @@ class Batcher:
         from clflow.runtime import flow
 
         self._flow, self._model_lock, self._open = flow, anyio.Lock(fast_acquire=True), True
+        # A batch's padding must not depend on other batches, and an OpenCL image cannot be cut.
+        shares = (
+            self._executors[0].resources.across_bus and self._on_device is not True and not list_pads(self._pipeline)
+        )
+        self._most = max(_MOST_IN_A_RUN * shares // self._size, 1) * self._size
         await self._serving.__aenter__()
         return self
 
@@ -116,15 +129,14 @@ class Batcher:
         del inputs
         try:
             with self._lock:
-                if len(self._queue) + len(self._arriving) >= self._max_queue:
+                if len(self._waiting) >= self._max_queue:
                     raise Overloaded(f"{self._max_queue} requests are waiting already, which is max_queue")
-                self._arriving.add(request)
+                self._waiting.add(request)
             if not if_quick(self._take_in, job):
                 await in_worker(partial(self._take_in, job))
             with self._lock:
                 if not self._open:
                     raise ClflowError("the batcher is closed")
-                self._arriving.remove(request)
                 self._queue[request] = None
                 if len(self._queue) in (1, self._size):
                     self._news.set()
@@ -134,7 +146,7 @@ class Batcher:
             return request.answer
         finally:
             with self._lock:
-                self._arriving.discard(request)
+                self._waiting.discard(request)
                 self._queue.pop(request, None)
             job.cancel()
             request.done.is_set, request.answer, request.error = True, None, None
@@ -170,7 +182,8 @@ class Batcher:
         return None
 
     def _take(self) -> list[_Request]:
-        taken = [*itertools.islice(self._queue, self._size)]
+        whole = len(self._queue) // self._size * self._size
+        taken = [*itertools.islice(self._queue, min(whole or self._size, self._most))]
         for request in taken:
             del self._queue[request]
         return taken
@@ -192,14 +205,17 @@ class Batcher:
             return
         done = Flag()
         job = self._flow.as_list([request.job for request in requests], self._executors, done.set)
-        job.join, job.skips, job.one_row_each, job.label, job.capacity = self._join, True, True, "", self._size
+        job.join, job.skips, job.one_row_each, job.label, job.capacity = self._join, True, True, "", self._most
         try:
             self._flow.submit_soon(job)
             await done.wait()
         except BaseException:
             job.cancel()
             raise
-        if job.error is not None and len(requests) > 1:
+        # Where the rows are not along the first axis, a result cannot be cut into batches.
+        is_uncut = len(requests) > self._size and any(len(own) != len(job.kept) for own in (job.result or {}).values())
+        self._most = self._size if is_uncut else self._most
+        if is_uncut or (job.error is not None and len(requests) > 1):
             # No one request was to blame, as when their outputs cannot be joined. Halving finds those that can.
             await self._answer(requests[: len(requests) // 2])
             await self._answer(requests[len(requests) // 2 :])
@@ -211,20 +227,32 @@ class Batcher:
                 requests[place].end(error=error)
             await self._ask_model([requests[place] for place in job.kept], job.outcome())
 
-    async def _ask_model(self, requests: Sequence[_Request], result: Result) -> None:
+    async def _ask_model(self, requests: Sequence[_Request], whole: Result) -> None:
+        batches = [(requests, whole)]
+        if len(requests) > self._size:
+            edges = itertools.pairwise([*range(0, len(requests), self._size), len(requests)])
+            batches = [(requests[start:stop], rows_of(whole, start, stop)) for start, stop in edges]
         async with self._model_lock:
-            if all(request.done.is_set for request in requests):
-                return
-            try:
-                answer = self._model(result) if self._is_async else await in_worker(partial(self._call, result))
-                rows = _rows(await answer if inspect.isawaitable(answer) else answer, len(requests))
-            except Exception as error:
-                for request in requests:
-                    request.end(error=error)
-            else:
-                for request, row in zip(requests, rows):
-                    request.end(row)
+            while batches:
+                try:
+                    answer = self._call(batches) if self._is_async else await in_worker(partial(self._call, batches))
+                    if answer is not None:
+                        _give_rows(batches[0][0], await answer)
+                        del batches[0]
+                except Exception as error:
+                    for request in batches.pop(0)[0]:
+                        request.end(error=error)
 
-    def _call(self, result: Result) -> Any:
-        with standing_aside(external=True):
-            return self._model(result)
+    def _call(self, batches: list[tuple[Sequence[_Request], Result]]) -> Awaitable[Any] | None:
+        """Answer the batches in turn and take them out, as far as one whose answer must be awaited."""
+        with contextlib.nullcontext() if self._is_async else standing_aside(external=True):
+            while batches:
+                requests, result = batches[0]
+                with self._lock:
+                    self._waiting.difference_update(requests)
+                if not all(request.done.is_set for request in requests):
+                    if inspect.isawaitable(answer := self._model(result)):
+                        return answer
+                    _give_rows(requests, answer)
+                del batches[0]
+        return None

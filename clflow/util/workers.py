@@ -31,6 +31,8 @@ class _Current(threading.local):
     # A worker's pool, and what to call when the worker's task begins a long wait.
     pool: WorkerPool | None = None
     on_wait: Callable[[], None] | None = None
+    # Whether a large copy counts as such a wait.
+    waits_on_copies = True
 
 
 current = _Current()

@@ -9,10 +9,9 @@ import anyio
 import numpy as np
 import pytest
 
-import clflow
 from clflow import ClflowError, InputError, Overloaded
 from tests.support.common import assert_same, noise, pipeline
-from tests.support.engines import assert_balanced, until
+from tests.support.engines import assert_balanced, engine_in, until
 from tests.support.picture_files import encoded
 from tests.support.pictures import opencv_resize, resizing
 
@@ -62,7 +61,8 @@ def test_a_lone_request_leaves_after_max_wait_with_an_async_model(engine, backen
     assert_same(anyio.run(main, backend=backend), SHRUNK[3])
 
 
-async def test_256_clients_with_bad_uploads_timeouts_cancels_and_a_model_that_raises():
+@pytest.mark.parametrize("mode", ["native", "device"])
+async def test_256_clients_with_bad_uploads_timeouts_cancels_and_a_model_that_raises(mode):
     rng, outcomes = random.Random(0), {"answer": 0, "bad": 0, "model": 0, "gave up": 0}
     calls = iter(range(10**6))
 
@@ -92,7 +92,7 @@ async def test_256_clients_with_bad_uploads_timeouts_cancels_and_a_model_that_ra
                 assert_same(answer, SHRUNK[k])
                 outcomes["answer"] += 1
 
-    async with clflow.Engine() as engine:
+    async with engine_in(mode) as engine:
         async with engine.batcher(SHRINK, model, max_wait=0.002) as batcher, asyncio.timeout(60):
             clients = [asyncio.create_task(client(batcher)) for _ in range(256)]
             await until(lambda: outcomes["answer"] > 50)
@@ -147,6 +147,25 @@ async def test_a_request_that_cannot_be_joined_fails_no_other(engine):
     async with engine.batcher(flip, lambda result: result["output"], join=False) as batcher:
         for x, answer in zip(arrays, await gathered(batcher, arrays)):
             assert_same(answer, x[..., ::-1])
+
+
+@pytest.mark.parametrize("layout", ["HWC", "BNHWC"])
+async def test_across_a_bus_batches_share_a_run_and_the_model_gets_its_own_size(layout):
+    stages = [{"op": "resize", "height": 7, "width": 11, "filter": "nearest"}]
+    stages += [{"op": "rearrange", "pattern": "h w c -> 1 1 h w c", "layout": layout}] * (layout != "HWC")
+    sizes = []
+
+    def model(result):
+        sizes.append(len(result.members))
+        if layout == "HWC":
+            assert result.geometry["output"].to_source([0, 0, 11, 7], item=0)[2] == pytest.approx(40 - sum(sizes[:-1]))
+        return result["output"].reshape(-1, 7, 11, 3)
+
+    async with engine_in("device") as engine:
+        async with engine.batcher(pipeline(stages, x={"format": "rgb"}), model, batch=4, max_wait=60) as batcher:
+            assert_same(np.stack(await gathered(batcher, FILES)), np.stack(SHRUNK))
+        assert sizes == [4] * 4
+        assert layout != "HWC" or engine.stats().kernel_launches <= 2
 
 
 async def test_an_upload_that_stalls_holds_up_no_batch(engine):

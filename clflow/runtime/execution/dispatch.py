@@ -117,6 +117,8 @@ def _perform(executor: Executor, turn: Turn, jobs: Sequence[Job]) -> None:
     outer = current.on_wait
     try:
         current.on_wait = partial(_pass_turn, executor, turn)
+        # Requests that meet are served sooner in few large batches than in small ones that overlap.
+        current.waits_on_copies = len(jobs) == 1 or bool(jobs[0].capacity)
         batches.perform(jobs, _resubmit)
     finally:
         current.on_wait = outer

@@ -80,7 +80,7 @@ def make(copies: Sequence[Copy], nbytes: int, send: Callable[[int, int], None] |
     # Only the copies that let go of the GIL can go side by side.
     shared = [each.source.nbytes for each in copies if type(each.source) is not tuple]
     are_large = sum(shared) > max(len(shared) * GIL_BYTES, nbytes // 2)
-    if are_large and nbytes >= QUICK_BYTES and current.on_wait:
+    if are_large and nbytes >= QUICK_BYTES and current.on_wait and current.waits_on_copies:
         # Another batch may be prepared meanwhile.
         current.on_wait()
     if are_large and threads > 1:
