@@ -12,7 +12,8 @@ import numpy as np
 
 import clflow
 from benchmarks.harness import cases, noise, timing, to_device, to_host
-from benchmarks.suites import latency
+from benchmarks.harness.photos import IMAGENET, Photos
+from benchmarks.suites import latency, serving
 
 
 class Row(NamedTuple):
@@ -86,6 +87,14 @@ def _stream(device, case):
 
 
 @contextlib.contextmanager
+def _new_sizes(engine, seconds):
+    photos = Photos()
+    checksum = _checksum(engine, engine.run_sync(IMAGENET.pipeline, photos.rgb((333, 444))))
+    seconds(engine, photos)
+    yield checksum, partial(seconds, engine, photos)
+
+
+@contextlib.contextmanager
 def _ticker(engine, work):
     yield None, partial(latency.ticker_seconds, engine, work)
 
@@ -109,6 +118,10 @@ def rows(engine, profiled):
         found[f"run {case}"] = Row("host", partial(_permute_runs, engine, case))
     for case in cameras:
         found[f"run {case}"] = Row("host", partial(_camera_runs, engine, case))
+    calls = {"64 clients": serving.clients_seconds, "a lone photo": serving.lone_seconds}
+    calls |= {"1,000 tiny pictures": serving.tiny_list_seconds} if serving.torch else {}
+    for name, seconds in calls.items():
+        found[f"serve {name}"] = Row("host", partial(_new_sizes, engine, seconds))
     for case in cases.STREAMS:
         found[f"stream {case.name}"] = Row("host", partial(_stream, device, case))
     first_call = None, partial(timing.first_call_seconds, engine)
