@@ -150,14 +150,13 @@ class Feeder:
     def _outcomes(self, engine: Engine, items: Iterator[dict[str, Any]]) -> Generator[Outcome]:
         """One for each item, in order."""
         # Only a stream carries state from one frame to the next, and a list of pictures would be one clip.
-        specs = self.pipeline.inputs
-        if any(spec.initial is not None for spec in specs.values()) or takes_clips(specs[self.name]):
+        if self.pipeline.state or takes_clips(self.pipeline.inputs[self.name]):
             yield from self._streamed(engine, items)
             return
         # Padding to the largest of a batch would make a result depend on its neighbours, so that must be asked for.
         usual = _FILES_ON_A_CPU if engine.device.kind == "cpu" else _FILES_AT_ONCE
         size = self.batch or (1 if list_pads(self.pipeline) else usual)
-        rows = (tuple(map(item.get, specs)) for item in items)
+        rows = (tuple(map(item.get, self.pipeline.inputs)) for item in items)
         for batch in Loader(rows, self.pipeline, size, errors="skip", join=False, engine=engine, seed=self.seed):
             start, good = batch.index * size, itertools.count()
             for index in range(start, start + len(batch.members) + len(batch.errors)):

@@ -188,6 +188,20 @@ def test_clips_in_arrays_go_one_by_one_and_are_skipped_alike(cli, tmp_path):
     assert rows()[1][3].startswith("its .npy header is damaged")
 
 
+def test_state_is_carried_from_file_to_file_past_a_bad_one(cli):
+    write(MEMBERS | {"set/2.png": b"", "b.csv": b"xn,yn,wn,hn\n0,0,1,1"})
+    inputs = {"x": {"format": "rgb"}, "b": {}, "before": {"dtype": "uint8", "initial": 0}}
+    stages = [
+        {"op": "map", "input": "x", "expression": "max(x, before)", "name": "peak"},
+        {"op": "crop_resize", "boxes": "b", "height": 5, "width": 7},
+    ]
+    clflow.Pipeline.load({"inputs": inputs, "stages": stages, "state": {"before": "peak"}}).save("p.json")
+    cli("stream", "p.json", "set", "b=b.csv", "--errors", "skip", "-o", "a.npy")
+    assert_same(np.load("a.npy")[:, 0], np.maximum.accumulate(np.delete(PICTURES, 2, 0)))
+    cli("run", "p.json", "set/0.png", "b.csv", "-o", "a.npy")
+    assert_same(np.load("a.npy"), PICTURES[:1])
+
+
 def test_progress_has_a_total(cli):
     write(MEMBERS | {"a.zip": zip_of(MEMBERS)})
     archive = data_sets.open_file("a.zip")
