@@ -19,8 +19,10 @@ if TYPE_CHECKING:
     import av
 
 T = TypeVar("T")
-# Each has a file open and holds about ten frames. One in hardware is also slow to set up.
+# Each has a file open and holds about ten frames, and one for each thread.
+# One in hardware is also slow to set up.
 _MOST_DECODERS, _MOST_IN_HARDWARE = 8, 3
+_MOST_THREADS = 24
 
 
 class Contents:
@@ -65,6 +67,8 @@ def _by_seeking(track: Track, timeline: Timeline, indices: Sequence[int]) -> dic
     """Decoders work side by side, each on one stretch after another."""
     stretches = sorted(timeline.stretches(track, indices).items(), key=lambda stretch: timeline.length(*stretch))
     decoders = min(len(stretches), cores(), _MOST_IN_HARDWARE if track.decoder.is_hwaccel else _MOST_DECODERS)
+    # A frame that is skipped takes a thread's turn too, so a lone decoder needs many threads to keep the cores busy.
+    threads = min((6 if decoders == 1 else 2) * cores() // decoders, _MOST_THREADS)
     found: dict[int, tuple[av.VideoFrame, float]] = {}
 
     def work(lent: Track | None) -> None:
@@ -72,7 +76,7 @@ def _by_seeking(track: Track, timeline: Timeline, indices: Sequence[int]) -> dic
             with (
                 contextlib.nullcontext(lent) if lent else tracks.opened(track.place, to_seek=True, quietly=True) as own
             ):
-                own.start_decoder(threads=0 if decoders == 1 else min(2 * cores() // decoders, 16))
+                own.start_decoder(threads=threads)
                 while stretch := _next(stretches):
                     found.update({at: (frame, own.aspect) for at, frame in timeline.decode(own, *stretch).items()})
         finally:
