@@ -102,10 +102,9 @@ class Batcher:
 
         self._flow, self._model_lock, self._open = flow, anyio.Lock(fast_acquire=True), True
         # A batch's padding must not depend on other batches, and an OpenCL image cannot be cut.
-        shares = (
-            self._executors[0].resources.across_bus and self._on_device is not True and not list_pads(self._pipeline)
-        )
-        self._most = max(_MOST_IN_A_RUN * shares // self._size, 1) * self._size
+        may_share = self._on_device is not True and not list_pads(self._pipeline)
+        most = _MOST_IN_A_RUN if may_share and self._executors[0].resources.across_bus else 0
+        self._most = max(most // self._size, 1) * self._size
         await self._serving.__aenter__()
         return self
 

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("clflow")
 
-# Where frames are dropped to keep results fresh, a longer queue of batches would make them stale again.
+# Where frames are dropped to keep results fresh, more batches than this would go stale ahead of a slow consumer.
 _FRESH_BATCHES = 2
 _MOST_NAMED = 4
 
@@ -241,7 +241,7 @@ class Lanes(Window):
 
     def _time_left(self) -> float | None:
         """Until the next batch is due, or None if that takes more than time."""
-        most = min(self.depth, _FRESH_BATCHES) if self._any_drops else self.depth
+        most = min(self.depth, _FRESH_BATCHES) if self._any_drops and not self.awaited else self.depth
         if not self._queued or len(self._entries) >= most * self.devices:
             return None
         if not (ready := self._ready()):

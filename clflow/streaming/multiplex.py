@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 Overflow = Literal["wait", "drop_oldest"]
 _MOST_KINDS = 1024
+# A source that gives its next frame this soon has not blocked.
+_UNBLOCKED_SECONDS = 1e-3
 
 
 def check_batching(batch: object, max_wait: object) -> None:
@@ -171,6 +173,7 @@ class _Camera:
 
     def __init__(self, multiplex: Multiplex, lane: Lane) -> None:
         self._multiplex, self._lanes, self._lane, self.stop = multiplex, multiplex._window, lane, lane.stop
+        self._last_put = 0.0
 
     def note(self, item: Any) -> tuple[Job, Any, float]:
         own = self._multiplex
@@ -187,9 +190,11 @@ class _Camera:
             self._lanes.end(self._lane, self._multiplex._flow.error_of(job, error), lost=1)
             return
         borrows = job.borrows and self._multiplex._copy
-        if self._lanes.put(self._lane, job, kind, source, since, borrows) and not current.on_loop:
+        dropped = self._lanes.put(self._lane, job, kind, source, since, borrows)
+        if dropped and not current.on_loop and since - self._last_put < _UNBLOCKED_SECONDS:
             # A source that never blocks would keep the GIL from the threads that deliver results.
             time.sleep(0)
+        self._last_put = time.monotonic()
 
     def room(self) -> Flag | None:
         return self._lanes.room(self._lane)

@@ -89,7 +89,7 @@ def run_batch(engine, seed):
 def run_long_list(engine, seed):
     """It is uploaded in parts as they are copied. No helper takes any, so the calls are the same each time."""
     alone = {"cores": lambda: 2, "share_out": lambda tasks, _: [task() for task in tasks]}
-    with mock.patch.multiple(copies, _SHARE_BYTES=200, _SENT_BYTES=1, _GIL_BYTES=1, **alone):
+    with mock.patch.multiple(copies, _SHARE_BYTES=200, _SENT_BYTES=1, GIL_BYTES=1, **alone):
         run_batch(engine, seed)
 
 

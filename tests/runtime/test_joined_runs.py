@@ -43,6 +43,7 @@ async def test_runs_that_wait_share_their_launches_and_each_has_its_own_outcome(
     async with meeting(narrow, TRANSPOSE, frames) as tasks:
         before = narrow.stats()
         tasks[3].cancel()
+        await asyncio.wait([tasks[3]])
     for number, (frame, task) in enumerate(zip(frames, tasks)):
         if number == 7:
             assert str(task.exception()).startswith("input 'x': dtype object") and task.exception().item is None

@@ -45,10 +45,13 @@ def test_tuning_remembers_the_winner_and_survives_a_corrupt_file(tmp_path, monke
         assert measure(executor, job, item, tuning) > 0
         return 1 if tuning == TUNINGS[executor.resources.target.kind][1] else 2
 
+    def noting(graph, request, target, **options):
+        """Only a shape's own plan is tuned."""
+        planned_with.extend([] if options["trace"] else [target.tuning])
+        return build(graph, request, target, **options)
+
     monkeypatch.setattr(prepare, "kernel_time", rigged)
-    monkeypatch.setattr(
-        compiling, "build_plan", lambda *given, **rest: planned_with.append(given[2].tuning) or build(*given, **rest)
-    )
+    monkeypatch.setattr(compiling, "build_plan", noting)
 
     def tuning_in_use(tune):
         with clflow.Engine() as engine:

@@ -25,7 +25,6 @@ def idle_helpers(monkeypatch):
 def uploads(monkeypatch):
     sizes, write = [], private.write_buffer
     monkeypatch.setattr(private, "write_buffer", lambda *each: sizes.append(each[2].nbytes) or write(*each))
-    monkeypatch.setattr(private, "quiet_write", lambda: None)
     return sizes
 
 

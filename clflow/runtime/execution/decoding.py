@@ -5,7 +5,6 @@ A long list goes in chunks, so that only a few pictures' pixels exist at a time.
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -21,7 +20,7 @@ from clflow.ir.tensor import Array, Shape
 from clflow.pipeline.decoded_pictures import takes_jpeg
 from clflow.runtime.execution.arguments import hardware_frame, named
 from clflow.runtime.execution.executor import Executor
-from clflow.runtime.execution.job import Item, Job
+from clflow.runtime.execution.job import Item, Job, clear_frames
 from clflow.runtime.execution.reading import read_many
 from clflow.runtime.execution.resources import Resources
 from clflow.runtime.memory import binding
@@ -106,9 +105,11 @@ def _pixel_bytes(work: _Work, resources: Resources) -> int:
     for at, value in enumerate(values):
         if type(value) is not Bound and item.values:
             nbytes, limit = 0, resources.pool.limit
-            # Decoding gives the same error, and in the list's order.
-            with contextlib.suppress(InputError):
+            try:
                 nbytes = intake.decoded_bytes(value, item.job.traits.specs[at])
+            except InputError as error:
+                # Decoding gives the same error, and in the list's order.
+                clear_frames(error)
             if nbytes > limit:
                 _reject(
                     item, at, TooLargeError(f"its pixels would take {nbytes:,} bytes, but memory_limit is {limit:,}")

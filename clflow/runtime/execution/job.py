@@ -179,8 +179,10 @@ class Job:
 
 def clear_frames(error: BaseException | None) -> None:
     """A traceback's frames hold pooled blocks, and views of the caller's buffers, which could then not be closed."""
-    seen = set()
-    while error is not None and id(error) not in seen:
+    seen, left = set(), [error]
+    while left:
+        if (error := left.pop()) is None or id(error) in seen:
+            continue
         seen.add(id(error))
         is_ours = False
         for frame, _ in traceback.walk_tb(error.__traceback__):
@@ -189,4 +191,4 @@ def clear_frames(error: BaseException | None) -> None:
             if is_ours and not frame.f_code.co_flags & _RESUMABLE:
                 with contextlib.suppress(RuntimeError):
                     frame.clear()
-        error = error.__cause__ or error.__context__
+        left += error.__cause__, error.__context__

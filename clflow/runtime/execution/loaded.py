@@ -71,8 +71,8 @@ class BuiltPlan:
         self.downloads = [s.subject for s in steps if s.kind == "download" and s.subject not in self.in_host_memory]
         # Some runtimes finish compiling in the first launch. Any thread may set this, and none clears it.
         self.launched = False
-        # Whether the pools have been filled for its batches.
-        self.warmed = False
+        # The most sources of a multiplex that the pools have been filled for.
+        self.warmed = 0
 
     def for_one(self, row: Sequence[int]) -> SizedPlan:
         return SizedPlan(self, self.binder.bind_one(row), [row], 1)

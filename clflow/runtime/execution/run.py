@@ -231,7 +231,7 @@ class Run:
             events += (queues.write_rectangle(queue, memory, array, part, waits) for part in parts)
             nbytes = sum([math.prod(part.region) for part in parts])
         elif staged.writes:
-            events += queues.write_all(queue, memory, staged.writes, waits)
+            events += (queues.write(queue, memory, part, waits) for part in staged.writes)
         elif staged.copies:
             copies.make(staged.copies, nbytes, send)
         else:

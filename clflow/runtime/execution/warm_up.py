@@ -120,7 +120,6 @@ def for_multiplex(job: Job, capacity: int, sources: int, join: bool) -> Hashable
         Placement([job], [item])
         request = request_of(item)
         found = executor.plans.general(job.pipeline, request._replace(snapshot=1))
-        is_new = bool(found and not found[0].warmed)
         one = found[0].for_one(found[1]) if found else executor.plans.find(job.pipeline, request)
         types = {output.name: output.type for output in one.first.outputs if not output.boxes}
         for name, type in types.items() if join else ():
@@ -130,11 +129,13 @@ def for_multiplex(job: Job, capacity: int, sources: int, join: bool) -> Hashable
                     "members; pass join=False"
                 )
         first_launch(job, item, one)
-        if is_new and executor.resources.across_bus and one.built.binder.takes_lists:
-            one.built.warmed, count = True, min(capacity, sources)
-            blocks = [size * count for size in host_blocks(one)] * 3 + [input_bytes(item.signatures)] * 3 * count
+        if executor.resources.across_bus and one.built.binder.takes_lists and sources > one.built.warmed:
+            # Pinning holds the GIL, so memory that is pinned later makes a backlog, which needs yet more.
+            one.built.warmed, count, depth = sources, min(capacity, sources), executor.scheduler.depth
+            blocks = [size * count for size in host_blocks(one)] * (depth + 2)
+            blocks += [input_bytes(item.signatures)] * (2 * sources + depth * count)
             with contextlib.suppress(ClflowError):
-                fill_pools(executor, one.built.for_many(one.table, count), 2, blocks, job.on_device == "cuda")
+                fill_pools(executor, one.built.for_many(one.table, count), depth, blocks, job.on_device == "cuda")
     finally:
         item.data = None
     if join and job.traits.pads:

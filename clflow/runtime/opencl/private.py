@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import ctypes
 import inspect
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import pyopencl as cl
@@ -34,17 +32,6 @@ read_buffer: Callable[..., cl.Event] = getattr(_extension, "_enqueue_read_buffer
 def extension_path() -> str:
     """The library that is linked to the OpenCL loader."""
     return inspect.getfile(_extension)
-
-
-@cache
-def quiet_write() -> Callable[..., int] | None:
-    """`clEnqueueWriteBuffer` as a call that keeps the GIL, where the loader can be reached. It gives a status."""
-    handle, size, number = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint32
-    kind = ctypes.PYFUNCTYPE(ctypes.c_int32, handle, handle, number, size, size, handle, number, handle, handle)
-    try:
-        return kind(("clEnqueueWriteBuffer", ctypes.CDLL(extension_path())))
-    except (AttributeError, OSError, TypeError):
-        return None
 
 
 def new_program(context: cl.Context, *origin: Any) -> Any:

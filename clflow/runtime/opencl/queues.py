@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import pyopencl as cl
@@ -49,23 +49,7 @@ def mark(queue: cl.CommandQueue, waits: Waits = None) -> cl.Event:
     return event
 
 
-def write_all(queue: cl.CommandQueue, buffer: Any, parts: Sequence[Write], waits: Waits) -> Iterator[cl.Event]:
-    """From pinned memory. The last event stands for them all.
-
-    pyopencl lets go of the GIL for each write, and among busy threads that takes far longer to get back.
-    """
-    quiet = private.quiet_write()
-    for number, part in enumerate(parts, 1):
-        array, offset, width, rows, _ = part
-        if quiet and rows == 1 and not waits and number < len(parts):
-            status = quiet(queue.int_ptr, buffer.int_ptr, 0, offset, width, array.ctypes.data, 0, None, None)
-            # One that fails is made again below, for pyopencl's error.
-            if not status:
-                continue
-        yield _write(queue, buffer, part, waits)
-
-
-def _write(queue: cl.CommandQueue, buffer: Any, part: Write, waits: Waits) -> cl.Event:
+def write(queue: cl.CommandQueue, buffer: Any, part: Write, waits: Waits) -> cl.Event:
     array, offset, width, rows, pitch = part
     if rows == 1 or pitch == width:
         return private.write_buffer(queue, buffer, array[: rows * width], offset, waits, False)
