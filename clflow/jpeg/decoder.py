@@ -41,7 +41,7 @@ _DEFINES: dict[str, int | str] = {
     "BAND": _BAND,
     # The time that segments get to fall into step, within their work-groups and then across them. It is counted in
     # steps of a decoder that follow one another; an H100 makes about 7,000 in a millisecond. A file that needs more
-    # goes to the host, so that none costs the device over ten times what a photo does. A larger one gets more.
+    # goes to the host. The budgets come to about ten times what a photo takes, so a larger file gets more.
     "GROUP_BUDGET": 3_000,
     "PICTURE_BUDGET": 12_000,
     "BUDGET_PER_GROUP": 384,
