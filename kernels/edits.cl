@@ -14,8 +14,16 @@ __kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void edit(KERNEL_PAR
     __local long steps[STEPS][WORDS];
     __local ulong sums[GROUP];
     __local uint table[3 * 256];
+    // The steps that this item drew, and last their number. PoCL 7 miscompiles a loop that skips the others as it goes.
+    __local int drawn[STEPS + 1];
     if (ITEM == 0) {
         WRITE_STEPS(steps);
+        int found = 0;
+        for (int step = 0; step < STEPS; step++) {
+            drawn[found] = step;
+            found += steps[step][KIND] != NONE;
+        }
+        drawn[STEPS] = found;
     }
     SYNC;
 
@@ -25,19 +33,15 @@ __kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void edit(KERNEL_PAR
     __global uint *const result = RESULT + WORK_GROUP * count, *const spare = SPARE + WORK_GROUP * SPARE_LENGTH;
     __global uint *const work = WORK + WORK_GROUP * WORK_LENGTH;
 
-    int left = 0;
-    for (int step = 0; step < STEPS; step++)
-        left += steps[step][KIND] != NONE;
-    if (!left)
+    const int turns = drawn[STEPS];
+    if (!turns)
         EACH(at, count)
             result[at] = from[at];
 
-    for (int step = 0; step < STEPS; step++) {
-        const int kind = (int)steps[step][KIND];
-        if (kind == NONE)
-            continue;
+    for (int turn = 0; turn < turns; turn++) {
+        const int step = drawn[turn], kind = (int)steps[step][KIND];
         // The steps write the two buffers in turn, so that the last one writes the result.
-        __global uint *const to = left-- & 1 ? result : spare;
+        __global uint *const to = (turns - turn) & 1 ? result : spare;
         const long value = steps[step][VALUE];
         const uint constant_word = (uint)steps[step][CONSTANT];
         const float factor = as_float((uint)value);
