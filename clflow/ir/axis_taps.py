@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from enum import IntEnum
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -91,7 +91,7 @@ class AxisTaps(NamedTuple):
         """The rows after the first."""
         method, size, count, fixed, _, corners, summed = self
         if method in _STRETCHED:
-            return _stretched_taps(size, count, method.filter, fixed, corners, method in _TORCH_WINDOWS)
+            return cast(int, _stretched_taps(size, count, method.filter, fixed, corners, method in _TORCH_WINDOWS))
         if method is Method.OPENCV_AREA:
             return taps.area_taps(size, count, summed)
         if method in _NEAREST or method is Method.RECIPROCAL:
@@ -103,7 +103,7 @@ class AxisTaps(NamedTuple):
         """The fractional bits that a window's weights are rounded to; 0 for floats."""
         if self.fixed and self.method in _TORCH_WINDOWS:
             antialias = self.method in _STRETCHED
-            return torch_taps.precision(self.size, self.count, self.method.filter, antialias, self.corners)
+            return cast(int, torch_taps.precision(self.size, self.count, self.method.filter, antialias, self.corners))
         return taps.WEIGHT_BITS if self.fixed else 0
 
     def entries(self, trimmed: bool = False) -> Array:
@@ -227,7 +227,7 @@ class MadeTable(Table):
         method, size, count, _, horizontal, corners, _ = self._axis
         span = 1 if method in _NEAREST else least(1 + horizontal, size) if method in _PAIRS else self._axis.taps
         support = filters.SUPPORT[method.filter] if method in _STRETCHED else 0
-        return _reach(size, count, corners, span, -support, 0.5 - support, at.low, at.high)
+        return cast(tuple[int, int], _reach(size, count, corners, span, -support, 0.5 - support, at.low, at.high))
 
     def growth(self, at: Index, apart: int) -> int | None:
-        return _growth(self._axis.size, self._axis.count, self._axis.corners, apart)
+        return cast(int, _growth(self._axis.size, self._axis.count, self._axis.corners, apart))

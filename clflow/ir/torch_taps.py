@@ -74,7 +74,7 @@ def searched_precision(size: int, count: int, filter: str, antialias: bool, corn
         # Taps that fold onto the edge count with each of their running sums.
         for tap in range(1, len(pixels)):
             weights[tap] += np.where(pixels[tap] == pixels[tap - 1], weights[tap - 1], 0)
-    return _bits_for(float(weights.max()))
+    return int(_bits_for(float(weights.max())))
 
 
 def _column_peak(filter: str, ratio: float, centre: float) -> float:
@@ -120,11 +120,11 @@ def _precision(size: int, count: int, filter: str, antialias: bool, corners: boo
     """This runs for each new size, so it looks at every weight only where a few of them leave the answer open."""
     if not (antialias and corners):
         if corners or size <= count:
-            return _bits_for(1)
+            return int(_bits_for(1))
         if count > 2 * filters.SUPPORT[filter]:
             low, high = _peak_bounds(size, count, filter, antialias)
             if (bits := _bits_for(low * (1 - 1e-9))) == _bits_for(high * (1 + 1e-9)):
-                return bits
+                return int(bits)
     return searched_precision(size, count, filter, antialias, corners)
 
 

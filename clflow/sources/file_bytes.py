@@ -100,7 +100,8 @@ def _read_file(file: Any) -> bytes:
         with contextlib.suppress(AttributeError, OSError):
             file.seek(0)
         try:
-            return _to_the_end(file.read) if isinstance(file, io.IOBase) else bytes(memoryview(file.read()))
+            read = file.read
+            return _to_the_end(read) if isinstance(file, io.IOBase) else bytes(memoryview(read()))
         except tarfile.StreamError:
             raise InputError("its tar is read as a stream, and has gone past it; pass each member's `read()`") from None
 

@@ -97,7 +97,7 @@ def ids(picture: Image.Image | Samples) -> Samples:
     if values.shape[2] > 1 and (values != values[..., :1]).any():
         raise InputError("the input takes labels, but the picture has colours, not ids; save it with a palette or grey")
     # Pillow's booleans hold 255 for true, which a view would keep.
-    return Samples(np.where(values, *np.uint8([1, 0])) if values.dtype == bool else values[..., :1], 0)
+    return Samples(np.where(values, np.uint8(1), np.uint8(0)) if values.dtype == bool else values[..., :1], 0)
 
 
 def plain_numbers(picture: Image.Image | Samples, dtype: str | None) -> Image.Image | Samples:

@@ -108,6 +108,8 @@ def run_stream(engine, seed):
             if isinstance(outcome, clflow.Result):
                 assert_same(outcome["output"], numbered(seed + k).T)
         assert len(failures) <= 1
+        # A failure's traceback holds this frame.
+        del outcomes, outcome
         return failures
 
     for failure in asyncio.run(main()):

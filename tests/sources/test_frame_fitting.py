@@ -1,4 +1,4 @@
-"""Frames that are turned, or in another format than their input's. The device does both, in the first kernel."""
+"""Frames that are turned, or in another format than their input's. The device does both."""
 
 import pickle
 from dataclasses import replace
@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from clflow import Frame, Input, InputError, PipelineError
+from clflow import Engine, Frame, Input, InputError, PipelineError
+from clflow.planner import decisions
 from tests.support import pictures
 from tests.support.common import assert_same, noise, pipeline
 from tests.support.picture_files import UPRIGHT
@@ -44,7 +45,7 @@ def test_orientation(engine, orientation):
 @pytest.mark.parametrize(
     ("preset", "format", "orientation"), [("camera_nv12", "nv12", 6), ("letterbox", "i420", 7), ("imagenet", "bgr", 8)]
 )
-def test_a_preset_gives_and_maps_back_to_the_upright_picture(engine, preset, format, orientation):
+def test_a_preset_gives_and_maps_back_to_the_upright_picture(engine, preset, format, orientation, monkeypatch):
     if format == "bgr":
         stored = noise((270, 480, 3), "uint8")
         data, rgb = stored, stored[..., ::-1]
@@ -59,7 +60,10 @@ def test_a_preset_gives_and_maps_back_to_the_upright_picture(engine, preset, for
     assert_same(found["tensor"], expected["tensor"].astype(found["tensor"].dtype))
     box = [[10, 20, 100, 200]]
     assert np.allclose(found.geometry["tensor"].to_source(box), expected.geometry["tensor"].to_source(box))
-    assert len(engine.prepare_sync(preset, frame).steps) == len(engine.prepare_sync(plain, upright).steps)
+    # A rotation needs no kernel of its own, though the planner may store its result where that is faster.
+    monkeypatch.setattr(decisions, "cuts_by_cost", lambda *_, **__: set())
+    with Engine() as fusing:
+        assert len(fusing.prepare_sync(preset, frame).steps) == len(fusing.prepare_sync(plain, upright).steps)
 
 
 def test_boxes_are_in_the_upright_picture(engine):

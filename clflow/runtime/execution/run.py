@@ -278,7 +278,7 @@ class Run:
         """By position, the host block or the lent device memory of each output that has no other place to go."""
         found: list[Any] = []
         for at, output in enumerate(self.sized.plan.outputs):
-            memory = self.blocks.get(at)
+            memory: Any = self.blocks.get(at)
             if at in self.sinks:
                 for start, nbytes, target, _ in self.sinks[at] if memory is not None else ():
                     if type(target) is np.ndarray and target is not memory:
