@@ -2,8 +2,11 @@
 
 #define USES(edit) (USED >> edit & 1)
 
-// The items of a group also read what the others wrote to global memory.
+// The items of a group also read what the others wrote to global memory. A compiler may ignore the barrier for a
+// restricted pointer.
 #if GROUP > 1
+#undef restrict
+#define restrict
 #define SYNC barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
 #else
 #define SYNC
