@@ -1,6 +1,5 @@
 """Writes the saved results out: in full beside them, and their summary and pictures into the docs."""
 
-import itertools
 import json
 import math
 import re
@@ -10,67 +9,56 @@ from benchmarks.harness import ROOT, peer
 RESULTS = ROOT / "benchmarks" / "results"
 DOCS = ROOT / "docs"
 _MARKS = re.compile(r"(<!-- results -->\n).*(<!-- end of results -->)", re.DOTALL)
-# The figures that the manual shows, by the name that they are saved under.
+# The manual's rows, and the names that their figures are saved under. A device gives the first of those that it has.
 _HEADLINES = {
-    "imagenet, a list of photos / Pillow and numpy": "`imagenet` on 64 photos of new sizes, times Pillow on all cores",
-    "imagenet, a list of photos / torchvision": "the same, times torchvision",
-    "imagenet, a list of photos / torchvision on CUDA": "`imagenet` on 64 photos of new sizes, times torchvision",
-    "letterbox, a list of photos / OpenCV": "`letterbox` on those photos, times OpenCV",
-    "64 JPEGs / Pillow and numpy": "`imagenet` on 64 JPEGs, decoding included, times Pillow on all cores",
-    "64 JPEGs / torchvision": "the same, times torchvision",
-    "Qwen2-VL left on the device / transformers with CUDA": "Qwen2-VL on 8 photos of new sizes, left on the device, "
-    "times transformers on CUDA",
-    "Qwen2-VL to the host / transformers with torchvision": "Qwen2-VL on 8 photos of new sizes, to the host, times "
-    "transformers' torchvision back end on the CPU",
-    "Qwen2-VL to the host / transformers with Pillow": "the same, times its Pillow back end",
-    "camera_nv12 kernels / torch.compile": "`camera_nv12`, kernel time, times torch.compile",
-    "imagenet kernels / torchvision v2 on CUDA": "`imagenet`, kernel time, times torchvision on CUDA",
-    "camera_nv12 from 1080x1920 / OpenCV": "`camera_nv12` from 1080p, times OpenCV",
-    "camera_nv12 from 480x640 / OpenCV": "the same from 480x640",
-    "camera_nv12 from 720x1280 / OpenCV": "the same from 720p",
-    "camera_nv12 from 972x1296 / OpenCV": "the same from 972x1296, where hardly a pixel is skipped",
-    "camera_nv12 from 2160x3840 / OpenCV": "the same from 4K",
-    "imagenet from 1080x1920 / Pillow and numpy": "`imagenet` from 1080p, times Pillow with numpy",
-    "imagenet from 1080x1920 / torchvision v2": "the same, times torchvision",
-    "a turn and a resize / the resize alone, bytes, worst case": "the time of a quarter turn and a resize, against the "
-    "resize alone, worst filter",
-    "a turn and a resize / the resize alone, float32 planes, worst case": "the same into float32 planes, 1,024 wide",
-    "a turn and a resize / the resize alone, ragged float32 planes, worst case": "the same, 1,000 wide",
-    "pinned stream / transfers alone": "a stream of pinned 1080p frames, as a share of what the bus moves",
-    "pinned stream / torch.compile on pinned streams": "the same, times torch.compile on four pinned streams",
-    "ordinary arrays with copy=False / a plain torch.compile loop": "a stream of ordinary arrays with `copy=False`, "
-    "times a torch.compile loop",
-    "ordinary arrays / a plain torch.compile loop": "the same without `copy=False`",
-    "pinned batches / the bus": "pinned batches of 16, left on the device, times the bus's rate for whole frames",
-    "time of clflow, through the host / time of clflow, pinned": "16 frames to a torch model's answer, times the way "
-    "through the host",
-    "time of torch.compile, pinned / time of clflow, pinned": "the same, times torch.compile",
-    "64 cameras, 99th percentile of latency, ms": "64 cameras multiplexed, latency, 99th percentile, ms",
-    "64 cameras, cores": "the host's cores for those",
-    "crops of about 100 boxes / roi_align": "`detector_crops` of about 100 boxes, times torchvision's `roi_align`",
-    "crops of about 1,000 boxes / roi_align": "the same of about 1,000",
-    "100 warps / OpenCV": "100 warps of a 1080p frame, times OpenCV",
-    "1,000 warps / OpenCV": "the same of 1,000",
-    "100 warps / grid_sample": "100 warps of a 1080p frame, times `grid_sample`",
-    "1,000 warps / grid_sample": "the same of 1,000",
-    "overlay / best peer": "logits to a 1080p overlay, times the better of torch and OpenCV",
-    "expressions / copy, worst case": "the slowest `map`, as a share of a device copy",
-    "quantizing / copy, worst case": "the slowest quantizing by blocks",
-    "reductions / copy, worst case": "the slowest reduction",
-    "permutes / copy, geometric mean": "seven large permutes, as a share of a device copy, geometric mean",
-    "permutes / torch.compile, geometric mean": "the same, times torch.compile",
-    "permutes / torch.compile with max-autotune, geometric mean": "the same, times torch.compile with max-autotune",
-    "permutes / threaded copy, geometric mean": "seven large permutes, as a share of a threaded copy, geometric mean",
-    "permutes / best peer, worst case": "the closest of those, times the best of numpy, OpenCV and torch",
-    "random permutes / copy, median": "60 random permutes of odd sizes, as a share of a device copy, median",
-    "random permutes / copy, worst case": "the worst of those",
-    "packing / copy, float16, worst case": "the slowest float16 packing, as a share of a device copy",
-    "blit / copy, float16, worst case": "the slowest float16 blit, as a share of a device copy",
-    "random blits / copy, 1-byte elements, median": "random blits of bytes, as a share of a device copy, median",
-    "tiny run / hand-written": "the time of a tiny run, against hand-written pyopencl",
-    "ticker through cold builds, ms": "a 1 ms ticker's interval through first builds, 99th percentile, ms",
-    "ticker through 256 MB inputs, ms": "the same through runs on 256 MB",
-    "ticker through 2,000 new sizes, ms": "a 1 ms ticker's interval through 2,000 new sizes, 99th percentile, ms",
+    "**JPEGs to `imagenet`**": [],
+    "streamed lists of small photos, times nvImageCodec, which only decodes": [
+        "streamed JPEGs, standard tables / nvImageCodec"
+    ],
+    "a list of small photos, times torchvision": ["256 small photos / torchvision on CUDA", "64 JPEGs / torchvision"],
+    "16 photos of 12 megapixels, times torchvision": ["16 photos of 12 megapixels / torchvision on CUDA"],
+    "the loader, times the best `DataLoader`": ["imagenet / the best DataLoader"],
+    "the batcher, times torchvision on ready-made batches": [
+        "the batcher / torchvision on CUDA, each with its best batch"
+    ],
+    "`clflow stream`, as a share of the loader": ["clflow stream / Loader"],
+    "the Ray step, as a share of the loader": ["the Ray step / the loader, batches of 256"],
+    "**Training, times the best `DataLoader`**": [],
+    "a random crop and a flip": ["crop and flip / the best DataLoader"],
+    "those and colour jitter": ["with jitter / the best DataLoader"],
+    "timm's RandAugment": ["timm's RandAugment / the best DataLoader"],
+    "**Decoded photos of new sizes**": [],
+    "`imagenet` on a list of 64, times torchvision": [
+        "imagenet, a list of photos / torchvision on CUDA",
+        "imagenet, a list of photos / torchvision",
+    ],
+    "the same from 64 concurrent clients, as a share of lists": ["the rate of 64 clients / of lists"],
+    "Qwen2-VL on 8, times transformers": [
+        "Qwen2-VL left on the device / transformers with CUDA",
+        "Qwen2-VL to the host / transformers with torchvision",
+    ],
+    "**Video and cameras**": [],
+    "16 frames of a file to Qwen2-VL, times PyAV with transformers on the host": [
+        "16 frames to Qwen2-VL, 8 seconds, key frames 250 apart, against transformers on cpu"
+    ],
+    "8 frames of a ten-minute file, times a PyAV loop that seeks": [
+        "8 frames to RGB, 10 minutes, key frames 250 apart, against a loop that seeks"
+    ],
+    "16 files decoded in hardware, as a share of decoding alone": ["hardware: the share of the rate of decoding alone"],
+    "`camera_nv12` from 1080p, times OpenCV": ["camera_nv12 from 1080x1920 / OpenCV"],
+    "the same in kernel time, times torch.compile": ["camera_nv12 kernels / torch.compile"],
+    "a stream of pinned 1080p frames, as a share of what the bus moves": ["pinned stream / transfers alone"],
+    "64 cameras, 99th percentile of latency, ms": ["64 cameras, 99th percentile of latency, ms"],
+    "**Filters, detections and layouts**": [],
+    "motion detection from 1080p, at 640x360, times OpenCV": ["motion at 640x360, area / OpenCV"],
+    "a Gaussian blur of 1080p RGB, at its worst size, times OpenCV": ["gaussian of 3 channels / OpenCV, worst size"],
+    "`nms` with 30 objects a picture, times torch": ["30 objects / torch"],
+    "100 warps of a 1080p frame, times OpenCV": ["100 warps / OpenCV"],
+    "seven large permutes, as a share of a copy, geometric mean": [
+        "permutes / copy, geometric mean",
+        "permutes / threaded copy, geometric mean",
+    ],
+    "a large permute at a new size, as a share of a copy, median": ["a permute at a new size / copy, median"],
 }
 
 
@@ -102,8 +90,12 @@ def _summary(results):
         {claim: value for table in result["tables"].values() for claim, value, *_ in table["verdicts"]}
         for result in results
     ]
-    rows = [[label, *(each.get(claim) for each in figures)] for claim, label in _HEADLINES.items()]
-    return _markdown(["", *(result["name"] for result in results)], [row for row in rows if any(row[1:])])
+    rows = []
+    for label, claims in _HEADLINES.items():
+        cells = [next((each[claim] for claim in claims if claim in each), None) for each in figures]
+        # A row with no claims is a heading.
+        rows += [[label, *cells]] if any(cells) or not claims else []
+    return _markdown(["", *(result["name"] for result in results)], rows)
 
 
 def _chart(results):
@@ -164,8 +156,7 @@ def write(folder):
     # The manual tells of all the devices, and another folder may hold just one table.
     if folder.resolve() != RESULTS.resolve():
         return
-    kinds = [list(group) for _, group in itertools.groupby(results, lambda result: result["kind"] == "cpu")]
-    page, body = DOCS / "performance.md", "\n\n".join(map(_summary, kinds))
+    page, body = DOCS / "performance.md", _summary(results)
     page.write_text(_MARKS.sub(lambda found: f"{found[1]}\n{body}\n\n{found[2]}", page.read_text("utf-8")), "utf-8")
     _chart(results)
     _trace_picture(results)
