@@ -17,7 +17,7 @@ from clflow.streaming.relay import Relay
 from clflow.streaming.results import Ready, Results
 from clflow.streaming.window import Entry, Window
 from clflow.util.event_loop import Flag
-from clflow.util.workers import current
+from clflow.util.workers import current, when_free
 
 if TYPE_CHECKING:
     from clflow.runtime.execution.executor import Executor
@@ -62,7 +62,7 @@ class Frames(Window):
         next begins only once the last is taken, or the results would go stale.
         """
         if relay := self.relay:
-            with self._lock:
+            with when_free(self._lock):
                 entries = itertools.islice(self._entries, 1 if self._drops else None)
                 job = None if relay.busy else next((entry.job for entry in entries if not entry.job.done), None)
                 relay.busy = relay.busy or job
@@ -72,7 +72,7 @@ class Frames(Window):
 
     def add(self, entry: Entry, borrows: bool) -> bool:
         """Before the job is submitted. Gives whether any frame was dropped."""
-        with self._lock:
+        with when_free(self._lock):
             if not self.closed:
                 self._entries.append(entry)
                 self._borrower = entry.job if borrows and not entry.job.done else None
@@ -83,23 +83,25 @@ class Frames(Window):
             job.cancel()
         return bool(stale)
 
-    def _is_full(self) -> bool:
+    def _is_full(self, slack: int = 0) -> bool:
         """Errors are never dropped, so even with drop_oldest a consumer that is away can hold the source back."""
         most = 2 * self.capacity + 2 if self._drops else self.capacity
-        return (len(self._entries) >= most or self._borrower is not None) and not self.closed
+        return (len(self._entries) + slack >= most or self._borrower is not None) and not self.closed
 
     def room(self) -> Flag | None:
-        with self._lock:
+        with when_free(self._lock):
             self._reader = Flag() if self._is_full() else None
             return self._reader
 
     def end(self, error: BaseException | None) -> None:
-        with self._lock:
+        with when_free(self._lock):
             self._ended, self._errors = True, [] if error is None or self.closed else [error]
             self._wake_consumers()
 
     def _wake_reader(self) -> None:
-        if self._reader and not self._is_full():
+        # Where the window is deep, the reader is woken for several frames at once, as each waking costs the GIL.
+        slack = 0 if self._drops or self.closed else self.capacity // 8 * 4
+        if self._reader and not self._is_full(slack):
             self._reader.set()
             self._reader = None
 

@@ -116,3 +116,11 @@ def test_a_list_costs_a_few_python_calls_an_item(discrete):
             sys.setprofile(None)
     assert (counts[1] - counts[0]) / 60 <= 8
     assert_close(tensor[::9], np.concatenate([exactness.RECIPES["imagenet"](each) for each in photos[::9]]), 1e-6)
+
+
+async def test_a_streams_large_frames_keep_to_the_plan_of_their_shape():
+    frames = [numbered(k, (300, 400)) for k in range(40)]
+    async with engine_in("device") as engine:
+        async with engine.stream(TRANSPOSE, frames) as results:
+            assert_same(np.stack([result["output"] async for result in results]), np.stack(frames).swapaxes(1, 2))
+        assert (engine.stats().plans, engine.stats().kernel_launches) == (1, 40)

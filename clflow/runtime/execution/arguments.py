@@ -82,7 +82,7 @@ def _rows(job: Job, inputs: Any) -> Any:
 
 
 def _bind_column(job: Job, items: Sequence[Item], at: int, name: str, spec: Input) -> None:
-    boxes, pictures = job.traits.box_inputs.get(name), intake.takes_pictures(spec)
+    boxes, pictures = job.traits.box_inputs.get(name), job.traits.takes_pictures[at]
     # What can wait for its chunk. A data set's paths are taken for files, which saves a system call each.
     later = intake.ENCODED | {intake.PATH} if job.numbers else intake.ENCODED
     for item in items:

@@ -24,9 +24,10 @@ from clflow.runtime.execution.job import Item, Job, clear_frames
 from clflow.runtime.execution.joining import JoinedOutput
 from clflow.runtime.execution.pieces import Piece, Planner
 from clflow.runtime.execution.placement import Placement
+from clflow.runtime.execution.run import Run
 from clflow.runtime.memory.binding import Bound
 from clflow.runtime.opencl.handles import is_out_of_memory
-from clflow.util.workers import before_slow_work, hand_over
+from clflow.util.workers import WouldBlock, before_slow_work, hand_over
 
 _log = logging.getLogger("clflow")
 # JAX takes only arrays that start on such a boundary.
@@ -44,6 +45,34 @@ def perform(jobs: Sequence[Job], submit: Callable[[Job], None]) -> None:
             _recover(jobs, error, submit)
     else:
         (_List if job.is_list else _Singles)(jobs, placement, submit).launch(items)
+
+
+def launch_alone(piece: Piece, submit: Callable[[Job], None]) -> None:
+    """As `perform`, for one item on the host that has its plan."""
+    job = piece.items[0].job
+    job.started = True
+    try:
+        job.executor.launch(Run(job.executor.resources, piece, partial(_alone_ended, submit)))
+    except WouldBlock:
+        job.started = False
+        raise
+    except Exception as error:
+        _recover([job], error, submit)
+
+
+def _alone_ended(
+    submit: Callable[[Job], None], piece: Piece, outputs: Sequence[Any], error: BaseException | None
+) -> None:
+    sized, (item,) = piece
+    job, values = item.job, {}
+    for name, memory, output in zip(job.traits.outputs, outputs, sized.first.outputs):
+        if type(memory) is np.ndarray:
+            values[name] = np.ndarray(output.type.stored_shape, output.type.dtype, memory)
+    if not values or len(values) < len(outputs):
+        _Singles([job], Placement([job], ()), submit).ended(piece, outputs, error)
+        return
+    job.executor.scheduler.count(runs=job.counted)
+    job.deliver(Result(values, Trail([(sized.built.binder.share, (), item.boxes)])))
 
 
 def through_host(job: Job, error: BaseException, submit: Callable[[Job], None]) -> bool:
@@ -193,7 +222,7 @@ class _Singles(_Batch):
         if len(piece.items) > 1 and self.job.on_device and not self._may_share_block(piece):
             for item in piece.items:
                 self._launch(planner, planner.alone(item))
-        elif self.placement.launch(piece, self._ended):
+        elif self.placement.launch(piece, self.ended):
             for item in piece.items:
                 item.data = None
                 del self._left[item.job]
@@ -209,7 +238,7 @@ class _Singles(_Batch):
         self._left.pop(job, None)
         self.submit(job)
 
-    def _ended(self, piece: Piece, outputs: Sequence[Any], error: BaseException | None) -> None:
+    def ended(self, piece: Piece, outputs: Sequence[Any], error: BaseException | None) -> None:
         sized, items = piece
         try:
             if error is not None:

@@ -10,12 +10,16 @@ from clflow.result import Result
 from clflow.runtime.execution import arguments, batches
 from clflow.runtime.execution.executor import Executor
 from clflow.runtime.execution.job import Job
-from clflow.runtime.execution.pieces import alone_bytes, input_bytes
+from clflow.runtime.execution.pieces import Piece, alone_bytes, input_bytes, request_of
 from clflow.runtime.execution.placement import least_loaded
 from clflow.runtime.execution.scheduler import Turn
 from clflow.runtime.memory.binding import Bound
 from clflow.util.event_loop import Flag, if_quick
 from clflow.util.workers import WouldBlock, current, hand_over, standing_aside
+
+# A stream has a plan for its own shape. From this size too few frames fit a run to repay binding a general plan.
+_FRAME_BYTES = 256 << 10
+_new = tuple.__new__
 
 
 def submit(job: Job, inline: bool = True) -> None:
@@ -34,17 +38,25 @@ def submit(job: Job, inline: bool = True) -> None:
 
 def submit_soon(job: Job) -> None:
     """As `submit`, for an event loop or a source's reader: whatever is slow is left to a worker."""
-    if not if_quick(submit, job):
-        hand_over(submit, job)
+    # A reader that copies large frames is what limits its stream, so it does nothing else.
+    if (job.was_copied and job.capacity > 1) or not if_quick(submit, job):
+        hand_over(submit if job.caller is None else _see_through, job)
+
+
+def _see_through(job: Job) -> None:
+    """Submit a job, and end its run on this thread if that is short, which saves waking a waiter."""
+    job.caller = threading.get_ident()
+    submit(job)
+    job.caller = None
+    if polled := job.polled:
+        polled[0].finish_polled(polled[1])
 
 
 def run_blocking(job: Job) -> Result:
     done = Flag()
-    job.caller, job.notify = threading.get_ident(), done.set
+    job.notify = done.set
     try:
-        submit(job)
-        if polled := job.polled:
-            polled[0].finish_polled(polled[1])
+        _see_through(job)
         if not done.is_set:
             done.block()
     except BaseException:
@@ -75,13 +87,29 @@ def lane_of(job: Job, executor: Executor) -> tuple[Hashable, bool]:
         and job.out is None
         and (not job.on_device or job.on_device == "cuda")
         and not (job.reads_device and any(place in ("buffer", "image") for *_, place in kinds))
-        and input_bytes(signatures) < alone_bytes(executor.plans)
+        and input_bytes(signatures) < (_FRAME_BYTES if job.capacity else alone_bytes(executor.plans))
     )
     return (job.traits.key, job.on_device, kinds, joins), joins
 
 
+def _ready_piece(job: Job, executor: Executor) -> Piece | None:
+    """A lone item on the host needs no lane if its shape has its own plan, and nothing is there to wait for."""
+    if job.is_list or job.has_pictures or job.reads_device or job.out is not None or job.wait_for != ():
+        return None
+    if job.on_device == "cuda" or not (items := arguments.finish(job.items or ())):
+        return None
+    sized = executor.plans.own(job.traits.key, request_of(items[0]))
+    if sized is None or sized.plan.number_checks:
+        return None
+    joins = not job.capacity or sum(sized.feed_bytes) < _FRAME_BYTES
+    return _new(Piece, (sized, items)) if executor.scheduler.is_free(joins) else None
+
+
 def _enter(job: Job, inline: bool) -> None:
     executor = job.executor = job.executor or least_loaded(job.executors)
+    if inline and (piece := _ready_piece(job, executor)):
+        batches.launch_alone(piece, _resubmit)
+        return
     scheduler, own = executor.scheduler, Turn() if inline else None
     key, joins = lane_of(job, executor)
     try:

@@ -8,6 +8,7 @@ import logging
 import threading
 import time
 from collections.abc import Sequence
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, cast
 
@@ -118,8 +119,12 @@ class Executor:
         if is_short and self._express and built.one_queue and not run.touches_device:
             run.only_queue = next(self._express)
         run.acquire()
-        with contextlib.nullcontext() if built.launched else standing_aside():
-            self._writers.enqueue(run) if run.touches_device else run.enqueue(run.wait_for)
+        enqueue = partial(self._writers.enqueue, run) if run.touches_device else partial(run.enqueue, run.wait_for)
+        if built.launched:
+            enqueue()
+        else:
+            with standing_aside():
+                enqueue()
         # A blocked caller loses nothing by waiting for the device itself, but for a moment's deafness to Ctrl-C.
         if job.caller == threading.get_ident() and (
             is_short if current.on_loop else run.nbytes <= _SHORT_BYTES and not (job.is_list or run.touches_device)

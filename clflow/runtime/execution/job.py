@@ -80,6 +80,8 @@ class Job:
     is_list = has_pictures = has_files = reads_device = False
     # Whether the device reads memory that is the caller's, and that cannot be copied as the job is taken in.
     borrows = False
+    # Whether taking it in took a large copy.
+    was_copied = False
     # Whether it has left its lane; whether it may no longer share a run; whether memory ran out once.
     started = alone = retried = False
     # By output, how many rows the joined list has, if an earlier attempt found that out.

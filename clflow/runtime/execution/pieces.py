@@ -20,6 +20,7 @@ from clflow.runtime.execution.plan_cache import Plans
 _WHOLE_BYTES, _PIECE_BYTES = 1 << 30, 128 << 20
 # The most for a run that several jobs share, each of which would rather not wait for the others.
 JOINED_BYTES = 32 << 20
+_new = tuple.__new__
 
 
 class Piece(NamedTuple):
@@ -39,7 +40,7 @@ def input_bytes(signatures: Sequence[Any]) -> int:
 def request_of(item: Item, destinations: tuple[Destination, ...] = (), largest: Shape = ()) -> Request:
     job = item.job
     signatures = tuple(zip(job.traits.names, item.signatures))
-    return Request(signatures, "device" if job.on_device else "host", destinations, 0, item.key, largest)
+    return _new(Request, (signatures, "device" if job.on_device else "host", destinations, 0, item.key, largest))
 
 
 class Planner:

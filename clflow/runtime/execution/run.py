@@ -25,6 +25,7 @@ from clflow.runtime.opencl.memory import buffer_over
 from clflow.runtime.opencl.programs import Launcher
 from clflow.util.workers import before_slow_work
 
+_new = tuple.__new__
 _NOTHING: Mapping[Any, Any] = {}
 # What stands for a state input among those that are staged.
 _STATE = staging.Staged(np.empty(0, np.uint8))
@@ -130,10 +131,12 @@ class Run:
             return staging.of_tables(feed, [sized.records] if feed.made == "records" else self._tables(at), host)
         place = self.job.traits.place_of[feed.name]
         data = [own[place] for own in self.data]
-        if len(data) == 1 and feed.way == "upload":
-            return staging.pinned([(feed, data[0])], host) or staging.copied((feed, data[0]), host)
         if len(data) == 1:
-            return staging.in_place(feed, data[0], host, self.staged.values()) or staging.copied((feed, data[0]), host)
+            if feed.way == "upload":
+                found = staging.pinned([(feed, data[0])], host)
+            else:
+                found = staging.in_place(feed, data[0], host, self.staged.values())
+            return found or staging.copied((feed, data[0]), host, crowded=self.job.capacity > 1)
         sizes = sized.built.binder.feed_sizes[at](sized.table)
         may_be_pinned = feed.way == "upload" and not staging.are_small(sizes) and staging.is_pinned(data[0], host)
         if may_be_pinned and (found := staging.pinned(zip(self.feeds(at), data), host)):
@@ -215,10 +218,6 @@ class Run:
         staged, memory, events = self.staged[at], self.memories[slot], self._other_events
         array, nbytes = staged.array, self.sized.feed_bytes[at]
 
-        def send(start: int, stop: int) -> None:
-            events.append(private.write_buffer(queue, memory, array[start:stop], start, waits, False))
-            queue.flush()
-
         if staged is _STATE:
             start = nbytes = 0
             for feed, data in zip(self.feeds(at), self.data):
@@ -233,18 +232,22 @@ class Run:
         elif staged.writes:
             events += (queues.write(queue, memory, part, waits) for part in staged.writes)
         elif staged.copies:
-            copies.make(staged.copies, nbytes, send)
+            copies.make(staged.copies, nbytes, partial(self._send, queue, memory, array, waits))
         else:
             events.append(private.write_buffer(queue, memory, array, 0, waits, False))
         self.uploaded += nbytes * counts
         return events[-1]
+
+    def _send(self, queue: Queue, memory: Any, array: Array, waits: queues.Waits, start: int, stop: int) -> None:
+        self._other_events.append(private.write_buffer(queue, memory, array[start:stop], start, waits, False))
+        queue.flush()
 
     def _download(self, queue: Queue, transfer: Transfer, waits: queues.Waits) -> Event:
         _, at, slot, counts = transfer
         nbytes = self.sized.output_bytes[at]
         if at in self._states and not self.sinks[at]:
             return queues.mark(queue, waits)
-        for sink in [Sink(0, nbytes, self.blocks[at][:nbytes])] if at in self.blocks else self.sinks[at]:
+        for sink in self.sinks[at] if at not in self.blocks else [_new(Sink, (0, nbytes, self.blocks[at][:nbytes], 0))]:
             self._other_events.append(self._to_sink(queue, slot, sink, waits))
             self.downloaded += sink.nbytes * counts * (type(sink.memory) is np.ndarray)
         return self._other_events[-1]

@@ -81,6 +81,10 @@ class Scheduler:
         """How many runs of this size are admitted at once."""
         return min(max(_DEEP_BYTES // max(nbytes, 1), self.depth), self._deepest)
 
+    def is_free(self, joins: bool) -> bool:
+        """Whether nothing waits, and a job that `joins` others would find none. It is a glance, without the lock."""
+        return not (self._lanes or self._line) and len(self.running) < (1 if joins else self._deepest)
+
     def enter(self, job: Job, key: Hashable, joins: bool, turn: Turn | None) -> Turn | None:
         """Put a job in its lane. Gives a turn for a new worker, if the lane needs one.
 

@@ -31,8 +31,14 @@ def take_in(job: Job, copy: bool, decode: bool = False) -> None:
         arguments.load_files(job, paths_too=copy or decode)
     for item in (job.items or ()) if job.has_pictures and (copy or decode) else ():
         _decode(job, item, decode)
-    if copy:
-        _copy(job)
+    if copy and (job.is_list or job.has_pictures or not _is_left_alone(job)):
+        # Only a multiplex decodes here, and its other sources are copying too.
+        _copy(job, crowded=decode)
+
+
+def _is_left_alone(job: Job) -> bool:
+    values = job.items[0].values if job.items else None
+    return values is not None and len(values) == 1 and staging.is_left_alone(values[0].data)
 
 
 def _decode(job: Job, item: Item, encoded_too: bool) -> None:
@@ -61,7 +67,7 @@ def _feeds(job: Job, item: Item) -> dict[str, Feed]:
     return {}
 
 
-def _copy(job: Job) -> None:
+def _copy(job: Job, crowded: bool) -> None:
     host, pending, changes, nbytes = job.executor.resources.host, list[copies.Copy](), [], 0
     for item in job.items or ():
         feeds = None
@@ -74,6 +80,7 @@ def _copy(job: Job) -> None:
                     changes.append((values, at, own := staging.snapshot(value, feeds.get(name), host, pending)))
                     nbytes += own.data.size
     if pending:
-        copies.make(pending, nbytes)
+        copies.make(pending, nbytes, crowded=crowded)
+        job.was_copied = nbytes >= copies.QUICK_BYTES
     for values, at, own in changes:
         values[at] = own

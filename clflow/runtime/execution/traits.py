@@ -13,6 +13,7 @@ from clflow.pipeline.model import (
     wiring,
 )
 from clflow.planner.outline import open_sizes
+from clflow.sources.intake import takes_pictures
 
 
 class Traits:
@@ -20,6 +21,7 @@ class Traits:
         self.key = cache_key(pipeline)
         self.names, self.specs = tuple(pipeline.inputs), tuple(pipeline.inputs.values())
         self.place_of = {name: at for at, name in enumerate(self.names)}
+        self.takes_pictures = tuple(map(takes_pictures, self.specs))
         self.state = tuple(pipeline.state or ())
         self.outputs = tuple(wiring(pipeline).outputs)
         # By input, whether it holds boxes or matrices, and by name which.

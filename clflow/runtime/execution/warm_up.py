@@ -100,6 +100,7 @@ def for_stream(job: Job, drops: bool, copies: bool) -> int:
         copies = (copies or across_bus) and not all(map(staging.is_left_alone, item.data or ()))
         blocks = host_blocks(sized) + [input_bytes(item.signatures)] * copies
         fill_pools(executor, sized, depth, blocks * (depth + _SPARES), job.on_device == "cuda")
+        job.capacity = depth
         joins = across_bus and depth > 1 and dispatch.lane_of(job, executor)[1]
         if joins and has_open_sizes(request, job.traits.open_sizes) and (batch := for_batches(job, item, depth)):
             fill_pools(executor, batch, scheduler.depth, [], job.on_device == "cuda")

@@ -17,6 +17,8 @@ from clflow.util.workers import before_slow_work, cores, current, share_out
 QUICK_BYTES = 1 << 20
 # Waking a thread for a smaller share costs more than it saves.
 _SHARE_BYTES, _MOST_THREADS = 2 << 20, 6
+# A frame that is copied while the other cores are idle gets a few threads, for shares half that size.
+_FRAME_THREADS = 3
 # The least that is worth an upload of its own.
 _SENT_BYTES = 4 << 20
 # numpy lets go of the GIL for a copy. Up to this size, getting it back from a busy thread takes longer than copying.
@@ -51,10 +53,10 @@ def copy(target: Array, source: Any, wanted: Array | None = None) -> None:
         target[...] = source
 
 
-def _cut_up(whole: Copy) -> Iterator[Copy]:
+def _cut_up(whole: Copy, share: int) -> Iterator[Copy]:
     """In shares, along the first axis that is long enough."""
     target, source, wanted, start = whole
-    parts = 1 if type(source) is tuple else source.nbytes // _SHARE_BYTES
+    parts = 1 if type(source) is tuple else source.nbytes // share
     axis = next((axis for axis, size in enumerate(target.shape) if size >= parts > 1), None)
     if axis is None:
         yield whole
@@ -64,27 +66,31 @@ def _cut_up(whole: Copy) -> Iterator[Copy]:
         yield Copy(target[cut], source[cut], None if wanted is None else wanted[cut], start)
 
 
-def _threads(nbytes: int) -> int:
-    return min(nbytes // _SHARE_BYTES, cores(), _MOST_THREADS) if nbytes >= 2 * _SHARE_BYTES else 1
+def _threads(nbytes: int, crowded: bool) -> int:
+    for_frame = 0 if crowded else min(2 * nbytes // _SHARE_BYTES, cores() // 2, _FRAME_THREADS)
+    return max(min(nbytes // _SHARE_BYTES, cores(), _MOST_THREADS), for_frame, 1)
 
 
-def make(copies: Sequence[Copy], nbytes: int, send: Callable[[int, int], None] | None = None) -> None:
+def make(
+    copies: Sequence[Copy], nbytes: int, send: Callable[[int, int], None] | None = None, crowded: bool = False
+) -> None:
     """Make copies that total about `nbytes`. Their views come ready, so the threads hardly ever wait for the GIL.
 
     If they fill one block in order, `send` is called on this thread with the start and stop of each stretch that is
-    ready, so that its upload overlaps the rest.
+    ready, so that its upload overlaps the rest. They are `crowded` if other frames are being copied meanwhile.
     """
+    sent, threads, are_large = 0, 1, False
     if nbytes >= QUICK_BYTES:
         before_slow_work()
-    sent, threads = 0, _threads(nbytes)
-    # Only the copies that let go of the GIL can go side by side.
-    shared = [each.source.nbytes for each in copies if type(each.source) is not tuple]
-    are_large = sum(shared) > max(len(shared) * GIL_BYTES, nbytes // 2)
+    if nbytes >= min(QUICK_BYTES, _SHARE_BYTES):
+        # Only the copies that let go of the GIL can go side by side.
+        shared = [each.source.nbytes for each in copies if type(each.source) is not tuple]
+        threads, are_large = _threads(nbytes, crowded), sum(shared) > max(len(shared) * GIL_BYTES, nbytes // 2)
     if are_large and nbytes >= QUICK_BYTES and current.on_wait and current.waits_on_copies:
         # Another batch may be prepared meanwhile.
         current.on_wait()
     if are_large and threads > 1:
-        parts = [part for whole in copies for part in _cut_up(whole)]
+        parts = [part for whole in copies for part in _cut_up(whole, min(_SHARE_BYTES, nbytes // threads))]
         # Each thread takes out the parts that it has finished.
         left, sender = dict.fromkeys(range(len(parts))), threading.get_ident()
 

@@ -85,10 +85,14 @@ def _new_block(feed: Feed, nbytes: int, pool: HostPool) -> Staged:
     return Staged(block, None if feed.way == "upload" else buffer_over(pool.context, block))
 
 
-def copied(part: Part, pool: HostPool) -> Staged:
+def copied(part: Part, pool: HostPool, crowded: bool) -> Staged:
     """A lone item's data, in a block."""
-    staged = _new_block(part[0], part[0].nbytes, pool)
-    copies.make(_copies(staged.array, [part]), part[0].nbytes)
+    feed, data = part
+    staged = _new_block(feed, feed.nbytes, pool)
+    if feed.nbytes <= _SMALL_BYTES and type(data) is np.ndarray and data.size == feed.nbytes and not feed.pieces:
+        copies.copy(staged.array, data, None)
+    else:
+        copies.make(_copies(staged.array, [part]), feed.nbytes, crowded=crowded)
     return staged
 
 
