@@ -9,7 +9,6 @@ import operator
 import os
 import threading
 import time
-import warnings
 import weakref
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -26,6 +25,7 @@ from clflow.ir.tensor import Array
 from clflow.pipeline.model import Pipeline, PipelineLike, as_pipeline, at_hand
 from clflow.planner.plan import Plan
 from clflow.result import Result, Stats
+from clflow.runtime.closing import abandoned, close_all, close_later
 from clflow.runtime.execution.trace import chrome_trace
 from clflow.runtime.opencl import process
 from clflow.runtime.settings import Errors, Settings, checked_seed, skips
@@ -34,7 +34,7 @@ from clflow.streaming.multiplex import Multiplex, Overflow
 from clflow.streaming.stream import Stream
 from clflow.util.atomic import replacing
 from clflow.util.event_loop import Flag, in_worker, next_turn
-from clflow.util.workers import hand_over, standing_aside
+from clflow.util.workers import long_wait
 
 if TYPE_CHECKING:
     from clflow.runtime.execution.executor import Executor
@@ -44,26 +44,6 @@ if TYPE_CHECKING:
 
 # Waking a thread can take longer than a short run, so a coroutine polls one for this long before it goes to sleep.
 _POLL_SECONDS = 300e-6
-
-
-def _close_all(executors: Sequence[Executor], timeout: float | None = None) -> None:
-    with standing_aside():
-        for executor in executors:
-            executor.close(timeout)
-
-
-def _close_later(executors: Sequence[Executor]) -> None:
-    """On a worker: the caller may be an event loop, or one of the very threads that closing joins."""
-    hand_over(_close_all, executors, process.DRAIN_SECONDS)
-
-
-def _abandoned(executors: Sequence[Executor]) -> None:
-    if process.forked or process.open_devices.isdisjoint(executors):
-        return
-    unclosed = any(executor.scheduler.refusal is None for executor in executors)
-    _close_later(executors)
-    if unclosed:
-        warnings.warn("a clflow.Engine was never closed", ResourceWarning, stacklevel=1)
 
 
 class Engine:
@@ -116,7 +96,7 @@ class Engine:
                     from clflow.runtime.open_devices import open_executors
 
                     self._flow, self._executors = flow, open_executors(self._settings)
-                    weakref.finalize(self, _abandoned, self._executors).atexit = False
+                    weakref.finalize(self, abandoned, self._executors).atexit = False
         return self._executors
 
     def _ready(self, pipeline: PipelineLike) -> Pipeline:
@@ -377,13 +357,13 @@ class Engine:
             return
         with self._lock:
             self._closed = True
-        _close_all(self._executors)
+        close_all(self._executors)
 
     async def aclose(self) -> None:
         """As `close`, off the loop. If cancelled, the closing carries on by itself."""
 
         def close() -> None:
-            with standing_aside():
+            with long_wait():
                 self.close()
 
         with anyio.CancelScope(shield=True):
@@ -413,5 +393,5 @@ def retire_if_spent(engine: Engine) -> bool:
     """Whether the engine is closed or has lost its device. In that case its closing is seen to."""
     lost = not engine._closed and any(executor.lost for executor in engine._executors[:1])
     if lost:
-        _close_later(engine._executors)
+        close_later(engine._executors)
     return lost or engine._closed

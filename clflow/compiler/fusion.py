@@ -14,7 +14,7 @@ from clflow.ir.expr import Expr
 from clflow.ir.index import Indices
 from clflow.ir.node import Box, Node
 from clflow.ir.sizes import same
-from clflow.util.gil import breathe
+from clflow.util.gil import yield_gil
 from clflow.util.graphs import children_first
 
 # Caps on one kernel. They bound build time, recursion, and the buffers and images that it takes.
@@ -83,7 +83,7 @@ def stored_nodes(order: list[Node], forced: Iterable[Node]) -> set[Node]:
         return _Fused(frozenset([source])) if source in stored else fused[source]
 
     for node in order:
-        breathe()
+        yield_gil()
         stored.update(unfused_inputs(node))
         has_taps = node.filters or (node.resamples and node.reads > 1)
         for source in node.sources:

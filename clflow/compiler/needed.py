@@ -19,7 +19,7 @@ from clflow.ir.sizes import as_one, either, least, most, same
 from clflow.ir.tables import Constants, TableEntry
 from clflow.ir.tensor import Array, ceil_div, distinct
 from clflow.ir.types import BITS
-from clflow.util.gil import breathe
+from clflow.util.gil import yield_gil
 
 # Sorted positions, or None for any at all.
 Positions = Array | None
@@ -34,7 +34,7 @@ def unread(node: Node) -> Expr:
 
 def _reads(node: Node, box: Box, value: Callable[..., Expr]) -> tuple[list[Variable], list[tuple[Node, Indices]]]:
     """A loop for each axis of a box, and where the node reads its sources while those run over it."""
-    breathe()
+    yield_gil()
     loops, reads = [ix.variable(stop - start) for start, stop in box], []
 
     def record(source: Node, index: Indices) -> Expr:
@@ -148,7 +148,7 @@ def _of_atom(atom: Expr, known: Mapping[Expr, Positions]) -> Positions:
 
 def _of(index: Index, known: Mapping[Expr, Positions]) -> Positions:
     """Terms count as independent, which can only add values."""
-    breathe()
+    yield_gil()
     if max(index.high, -index.low) >= 1 << 31:
         return None
     found = np.array([index.constant])

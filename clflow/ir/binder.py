@@ -17,7 +17,7 @@ import numpy as np
 from clflow.ir.sizes import TAKES_COLUMNS, ColumnRule
 from clflow.ir.symbols import Atom, Kind, Relation, Symbol, Trace
 from clflow.ir.tensor import Array
-from clflow.util.gil import breathe
+from clflow.util.gil import yield_gil
 from clflow.util.graphs import children_first
 
 T = TypeVar("T")
@@ -101,7 +101,7 @@ class _Writer:
             self.objects[name := f"o{len(self.objects)}"] = value
             return name
         for each in () if value in self.names else children_first([value], self._parts):
-            breathe()
+            yield_gil()
             text = self._text(each)
             self.names[each] = text if text.isidentifier() else f"v{len(self.lines)}"
             self.lines += [] if text.isidentifier() else [f"{self.names[each]} = {text}"]

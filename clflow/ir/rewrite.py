@@ -12,7 +12,7 @@ from clflow.ir.expr import Expr, walk
 from clflow.ir.index import Bordered, Clamp, Division, Index
 from clflow.ir.ops import Op
 from clflow.ir.values import Within
-from clflow.util.gil import breathe
+from clflow.util.gil import yield_gil
 
 E = TypeVar("E", bound=Expr)
 # From an expression and its operands as they have become, what takes its place, or None for the same op on those.
@@ -23,7 +23,7 @@ def rewrite(
     roots: Sequence[E], rule: RewriteRule, children: Callable[[Expr], Iterable[Expr]] = attrgetter("args")
 ) -> list[E]:
     """Offer `rule` each expression that `children` leads to, operands first. A root must keep its kind."""
-    breathe()
+    yield_gil()
     done: dict[Expr, Expr] = {}
     for expr in walk(roots, children):
         args = tuple([done.get(arg, arg) for arg in expr.args])

@@ -16,7 +16,7 @@ from enum import Enum, auto
 from operator import attrgetter
 from typing import Any, NamedTuple, NoReturn, cast
 
-from clflow.util.gil import breathe
+from clflow.util.gil import yield_gil
 
 # The terms that a trace may handle in all, which takes a few seconds. A preset needs a few hundredths of it.
 _MOST_WORK = 500_000
@@ -86,7 +86,7 @@ class Trace:
         self._bounds: dict[Terms, tuple[int, int]] = {}
 
     def _spend(self, work: int) -> None:
-        breathe()
+        yield_gil()
         self.work += work
         if self.work > _MOST_WORK:
             raise NeedsNumbers

@@ -21,7 +21,7 @@ from clflow.pipeline.state import Carried
 from clflow.pipeline.state import Reference as Reference
 from clflow.stages import ConvertColor, Letterbox, Resize, Stage, Unletterbox
 from clflow.stages.base import Draw, retyped
-from clflow.util.gil import breathe
+from clflow.util.gil import yield_gil
 from clflow.util.graphs import children_first
 from clflow.util.hashing import mixed
 from clflow.util.spelling import suggestion
@@ -221,7 +221,7 @@ class _StageBuilder:
         for at in state.in_order(roots, self.wiring.operands, starting):
             if at in nodes:
                 continue
-            breathe()
+            yield_gil()
             label = f"input {at!r}: its `initial`" if isinstance(at, str) else stage_label(at, self.stages[at])
             try:
                 if isinstance(at, str):

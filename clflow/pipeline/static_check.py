@@ -26,7 +26,7 @@ from clflow.ir.signature import Signature
 from clflow.ir.tensor import DTYPE, PACKINGS, SIZES, Misfit, Shape, TensorType, ceil_div, split_layout
 from clflow.pipeline.graph import Reference, Wiring, build_stage, stage_label, table_entries
 from clflow.stages.size_rules import BY_SHORTER_SIDE
-from clflow.util.gil import breathe
+from clflow.util.gil import yield_gil
 
 # Most blocks and patches divide this side, so few stages fail on made-up sizes.
 _SIDE = 672
@@ -179,7 +179,7 @@ class _Checker:
         found: dict[tuple[TensorType, frozenset[str]], _Guess] = {}
         causes: list[str] = []
         for operands in itertools.product(*known):
-            breathe()
+            yield_gil()
             if self.budget < 0 or self.tables > limits.TABLE_ENTRIES // 16:
                 return None
             try:

@@ -21,7 +21,7 @@ from clflow.stages.canvases import arranged
 from clflow.stages.layout import to_layout
 from clflow.stages.region import window
 from clflow.stages.resampling import Convention, Filter, check_method, display_size, resize
-from clflow.stages.size_rules import by_shorter_side
+from clflow.stages.size_formulas import by_shorter_side
 
 _CUT = lost("it was cut into tiles")
 

@@ -20,7 +20,7 @@ from clflow.result import Result, rows_of
 from clflow.streaming.multiplex import check_batching
 from clflow.streaming.results import Ready
 from clflow.util.event_loop import Flag, alongside, if_quick, in_worker
-from clflow.util.workers import standing_aside
+from clflow.util.workers import long_wait
 
 if TYPE_CHECKING:
     from clflow.runtime.execution.job import Job
@@ -244,7 +244,7 @@ class Batcher:
 
     def _call(self, batches: list[tuple[Sequence[_Request], Result]]) -> Awaitable[Any] | None:
         """Answer the batches in turn and take them out, as far as one whose answer must be awaited."""
-        with contextlib.nullcontext() if self._is_async else standing_aside(external=True):
+        with contextlib.nullcontext() if self._is_async else long_wait(external=True):
             while batches:
                 requests, result = batches[0]
                 with self._lock:

@@ -19,7 +19,7 @@ from clflow.streaming.relay import Relay
 from clflow.streaming.results import Ready, Results
 from clflow.util.event_loop import Flag
 from clflow.util.spelling import suggestion
-from clflow.util.workers import KeyedLocks, current, hand_over, standing_aside
+from clflow.util.workers import KeyedLocks, current, hand_over, long_wait
 
 if TYPE_CHECKING:
     from clflow.runtime.execution.executor import Executor
@@ -149,7 +149,7 @@ class Multiplex(Results):
 
     def _form_batches(self) -> None:
         lanes = self._window
-        with standing_aside(external=True):
+        with long_wait(external=True):
             while frames := lanes.next_batch():
                 for frame in frames:
                     if frame.relay:

@@ -7,7 +7,7 @@ _TURN_SECONDS = 5e-4
 _next_pause = 0.0
 
 
-def breathe() -> None:
+def yield_gil() -> None:
     """Offer the interpreter lock, if that has not been done lately. Python would keep it from a loop for 5 ms."""
     global _next_pause
     if time.perf_counter() > _next_pause:

@@ -60,7 +60,7 @@ def before_slow_work() -> None:
 
 
 @contextlib.contextmanager
-def standing_aside(external: bool = False) -> Iterator[None]:
+def long_wait(external: bool = False) -> Iterator[None]:
     """For a long wait. If this thread is a worker, another takes its place meanwhile.
 
     An `external` wait is for something of the user's, such as a pipe, and so may never end.
@@ -231,7 +231,7 @@ class KeyedLocks:
         with self._lock:
             lock = self._locks.setdefault(key, threading.Lock())
         if not lock.acquire(blocking=False):
-            with standing_aside():
+            with long_wait():
                 lock.acquire()
         try:
             yield

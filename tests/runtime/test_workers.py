@@ -7,7 +7,7 @@ import weakref
 import numpy as np
 
 from clflow.util.event_loop import in_worker
-from clflow.util.workers import WorkerPool, standing_aside, when_free
+from clflow.util.workers import WorkerPool, long_wait, when_free
 from tests.support.waiting import soon
 
 
@@ -35,7 +35,7 @@ def test_a_worker_that_waits_is_replaced_and_one_that_waits_for_the_user_does_no
     pool, go, done = WorkerPool("test", 1), threading.Event(), threading.Event()
 
     def stall():
-        with standing_aside(external=True):
+        with long_wait(external=True):
             go.wait(60)
 
     pool.submit(stall)

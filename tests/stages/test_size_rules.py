@@ -6,7 +6,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from clflow.stages import size_rules
+from clflow.stages import size_formulas
 
 SIDES = np.vstack([np.random.default_rng(0).integers(1, top, (500, 2)) for top in (6, 2000, 65_537)])
 
@@ -26,10 +26,10 @@ def as_torchvision(height, width, side, cap):
 @pytest.mark.parametrize(
     ("rule", "fields", "reference"),
     [
-        (size_rules._fitted, (224, 224), fitted),
-        (size_rules._fitted, (49, 1333), fitted),
-        (size_rules.by_shorter_side, (256, None), as_torchvision),
-        (size_rules.by_shorter_side, (800, 1333), as_torchvision),
+        (size_formulas.fitted, (224, 224), fitted),
+        (size_formulas.fitted, (49, 1333), fitted),
+        (size_formulas.by_shorter_side, (256, None), as_torchvision),
+        (size_formulas.by_shorter_side, (800, 1333), as_torchvision),
     ],
 )
 def test_columns_and_plain_numbers_give_the_exact_size(rule, fields, reference):

@@ -12,7 +12,7 @@ from clflow.ir.expr import Expr
 from clflow.ir.index import Index, IndexTerms
 from clflow.ir.sizes import roughly
 from clflow.ir.types import Type
-from clflow.util.gil import breathe
+from clflow.util.gil import yield_gil
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Body:
 
     def declare(self, type: Type | str, text: str, vector: bool = False, qualifier: str = "const ") -> str:
         """A new variable. Words, pointers and other types that the IR lacks are given as text."""
-        breathe()
+        yield_gil()
         self._count += 1
         self.line(f"{qualifier}{type if isinstance(type, str) else self.ctype(type, vector)} v{self._count} = {text};")
         return f"v{self._count}"

@@ -15,7 +15,7 @@ from clflow.compiler.codegen.copies import Tiling, define_box_start
 from clflow.compiler.codegen.source import SourceWriter
 from clflow.compiler.permutation import Permutation, by_stride
 from clflow.ir.tensor import Array, Shape, ceil_div
-from clflow.util.gil import breathe
+from clflow.util.gil import yield_gil
 
 # The bytes that a GPU's memory reads or writes as one.
 SECTOR = 32
@@ -130,7 +130,7 @@ def candidates(reader: CopySide, writer: CopySide, capacity: int) -> list[Shape]
     choices = [{side.reaching(run) for run in runs} for side in (reader, writer)]
     found = []
     for box in sorted({tuple(map(max, *pair)) for pair in itertools.product(*choices)}):
-        breathe()
+        yield_gil()
         if math.prod(box) <= capacity and max(reader.span(box), writer.span(box)) < 1 << 30:
             found.append(box)
     return found

@@ -17,7 +17,7 @@ from clflow.compiler.permutation import Masked, Permutation
 from clflow.compiler.target import Target
 from clflow.ir.signature import reach
 from clflow.ir.tensor import Array, Shape, ceil_div
-from clflow.util.gil import breathe
+from clflow.util.gil import yield_gil
 
 _MAX_STEPS = 24
 # The words of small elements that an item has in flight.
@@ -56,7 +56,7 @@ class _Loading(NamedTuple):
 
 
 def _loading(reader: CopySide, box: SectorBox, items: int, grain: int) -> _Loading:
-    breathe()
+    yield_gil()
     sides, spanned = [box.sides[axis] for axis in reader.order], reader.run(box.sides)[1]
     counts = boxes.deal(sides[:spanned], items * grain)
     stretch = math.prod(counts)
@@ -66,7 +66,7 @@ def _loading(reader: CopySide, box: SectorBox, items: int, grain: int) -> _Loadi
 
 def _cost(box: SectorBox, loading: _Loading, reader: CopySide, writer: CopySide) -> float:
     """The weights were fitted to the timings of thousands of boxes, over random permutations, on an NVIDIA H100."""
-    breathe()
+    yield_gil()
     counts = boxes.box_counts(reader.sizes, box.sides, box.advances)
     # Per byte of the tensor: the groups, the loads, and the sectors that are written in parts.
     element_bytes = max(reader.element_bytes, writer.element_bytes)

@@ -21,7 +21,7 @@ from clflow.compiler.permutation import Permutation
 from clflow.compiler.target import Target
 from clflow.ir.tensor import Array, Shape, ceil_div
 from clflow.ir.types import Type
-from clflow.util.gil import breathe
+from clflow.util.gil import yield_gil
 
 
 class SectorBox(NamedTuple):
@@ -77,7 +77,7 @@ def tile_for(
     # Narrower vectors take more instructions, but leave more freedom to keep items out of each other's banks.
     for lanes, cost in ((16 // size, 0.0), (max(8 // size, 1), 0.04)):
         for pads in itertools.product(range(4), repeat=len(axes)) if cost < best.cost else ():
-            breathe()
+            yield_gil()
             strides, used = [], 1
             for axis, side in enumerate(box.sides):
                 if axis > box.lead and side > 1:

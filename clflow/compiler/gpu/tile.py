@@ -17,7 +17,7 @@ from clflow.compiler.kernel import Kernel
 from clflow.compiler.permutation import CopyAxis, Permutation
 from clflow.compiler.target import Target
 from clflow.ir.tensor import Shape, ceil_div
-from clflow.util.gil import breathe
+from clflow.util.gil import yield_gil
 
 _MAX_STEPS = 32
 
@@ -47,7 +47,7 @@ def _as_words(copy: Permutation, pack: int) -> tuple[Permutation, int, int]:
 
 def _cost(box: Shape, reader: CopySide, writer: CopySide, items: int, steps: int) -> float:
     """The weights were fitted to the timings of 3,000 boxes, over 120 random permutations, on an NVIDIA H100."""
-    breathe()
+    yield_gil()
     fill = math.prod(box) / (items * steps)
     overlap = math.prod(ceil_div(size, side) * side / size for size, side in zip(reader.sizes, box)) - 1
     read, written = (side.run(box)[0] * side.element_bytes for side in (reader, writer))
@@ -97,7 +97,7 @@ def _local_strides(box: Shape, reader: CopySide, writer: CopySide, items: int, g
     reading, writing = _fetching(reader, box, items, grain), writer.share(box, items)
 
     def conflicts(strides: list[int]) -> float:
-        breathe()
+        yield_gil()
         phases = reading.items(_in_words(strides, reader, grain)), writing.items(strides)
         return sum(boxes.conflicts(offsets, reader.element_bytes) for offsets in phases)
 

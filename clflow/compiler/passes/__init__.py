@@ -20,7 +20,7 @@ from clflow.compiler.passes.pair_chroma import pair_chroma
 from clflow.compiler.passes.split_interior import split_interior
 from clflow.compiler.passes.split_loops import split_loops
 from clflow.compiler.passes.unroll_short import unroll_short
-from clflow.util.gil import breathe
+from clflow.util.gil import yield_gil
 
 Pass = Callable[[Nest], Nest]
 
@@ -36,6 +36,6 @@ FOR_VECTORS = (pair_chroma, join_borders, into_branches, clamp_in_pairs, join_gu
 
 def run(passes: Iterable[Pass], nest: Nest) -> Nest:
     for each in passes:
-        breathe()
+        yield_gil()
         nest = each(nest)
     return nest

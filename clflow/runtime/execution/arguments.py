@@ -23,7 +23,7 @@ from clflow.runtime.memory.binding import Bound
 from clflow.runtime.opencl.memory import DeviceArray
 from clflow.sources import file_bytes, intake
 from clflow.util.hashing import mixed
-from clflow.util.workers import before_slow_work, standing_aside
+from clflow.util.workers import before_slow_work, long_wait
 
 _ON_DEVICE = frozenset({"buffer", "image", "cuda"})
 
@@ -164,7 +164,7 @@ def load_files(job: Job, paths_too: bool = False) -> None:
                 wanted = paths_too or not (isinstance(value, os.PathLike) and os.path.isfile(value))
             if wanted and not job.done:
                 try:
-                    with standing_aside(external=True):
+                    with long_wait(external=True):
                         values[at] = file_bytes.read_bytes(value)
                 except ClflowError as error:
                     job.reject(item, named(error, job.traits.names[at]) if isinstance(error, InputError) else error)

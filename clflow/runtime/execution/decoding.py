@@ -27,7 +27,7 @@ from clflow.runtime.memory import binding
 from clflow.runtime.memory.binding import Bound
 from clflow.sources import intake
 from clflow.sources.file_bytes import FileBytes
-from clflow.util.workers import before_slow_work, cores, share_out, standing_aside
+from clflow.util.workers import before_slow_work, cores, long_wait, share_out
 
 # The most that one chunk holds on the host, in items and in bytes of files or of pixels.
 _CHUNK_ITEMS, _CHUNK_BYTES = 2048, 128 << 20
@@ -149,7 +149,7 @@ def _decoded(works: Sequence[_Work], executor: Executor, on_host: bool) -> list[
 
     if on_host:
         numbers = [number for number, (_, values) in enumerate(works) if {*map(type, values)} != {Bound}]
-        with standing_aside():
+        with long_wait():
             share_out([partial(decode_item, number) for number in numbers], cores())
         for number in sorted(failures):
             works[number][0].job.reject(works[number][0], failures.pop(number))

@@ -15,7 +15,7 @@ from clflow.runtime.execution.placement import least_loaded
 from clflow.runtime.execution.scheduler import Turn
 from clflow.runtime.memory.binding import Bound
 from clflow.util.event_loop import Flag, if_quick
-from clflow.util.workers import WouldBlock, current, hand_over, standing_aside
+from clflow.util.workers import WouldBlock, current, hand_over, long_wait
 
 # A stream has a plan for its own shape. From this size too few frames fit a run to repay binding a general plan.
 _FRAME_BYTES = 256 << 10
@@ -158,7 +158,7 @@ def _serve(executor: Executor, turn: Turn | None) -> None:
     while turn:
         try:
             if (jobs := scheduler.take(turn, wait=False)) is None:
-                with standing_aside():
+                with long_wait():
                     executor.stop_polling()
                     jobs = scheduler.take(turn, wait=True)
             if jobs:

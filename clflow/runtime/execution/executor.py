@@ -31,7 +31,7 @@ from clflow.runtime.opencl.handles import Context, DriverDevice, DriverError, is
 from clflow.runtime.opencl.programs import Programs
 from clflow.runtime.opencl.queues import STATUS
 from clflow.runtime.settings import Settings
-from clflow.util.workers import WouldBlock, current, standing_aside
+from clflow.util.workers import WouldBlock, current, long_wait
 
 _log = logging.getLogger("clflow")
 # Across a bus, more runs go at once if they are small.
@@ -92,7 +92,7 @@ class Executor:
         """Wait for a place, and enqueue the run. If this raises an Exception, the run's `on_end` is never called."""
         try:
             if not self.scheduler.admit(run, wait=False):
-                with standing_aside():
+                with long_wait():
                     self.stop_polling()
                     self.scheduler.admit(run, wait=True)
             self._enqueue(run)
@@ -123,7 +123,7 @@ class Executor:
         if built.launched:
             enqueue()
         else:
-            with standing_aside():
+            with long_wait():
                 enqueue()
         # A blocked caller loses nothing by waiting for the device itself, but for a moment's deafness to Ctrl-C.
         if job.caller == threading.get_ident() and (

@@ -23,7 +23,7 @@ from clflow.runtime.execution.compiling import Compiler, sizes_to_pad
 from clflow.runtime.execution.loaded import BuiltPlan, SizedPlan
 from clflow.runtime.execution.traits import traits_of
 from clflow.runtime.execution.tuning_cache import Winners
-from clflow.util.workers import KeyedLocks, hand_over, standing_aside
+from clflow.util.workers import KeyedLocks, hand_over, long_wait
 
 _log = logging.getLogger("clflow")
 MOST_PLANS = 256
@@ -113,7 +113,7 @@ class Plans:
         """A general plan that suits the request, and its row there. None if it needs a specialised one."""
         if not (self.compiler.target.specialise_after or _varies_by_value(pipeline, request)):
             return None
-        with standing_aside(), self._compiling.holding(family):
+        with long_wait(), self._compiling.holding(family):
             if (found := family.fit(numbers)) or not family.takes_symbols or len(family.variants) >= _MOST_VARIANTS:
                 return found
             try:
@@ -138,7 +138,7 @@ class Plans:
 
     def specialised(self, pipeline: Pipeline, request: Request) -> SizedPlan:
         key = traits_of(pipeline).key
-        with standing_aside(), self._compiling.holding((key, request)):
+        with long_wait(), self._compiling.holding((key, request)):
             if (sized := self.own(key, request)) is None:
                 sized = self.compiler.specialised(pipeline, request, self.forced or self.winners.get(pipeline, request))
                 self._keep((key, request), Family(sized))

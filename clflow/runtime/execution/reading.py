@@ -10,7 +10,7 @@ from typing import Any
 
 from clflow.errors import InputError
 from clflow.sources.file_bytes import FileBytes, read_bytes
-from clflow.util.workers import share_out, standing_aside
+from clflow.util.workers import long_wait, share_out
 
 # Threads pass the GIL around at every system call, which pays only where a file takes about this long.
 _SLOW_SECONDS = 250e-6
@@ -31,10 +31,10 @@ def read_many(sources: Sequence[Any], budget: int) -> list[Any]:
                 found[at] = error
 
     def read_slowly(at: int) -> None:
-        with standing_aside(external=True):
+        with long_wait(external=True):
             read(at)
 
-    with standing_aside(external=True):
+    with long_wait(external=True):
         due = perf_counter() + _THREADS * _SLOW_SECONDS
         for at in range(len(sources)):
             read(at)

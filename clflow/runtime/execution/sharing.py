@@ -17,7 +17,7 @@ from clflow.runtime.memory.shared_blocks import block_of
 from clflow.runtime.memory.staging import Staged
 from clflow.runtime.opencl import queues
 from clflow.runtime.opencl.handles import Event, Queue
-from clflow.util.workers import before_slow_work, standing_aside
+from clflow.util.workers import before_slow_work, long_wait
 
 # What stands for a CUDA input among those that are staged.
 _NOT_ON_HOST = Staged(np.empty(0, np.uint8))
@@ -80,7 +80,7 @@ class SharingRun(Run):
             gpu.start_copies(copies)
         finally:
             # Even after an error, the blocks must not go back to their pool while they are being written.
-            with standing_aside():
+            with long_wait():
                 gpu.finish_copies()
 
     def enqueue(self, before: Sequence[Event] = ()) -> None:

@@ -28,7 +28,7 @@ from clflow.runtime.memory.shared_blocks import loan_of
 from clflow.runtime.opencl.memory import DeviceArray, Image, strided_over
 from clflow.util import tensors
 from clflow.util.spelling import suggestion
-from clflow.util.workers import standing_aside
+from clflow.util.workers import long_wait
 
 # Held from the last look at whether a job is cancelled until its copies are made, or queued in CUDA. So a cancelled
 # job never undoes the work of a later one.
@@ -159,5 +159,5 @@ class ForeignTargets:
                 if not cancelled():
                     gpu.start_copies(copies)
         finally:
-            with standing_aside():
+            with long_wait():
                 gpu.finish_copies()

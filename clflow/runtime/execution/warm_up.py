@@ -19,7 +19,7 @@ from clflow.runtime.execution.placement import Placement
 from clflow.runtime.memory import staging
 from clflow.runtime.memory.device_pool import SHARE_A_MARKER, Allocation
 from clflow.util.event_loop import Flag
-from clflow.util.workers import before_slow_work, standing_aside
+from clflow.util.workers import before_slow_work, long_wait
 
 # Beside those of its runs, a stream has blocks for the frame that waits its turn and the results that change hands.
 _SPARES = 3
@@ -41,7 +41,7 @@ def first_launch(job: Job, item: Item, sized: SizedPlan, always: bool = False) -
         errors.extend([error] if error else [])
         done.set()
 
-    with standing_aside():
+    with long_wait():
         if Placement([trial], [own]).launch(Piece(sized, [own] * len(sized.rows)), ended):
             done.block()
     if errors:

@@ -19,7 +19,7 @@ from clflow.runtime.memory.device_pool import DevicePool, Key
 from clflow.runtime.opencl import external, process
 from clflow.runtime.opencl.handles import Context, DriverDevice
 from clflow.runtime.opencl.memory import second_handle
-from clflow.util.workers import standing_aside
+from clflow.util.workers import long_wait
 
 # Once dropped results that CUDA may still be reading pass both of these, runs wait for CUDA rather than allocate.
 _BUSY_BYTES, _BUSY_BLOCKS = 128 << 20, 4
@@ -193,7 +193,7 @@ class SharedBlocks:
             few = self._busy_bytes <= _BUSY_BYTES or len(self._busy) <= _BUSY_BLOCKS
             if few and self._pool.nbytes + self._busy_bytes + nbytes <= self._pool.limit:
                 break
-            with standing_aside():
+            with long_wait():
                 oldest.wait()
 
     def close(self) -> None:

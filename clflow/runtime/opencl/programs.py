@@ -22,7 +22,7 @@ from clflow.planner.general import Call
 from clflow.runtime.opencl import private
 from clflow.runtime.opencl.binaries import Binaries
 from clflow.runtime.opencl.user_kernels import check_call
-from clflow.util.workers import KeyedLocks, standing_aside
+from clflow.util.workers import KeyedLocks, long_wait
 
 _log = logging.getLogger("clflow")
 
@@ -83,7 +83,7 @@ class Programs:
         program = private.new_program(self._context, *(([self._device], [saved]) if saved else (kernel.source,)))
         options = "-cl-kernel-arg-info" if kernel.custom else kernel.options
         try:
-            with standing_aside():
+            with long_wait():
                 private.build(program, options, self._device)
         except cl.Error as error:
             log = ""
