@@ -63,6 +63,15 @@ def is_plain_number(parameter: str) -> bool:
     return found is not None and not found[2] and "*" not in parameter
 
 
+def _asking_macros(code: str) -> set[str]:
+    """Those that ask where a work-item is, themselves or through other macros."""
+    macros = [words[1:] for line in _DIRECTIVE.findall(code) if (words := re.findall(r"\w+", line))[:1] == ["define"]]
+    asking = {f"get_{name}" for name in REWRITTEN}
+    while more := {words[0] for words in macros if not asking.isdisjoint(words[1:])} - asking:
+        asking |= more
+    return asking
+
+
 @lru_cache(64)
 def find_function(source: str, name: str) -> Function | None:
     """None unless all that asks where a work-item is stands in the bodies of kernels, which nothing calls."""
@@ -81,8 +90,7 @@ def find_function(source: str, name: str) -> Function | None:
     if _ASKS.search(_DIRECTIVE.sub("", shared)):
         return None
     # A macro that asks is rewritten where a kernel uses it, but not in any other function.
-    asking = [re.findall(r"\w+", line)[1] for line in _DIRECTIVE.findall(code) if _ASKS.search(line)]
-    if any(len(re.findall(rf"\b{macro}\b", shared)) > 1 for macro in asking):
+    if not _asking_macros(code).isdisjoint(re.findall(r"\w+", _DIRECTIVE.sub("", shared))):
         return None
     # Any pointer may be cast to any of the types that are pointed to further on.
     cast = max(map(_alignment, _GLOBAL_POINTER.findall(reached)), default=1)

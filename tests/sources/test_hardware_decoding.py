@@ -43,8 +43,9 @@ def test_a_clip_equals_pyavs_rgb(engine, file, caplog):
 
 
 def test_ten_bits_equal_those_of_software(engine, tmp_path):
+    # With fewer frames than its B-frames would delay, x265 at times gives times that MP4 cannot hold.
     path = clips.write(
-        tmp_path / "a.mp4", PICTURES[:2], "libx265", "yuv420p10le", options={"x265-params": "log-level=0"}
+        tmp_path / "a.mp4", PICTURES[:2], "libx265", "yuv420p10le", options={"x265-params": "log-level=0:bframes=0"}
     )
     found = [engine.run_sync(taking(), list(sources.video(path, hardware=each)))["output"] for each in (True, False)]
     assert_same(*found)

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from clflow import InputError, Pipeline
+from clflow import Engine, InputError, Pipeline
+from clflow.planner import decisions
 from clflow.sources import picture_files
 from clflow.util.workers import cores
 from tests.support import commands, expected_images
@@ -63,7 +64,7 @@ def test_without_a_colour_format_bytes_and_images_stay_plain_arrays(engine):
     assert engine.run_sync(copy(format=None), b"\1\2")["output"].tolist() == [1, 2]
 
 
-def test_a_sideways_jpeg_is_turned_in_the_first_kernel_and_maps_back_upright(engine, tmp_path):
+def test_a_sideways_jpeg_needs_no_kernel_for_its_rotation_and_maps_back_upright(engine, tmp_path, monkeypatch):
     data = encoded(Image.open(PHOTO), "JPEG", 6)
     (tmp_path / "a.jpg").write_bytes(data)
     upright = UPRIGHT[6](np.asarray(Image.open(io.BytesIO(data)))).copy()
@@ -73,7 +74,10 @@ def test_a_sideways_jpeg_is_turned_in_the_first_kernel_and_maps_back_upright(eng
         np.testing.assert_allclose(result["tensor"], expected, atol=expected_images.LEVEL + 1e-6)
         middle = result.geometry["tensor"].points_to_source([320, 640])
         assert np.allclose(middle, [upright.shape[1] / 2, upright.shape[0]], atol=1)
-    assert sum(step.kind == "kernel" for step in engine.prepare_sync("letterbox", data).steps) == 1
+    # The planner may store the rotated picture, but only where that is faster.
+    monkeypatch.setattr(decisions, "cuts_by_cost", lambda *_, **__: set())
+    with Engine(decode="host") as fusing:
+        assert sum(step.kind == "kernel" for step in fusing.prepare_sync("letterbox", data).steps) == 1
 
 
 def test_black_under_alpha_becomes_the_background(engine):
@@ -251,3 +255,12 @@ def test_torchvisions_boxes_are_read_in_their_own_form(engine):
         assert result.geometry["output"].to_source([0, 0, 2, 3]).tolist() == [4, 1, 6, 4]
     with pytest.raises(InputError, match=r"input 'b': the boxes are rotated \(XYWHR\)"):
         engine.run_sync(crops, {"x": RGB, "b": BoundingBoxes([[4.0, 1, 2, 3, 9]], format="XYWHR", canvas_size=(5, 7))})
+
+
+@pytest.mark.parametrize("value", [None, {"height": 4}], ids=["None", "dict"])
+def test_what_is_no_input_at_all_is_told_what_is_taken(engine, value):
+    taken = (
+        f"input 'image': expected an array, a Frame, a picture, a clip or a list of those, not {type(value).__name__}"
+    )
+    with pytest.raises(InputError, match=taken):
+        engine.run_sync("imagenet", {"image": value})

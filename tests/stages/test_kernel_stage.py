@@ -212,6 +212,9 @@ def test_a_list_is_one_launch_in_which_each_item_has_its_own_places(facts):
         "int at() { return get_global_id(0); } kernel void f(global int *x, global int *y) { y[at()] = -x[at()]; }",
         """#define AT get_global_id(0)
         int at() { return AT; } kernel void f(global int *x, global int *y) { y[at()] = -x[AT]; }""",
+        """#define AT get_global_id(0)
+        #define PLACE AT
+        int at() { return PLACE; } kernel void f(global int *x, global int *y) { y[at()] = -x[AT]; }""",
         """kernel void g(global int *x, global int *y) { y[get_global_id(0)] = -x[get_global_id(0)]; }
         kernel void f(global int *x, global int *y) { g(x, y); }""",
         """kernel void f(global int *x, global int *y) {
@@ -220,7 +223,13 @@ def test_a_list_is_one_launch_in_which_each_item_has_its_own_places(facts):
             else if (at % 16 == 0) ((global int16 *)y)[at / 16] = -((global int16 *)x)[at / 16];
         }""",
     ],
-    ids=["a helper asks", "a helper's macro asks", "it calls a kernel", "vectors that items would misalign"],
+    ids=[
+        "a helper asks",
+        "a helper's macro asks",
+        "through another macro",
+        "it calls a kernel",
+        "vectors that items would misalign",
+    ],
 )
 def test_a_kernel_that_cannot_take_a_list_still_gives_each_item_its_result(engine, source):
     items = [numbered(1, shape) for shape in SHAPES]
