@@ -118,7 +118,7 @@ def _two_passes(x: Node, down: AxisTaps, across: AxisTaps, down_first: int) -> N
     between = np.dtype("float32") if dtype == np.float16 else dtype
 
     # If the second pass reads few of the first's rows, fusion by cost decides whether those are stored.
-    skips_rows = down.method is Method.TORCH_LINEAR and (is_known(*down) or down.size > 8 * height)
+    skips_rows = down.method is Method.TORCH_LINEAR
 
     def along(source: Node, type: TensorType, axes: tuple[int, int], second: bool) -> Node:
         ways = [_rounded_pass(axis, old[axis], taps[axis], (source.type.dtype, type.dtype), second) for axis in axes]
