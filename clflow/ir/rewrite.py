@@ -66,6 +66,8 @@ def _rebuild(expr: Expr, args: Sequence[Expr]) -> Expr:
             return ix.clamp(first, expr.size)
         case Bordered():
             return ix.bordered(first, expr.size, cast(Index, args[1]))
+        case Within(op=Op.ALL_WITHIN):
+            return values.all_within(first, expr.size)
         case Within():
             return values.within(first, expr.size, expr.always)
         case Expr(op=Op.MAGNITUDE):

@@ -11,12 +11,15 @@ from clflow.compiler.nest import Nest
 from clflow.ir import index as ix
 from clflow.ir import numbers, values
 from clflow.ir.access import load, store
+from clflow.ir.expr import walk
 from clflow.ir.memory import Memory
 from clflow.ir.ops import Op
+from clflow.ir.real import Real
 from clflow.ir.signature import Signature
 from clflow.ir.tables import Constants, position
 from clflow.ir.types import Type
 from clflow.pipeline.model import graph_for
+from clflow.stages.point_sampling import Arithmetic, Sampler
 from tests.ir.test_index import random_index
 from tests.support.common import noise, pipeline
 from tests.support.interpreter import evaluate, iterations, stored
@@ -165,3 +168,19 @@ def test_only_what_reaches_an_output_is_needed():
     boxes = needed_boxes(order, set(), outputs)
     assert boxes[x] == ((6, 13), (4, 9))
     assert [each.tolist() for each in needed_positions(order, boxes, outputs)[x]] == [[6, 9, 12], [4, 5, 6, 7, 8]]
+
+
+@pytest.mark.parametrize("border", ["constant", "edge"])
+@pytest.mark.parametrize(("filter", "taps"), [("nearest", 1), ("linear", 4), ("cubic", 16)])
+def test_split_sampled_reads_all_of_a_points_taps_from_one_address(filter, taps, border):
+    sample = getattr(Sampler(6, 10, np.dtype("uint8"), border, Arithmetic.OPENCV), filter)
+
+    def value(i):
+        across, down = Real.of(i) * 0.3, Real.of(i) * 0.2
+        return sample(lambda y, x: load(SOURCE, y * 10 + x), across, down, values.literal(9, Type.U8))
+
+    nest = nest_of([40], value)
+    (top,) = passes.split_sampled(nest).target.values
+    reads = [expr for expr in walk([top.args[1]]) if expr.op is Op.LOAD]
+    assert top.args[2] is nest.target.values[0]
+    assert (len(reads), len({read.offset.terms for read in reads})) == (taps, 1)

@@ -208,7 +208,7 @@ class Accesses:
         firsts = range(start, start + len(piece), per_word)
         if fetched > len(piece) * size:
             # An RGB pixel is fetched with the byte after it, so lanes near the buffer's end go singly.
-            room = self._all_have_room if fetched > 4 or scatters(body, run.first) else self._has_room
+            room = self._all_have_room if fetched > 4 or scatters(body, run.index) else self._has_room
             body.give_up_if(f"!({room(run, start + fetched // size - 1)})")
         pointer, offsets, addresses = self._lanes(run, start)
         if offsets and start == next(iter(run.by_offset)):
@@ -253,7 +253,7 @@ class Accesses:
         forwards = never_above(0, ix.linear(uneven).low)
         if not (plain and forwards) or body.lane is None:
             return None
-        if scatters(body, run.first):
+        if scatters(body, run.index):
             return None
         apart = growth(ix.linear(uneven), body.lane, 3)
         spare = 0 if apart is None else 17 - apart - count

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import cast
 
 from clflow.compiler.codegen import spelling
 from clflow.compiler.codegen.access import Accesses
 from clflow.compiler.codegen.body import Body, Wide
+from clflow.compiler.codegen.prefetches import scatters
 from clflow.compiler.nest import Nest, grouped
 from clflow.ir import index as ix
 from clflow.ir import values
@@ -61,6 +62,10 @@ class Emitter:
         if condition is None or others:
             self._loop(nest, advance, stop)
             return
+        if any(test.op is Op.ALL_WITHIN and scatters(body, cast(Within, test).index) for test in walk([condition])):
+            # A loop for each side would work a warp's coordinates out twice.
+            self._loop(nest, advance, stop, early=self._early(nest, condition))
+            return
         holds = body.declare(Type.BOOL, "false", qualifier="")
         with body.block():
             self.write([condition])
@@ -68,6 +73,25 @@ class Emitter:
         for side, opening in ((1, f"if ({holds})"), (2, "else")):
             with body.block(opening):
                 self._loop(nest, advance, stop, (condition, side))
+
+    def _early(self, nest: Nest, condition: Expr) -> list[Expr]:
+        """What leads to a test of the lanes' positions and is used again, if it is safe to work out for any vector."""
+        found = dict.fromkeys(expr for expr in walk([condition]) if self._body.varies(expr))
+        if any(isinstance(expr, Read | Fold) or expr.op is Op.WITHIN for expr in found):
+            return []
+        used = {arg for expr in nest.expressions if expr not in found for arg in expr.args}
+        return [expr for expr in found if expr in used and expr.type is not Type.INDEX]
+
+    def _work_out(self, kept: Mapping[Expr, str], place: str) -> None:
+        """Give these variables their values for the vector at `place`."""
+        body = self._body
+        if not kept:
+            return
+        with body.block():
+            body.names[body.lane] = place
+            self.write(kept)
+            for expr, name in kept.items():
+                body.line(f"{name} = {body.names[expr]};")
 
     def _holds_until(self, test: Within) -> str:
         """The start of the last vector in this row whose lanes all give the answer that the present first lane does."""
@@ -79,12 +103,21 @@ class Emitter:
         until = f"{body.names[body.lane]} + ({room}) / {abs(step)} - {body.width - 1}"
         return body.declare(Type.INDEX, f"{come} < {size} ? {until} : MAX({body.names[body.lane]}, last)")
 
-    def _loop(self, nest: Nest, advance: str, stop: str, branch: tuple[Expr, int] | None = None) -> None:
+    def _loop(
+        self, nest: Nest, advance: str, stop: str, branch: tuple[Expr, int] | None = None, early: Sequence[Expr] = ()
+    ) -> None:
+        """`early` values are worked out one iteration ahead, so that the loads need not wait for them."""
         body, lane = self._body, self._body.names[self._body.lane]
+        # Volatile, or a compiler moves their arithmetic back to where they are used.
+        kept = {expr: self._copy(expr, "0", "volatile ") for expr in early}
+        self._work_out(kept, lane)
         body.line("#pragma unroll 1")
         with body.block("for (;;)"):
             # The blocks keep what is known of one vector from being used for the next.
             with body.block():
+                present = {expr: self._copy(expr, name) for expr, name in kept.items()}
+                self._work_out(kept, f"({lane} + {body.width})")
+                body.names.update(present.items())
                 self._sides = dict([branch] if branch else [])
                 self.stores(nest)
                 self._sides = {}
@@ -131,7 +164,10 @@ class Emitter:
                 self._branches(group)
 
     def _results(self, group: Sequence[Expr]) -> list[str]:
-        return [self._body.declare(expr.type, "0", self._body.varies(expr), qualifier="") for expr in group]
+        return [self._copy(expr, "0", "") for expr in group]
+
+    def _copy(self, expr: Expr, text: str, qualifier: str = "const ") -> str:
+        return self._body.declare(expr.type, text, self._body.varies(expr) and expr.type is not Type.BOOL, qualifier)
 
     def _branches(self, selects: list[Expr]) -> None:
         """Selects on one condition share one `if`, and so share whatever their sides have in common."""
@@ -265,7 +301,8 @@ class Emitter:
         if uneven:
             at = body.declare(Type.INDEX, self._linear(index, True), True)
             inside = body.declare(Type.BOOL, f"all({at} >= 0 && {at} < {size})")
-            body.give_up_if(f"!{inside} && any({at} >= 0 && {at} < {size})")
+            if expr.op is Op.WITHIN:
+                body.give_up_if(f"!{inside} && any({at} >= 0 && {at} < {size})")
             return inside
         first, reach = body.declare(Type.INDEX, body.first_lane(index, "within")), step * (body.width - 1)
         span = self._source.scalar((expr, "reach"), abs(reach))

@@ -17,9 +17,9 @@ from clflow.ir.sizes import least, most, roughly
 _ROWS_AROUND = 8
 
 
-def scatters(body: Body, read: Access) -> bool:
+def scatters(body: Body, index: ix.Index) -> bool:
     """Whether the lanes' places are worked out from data, so that nothing is known of how they lie."""
-    return any(expr.op is Op.POSITION and body.varies(expr) for expr in walk([read.offset]))
+    return any(expr.op is Op.POSITION and body.varies(expr) for expr in walk([index]))
 
 
 def _bounded(distance: int) -> int:
@@ -53,7 +53,7 @@ class Ahead:
         """The same for lanes that lie unevenly, each at its own address."""
         memory, uneven = read.memory, body.split(read.offset)[1]
         pitch = max((factor for _, factor in uneven), key=lambda factor: abs(roughly(factor)))
-        if not scatters(body, read):
+        if not scatters(body, read.offset):
             # Shrunk to a quarter, the RGB pixels of one vector lie in three lines.
             for address in addresses[:15:5] if abs(roughly(pitch)) * memory.itemsize > 2 else addresses[::8]:
                 self.of_span(body, read, address, 1)

@@ -19,6 +19,7 @@ from clflow.compiler.passes.narrow_doubles import narrow_doubles
 from clflow.compiler.passes.pair_chroma import pair_chroma
 from clflow.compiler.passes.split_interior import split_interior
 from clflow.compiler.passes.split_loops import split_loops
+from clflow.compiler.passes.split_sampled import split_sampled
 from clflow.compiler.passes.unroll_short import unroll_short
 from clflow.util.gil import yield_gil
 
@@ -31,7 +32,16 @@ UNROLL = (unroll_short,)
 # One of these comes last: for a GPU's work-item, for single elements on a CPU, or for its vectors.
 FOR_ITEMS = (guard_reads, guard_values)
 FOR_ELEMENTS = (guard_values,)
-FOR_VECTORS = (pair_chroma, join_borders, into_branches, clamp_in_pairs, join_guards, guard_values, split_interior)
+FOR_VECTORS = (
+    pair_chroma,
+    join_borders,
+    into_branches,
+    clamp_in_pairs,
+    join_guards,
+    guard_values,
+    split_sampled,
+    split_interior,
+)
 
 
 def run(passes: Iterable[Pass], nest: Nest) -> Nest:

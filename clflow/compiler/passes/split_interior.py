@@ -15,7 +15,6 @@ from clflow.ir.rewrite import rewrite
 
 
 def split_interior(nest: Nest) -> Nest:
-    """No pass may follow it, as none knows its test."""
     tests: dict[Expr, None] = {}
 
     def inside(expr: Expr, args: Sequence[Expr]) -> Expr | None:
