@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 import copy
+import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -15,6 +17,34 @@ from clflow.geometry import Geometry, geometry_of
 from clflow.ir.tensor import Array
 from clflow.util import tensors
 
+_Share = Callable[[Any], Any]
+_Entry = tuple[_Share, Any, Mapping[str, Array]]
+
+
+class ListEntries(Sequence[_Entry]):
+    """A list's entries in a `Trail`, made on request.
+
+    Each run has one function, and a row for each of its items. The runs' items are numbered end to end, as in `boxes`,
+    and `order` has those numbers in the list's order.
+    """
+
+    def __init__(
+        self, runs: Sequence[tuple[_Share, Any]], boxes: Sequence[Mapping[str, Array]], order: Sequence[int]
+    ) -> None:
+        self._runs, self._boxes, self._order = runs, boxes, order
+        self._starts = [0, *itertools.accumulate([len(rows) for _, rows in runs])]
+
+    def __len__(self) -> int:
+        return len(self._order)
+
+    def __getitem__(self, at: Any) -> Any:
+        if isinstance(at, slice):
+            return ListEntries(self._runs, self._boxes, self._order[at])
+        number = self._order[at]
+        run = bisect.bisect(self._starts, number) - 1
+        share, rows = self._runs[run]
+        return share, rows[number - self._starts[run]], self._boxes[number]
+
 
 class Trail:
     """What each item's geometry and draws are made from, if they are ever asked for.
@@ -24,7 +54,7 @@ class Trail:
 
     __slots__ = ("_entries",)
 
-    def __init__(self, entries: Sequence[tuple[Callable[[Any], Any], Any, Mapping[str, Array]]]) -> None:
+    def __init__(self, entries: Sequence[_Entry]) -> None:
         self._entries = entries
 
     def __len__(self) -> int:

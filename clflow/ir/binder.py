@@ -56,6 +56,10 @@ def _on_columns(rule: Callable[..., Any], rows: int, *arguments: Any) -> Any:
     return np.array([answers[call] for call in calls], np.int64).T
 
 
+def _distinct_rows(rows: Array) -> int:
+    return len({*np.ascontiguousarray(rows).view(f"V{rows[0].nbytes}").ravel().tolist()})
+
+
 def _members(value: Any) -> tuple[Any, ...]:
     if dataclasses.is_dataclass(value):
         return tuple(getattr(value, field.name) for field in dataclasses.fields(value))
@@ -169,14 +173,15 @@ class Binder:
         # Gives a column for each symbol, or else marks the rows that fail the first guard that any does.
         self._columns = _guarded(trace, tuple(self._places), columns=True)
 
-    def table(self, sizes: Sequence[tuple[int, ...]]) -> tuple[list[int], Array]:
-        """Which items pass the guards, by their places in `sizes`, and those items' rows."""
-        if len(distinct := set(sizes)) >= _LEAST_FOR_COLUMNS:
+    def table(self, inputs: Array) -> tuple[list[int], Array]:
+        """Which items pass the guards, by their places among the rows of `inputs`, and those items' own rows."""
+        if len(inputs) >= _LEAST_FOR_COLUMNS and _distinct_rows(inputs) >= _LEAST_FOR_COLUMNS:
             try:
-                return self._in_numpy(np.array(sizes, np.int64).T.copy())
+                return self._in_numpy(inputs.T.copy())
             except OverflowError:
                 pass
-        rows = {each: self.row(*each) for each in distinct}
+        sizes = [*map(tuple, inputs.tolist())]
+        rows = {each: self.row(*each) for each in set(sizes)}
         passed = [at for at, each in enumerate(sizes) if rows[each] is not None]
         return passed, np.array([rows[sizes[at]] for at in passed], np.int64).reshape(len(passed), len(self._places))
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,9 +15,9 @@ from clflow.ir.handwritten import Boxes, DeviceFacts, Launch, Program, Scratch
 from clflow.ir.node import Node
 from clflow.ir.origin import Origin
 from clflow.ir.sizes import as_one, either, least, most
-from clflow.ir.tensor import Array, TensorType, ceil_div
+from clflow.ir.tensor import TensorType, ceil_div
 from clflow.ir.types import Type
-from clflow.jpeg.headers import Facts
+from clflow.jpeg.headers import Facts, facts_of
 from clflow.jpeg.tables import STANDARD_HUFFMAN, ZIGZAG
 from clflow.stages.base import handwritten, moved
 
@@ -144,7 +146,7 @@ def _program(facts: Facts, device: DeviceFacts, needed: Boxes) -> Program:
 def decode(data: Node, facts: tuple[int, ...]) -> tuple[Node, Node]:
     """The upright RGB picture in a file, and one number that is not zero if the host must decode it instead.
 
-    `facts` are the file's row from `read_headers`. `data` starts on a 16-byte boundary, and is padded to the next.
+    `facts` are those of the file's header. `data` starts on a 16-byte boundary, and is padded to the next.
     """
     known = Facts(*facts)
     rows, columns, swapped = _axes(known)
@@ -164,7 +166,7 @@ def decode(data: Node, facts: tuple[int, ...]) -> tuple[Node, Node]:
     return moved(tiles, picture, lambda at: (at[0] + top, at[1] + left, at[2]), Origin()), irregular
 
 
-def is_faster_on_device(target: DeviceFacts, facts: Array) -> Array:
+def is_faster_on_device(target: DeviceFacts, rows: Sequence[bytes]) -> bool:
     """For the rows of supported files that go together. A CPU's cores are better used by libjpeg-turbo."""
-    is_slight = len(facts) == 1 and facts[0, 0] * facts[0, 1] < _LEAST_LONE_PIXELS
-    return np.full(len(facts), target.kind == "gpu" and not is_slight)
+    is_slight = len(rows) == 1 and math.prod(facts_of(rows[0])[:2]) < _LEAST_LONE_PIXELS
+    return target.kind == "gpu" and not is_slight

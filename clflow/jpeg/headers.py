@@ -1,7 +1,8 @@
 """Reads what the host must know of a JPEG before the device can decode it, and tells whether the device can.
 
 This runs for every file, and limits how many small ones are decoded in a second. So it steps over the segments that
-hold tables, which the device reads and checks, and works each layout of components out only once.
+hold tables, which the device reads and checks. And since an encoder writes one header for all its files, but for their
+sizes and Huffman tables, each such header of a list is parsed only once.
 """
 
 from __future__ import annotations
@@ -12,10 +13,7 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from clflow import limits
-from clflow.ir.tensor import Array
 from clflow.jpeg.metadata import Irregular, check_picture_index, orientation_of
 
 # libjpeg's limits, and Pillow's default against decompression bombs.
@@ -23,6 +21,8 @@ _LONGEST_SIDE, _MOST_MCU_BLOCKS, _MOST_PIXELS = min(65500, limits.IMAGE_SIDE), 1
 # A position in bits must fit 31 of them, with room to spare.
 _LONGEST_FILE = 1 << 27
 _MOST_SEGMENTS = 1024
+# A longer header has metadata that no other file shares.
+_MOST_SHARED_BYTES = 4096
 # A block takes a code for its DC coefficient and one for its end, so it has two bits at least.
 _MOST_BLOCKS_A_BYTE = 4
 
@@ -30,11 +30,12 @@ _TABLES, _SEQUENTIAL_FRAMES = frozenset((0xFFC4, 0xFFDB)), frozenset((0xFFC0, 0x
 _START_OF_SCAN, _RESTART_INTERVAL, _COMMENT = 0xFFDA, 0xFFDD, 0xFFFE
 _APP0, _APP1, _APP2, _APP13, _APP14, _APP15 = (0xFFE0 + number for number in (0, 1, 2, 13, 14, 15))
 _EXIF, _XMP = b"Exif\0\0", b"http://ns.adobe.com/xap/1.0/\0"
+_END_OF_IMAGE = b"\xff\xd9"
 _two_numbers = struct.Struct(">HH").unpack_from
 
 
 class Facts(NamedTuple):
-    """A file's row of numbers. The sides are as they are stored, before the orientation is applied."""
+    """What the kernels know of a file. The sides are as they are stored, before the orientation is applied."""
 
     height: int
     width: int
@@ -62,8 +63,26 @@ _HIGHEST = Facts(
 )
 # The lowest and the highest value of each fact.
 FACT_BOUNDS = tuple(zip(_LOWEST, _HIGHEST))
-_pack = struct.Struct(f"={len(FACT_BOUNDS)}q").pack
-_UNSUPPORTED = bytes(8 * len(FACT_BOUNDS))
+# A file's row: its length, rounded up to the 16-byte boundary at which the next one starts, and then its facts.
+ROW = struct.Struct(f"={1 + len(FACT_BOUNDS)}q")
+_pack = struct.Struct("=3q64s4q").pack
+
+
+class _Header(NamedTuple):
+    """What a header says, but for the picture's size."""
+
+    # The facts from `orientation` to `mcu_blocks`, packed.
+    packed: bytes
+    mcu_height: int
+    mcu_width: int
+    mcu_blocks: int
+    interval: int
+    first_table: int
+    # Where the size lies, and the bytes from there to the scan. Those are `frame`, some tables, and `scan`.
+    size_at: int
+    rest: bytes
+    frame: bytes
+    scan: bytes
 
 
 @functools.lru_cache(256)
@@ -90,17 +109,20 @@ def _layout(frame: bytes, scan: bytes, is_ycbcr: bool | None) -> tuple[int, ...]
     return count, int.from_bytes(factors, "little"), choices, is_ycbcr, 8 * max(down), 8 * max(across), blocks
 
 
-def _row(data: bytes, most_pixels: float) -> bytes:
-    """A file's facts, packed. If the device cannot take it, this raises Irregular, or fails to read past its end."""
+def _parse(data: bytes) -> _Header:
+    """If the device cannot take the file, this raises Irregular, or fails to read past its end."""
     if data[:2] != b"\xff\xd8":
         raise Irregular
     at, frame, first_table, interval, has_jfif, adobe_ycbcr, exif, xmp = 2, None, 0, 0, False, None, None, b""
+    size_at = tables_end = 0
     for _ in range(_MOST_SEGMENTS):
         marker, length = _two_numbers(data, at)
         start = at + 4
         at += 2 + length
         if marker in _TABLES:
             first_table = first_table or start - 4
+            if frame is not None and tables_end == start - 4:
+                tables_end = at
         elif marker == _START_OF_SCAN:
             break
         elif marker == _APP0:
@@ -109,8 +131,7 @@ def _row(data: bytes, most_pixels: float) -> bytes:
                     raise Irregular
                 has_jfif = True
         elif marker in _SEQUENTIAL_FRAMES and frame is None and data[start] == 8:
-            height, width = _two_numbers(data, start + 1)
-            frame = data[start + 5 : at]
+            size_at, frame, tables_end = start + 1, data[start + 5 : at], at
         elif marker == _RESTART_INTERVAL and length == 4:
             interval = data[start] << 8 | data[start + 1]
         elif marker == _APP1:
@@ -136,24 +157,62 @@ def _row(data: bytes, most_pixels: float) -> bytes:
         raise Irregular
     # The scan's last three bytes matter only to progressive files.
     layout = _layout(frame, data[start : at - 3], has_jfif or adobe_ycbcr)
-    mcus, size = -(-height // layout[4]) * -(-width // layout[5]), len(data)
-    if not 0 < mcus * layout[6] <= _MOST_BLOCKS_A_BYTE * (size - at) or size > _LONGEST_FILE:
-        raise Irregular
-    if height > _LONGEST_SIDE or width > _LONGEST_SIDE or height * width > most_pixels:
-        raise Irregular
-    orientation = 1 if exif is None and not xmp else orientation_of(exif, xmp)
-    return _pack(height, width, orientation, *layout, interval if 0 < interval < mcus else mcus, first_table, at, size)
+    packed = struct.pack("=8q", 1 if exif is None and not xmp else orientation_of(exif, xmp), *layout)
+    parts = data[size_at + 4 : at], frame, data[tables_end:at]
+    return tuple.__new__(_Header, (packed, *layout[4:], interval, first_table, size_at, *parts))
 
 
-def read_headers(files: Sequence[bytes]) -> tuple[Array, Array]:
-    """An int64 row of `Facts` for each file, and whether the device can decode it. If not, its row is zeros."""
+def _scan_start(data: bytes, at: int, frame: bytes, scan: bytes) -> int:
+    """Where the coded data starts, if from `at` the file has `frame`, then a few tables, and then `scan`. Or else 0."""
+    if data.startswith(frame, at):
+        at += len(frame)
+        for _ in range(8):
+            marker, length = _two_numbers(data, at)
+            if marker not in _TABLES:
+                return at + len(scan) if data.startswith(scan, at) else 0
+            at += 2 + length
+    return 0
+
+
+def read_headers(files: Sequence[bytes]) -> list[bytes]:
+    """Each file's packed `ROW`, which is empty if the device cannot decode it."""
     # Only a program that has imported Pillow can have changed its limit.
     limit = getattr(sys.modules.get("PIL.Image"), "MAX_IMAGE_PIXELS", _MOST_PIXELS)
-    most_pixels, rows = _LONGEST_SIDE**2 if limit is None else limit, []
+    most_pixels, rows, size_at = _LONGEST_SIDE**2 if limit is None else limit, [], 0
+    # By the bytes before the size.
+    known: dict[bytes, _Header] = {}
     for data in files:
         try:
-            rows.append(_row(data, most_pixels))
+            at = 0
+            if header := known.get(data[:size_at]) if size_at < _MOST_SHARED_BYTES else None:
+                packed, mcu_height, mcu_width, mcu_blocks, interval, first_table, size_at, rest, frame, scan = header
+                at = size_at + 4
+                at = at + len(rest) if data.startswith(rest, at) else _scan_start(data, at, frame, scan)
+            if not at:
+                header = _parse(data)
+                packed, mcu_height, mcu_width, mcu_blocks, interval, first_table, size_at, rest, frame, scan = header
+                at = size_at + 4 + len(rest)
+                if first_table < size_at < _MOST_SHARED_BYTES:
+                    known[data[:size_at]] = header
+            height, width = _two_numbers(data, size_at)
         except (Irregular, LookupError, struct.error):
-            rows.append(_UNSUPPORTED)
-    facts = np.frombuffer(bytearray().join(rows), np.int64).reshape(len(rows), len(FACT_BOUNDS))
-    return facts, facts[:, 0] > 0
+            rows.append(b"")
+            continue
+        mcus, size = -(-height // mcu_height) * -(-width // mcu_width), len(data)
+        if (
+            0 < mcus * mcu_blocks <= _MOST_BLOCKS_A_BYTE * (size - at)
+            and size <= _LONGEST_FILE
+            and height <= _LONGEST_SIDE >= width
+            and height * width <= most_pixels
+            # The kernels would find a file that is cut short too, but its whole list would then have to run again.
+            and data.rfind(_END_OF_IMAGE, at) > 0
+        ):
+            interval = interval if 0 < interval < mcus else mcus
+            rows.append(_pack(size + 15 & -16, height, width, packed, interval, first_table, at, size))
+        else:
+            rows.append(b"")
+    return rows
+
+
+def facts_of(row: bytes) -> Facts:
+    return Facts(*ROW.unpack(row)[1:])

@@ -66,7 +66,7 @@ def kernel_time(executor: Executor, job: Job, item: Item, tuning: Tuning) -> flo
             [Item(trial, 0, [*map(Bound, item.signatures, item.data or ())])],
             job.reads_device,
         )
-        trial.items[0].boxes = item.boxes
+        trial.items[0].boxes, trial.items[0].headers = item.boxes, item.headers
         dispatch.run_blocking(trial)
         times.append(sum(span.end - span.start for span in executor.trace if span.kind == "kernel"))
     return float(np.median(times[2:]))

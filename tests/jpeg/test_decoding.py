@@ -160,9 +160,9 @@ def test_a_cpu_decodes_on_the_host_unless_told_otherwise(engine):
 
 def test_a_gpu_takes_all_but_a_lone_small_picture():
     rng = np.random.default_rng(0)
-    facts, _ = read_headers([by_pillow(jpeg_files.flat(rng, side, side)) for side in (30, 40, 400)])
-    taken = [is_faster_on_device(Target("gpu"), rows).tolist() for rows in (facts[:1], facts[:2], facts[2:])]
-    assert taken == [[False], [True, True], [True]]
+    rows = read_headers([by_pillow(jpeg_files.flat(rng, side, side)) for side in (30, 40, 400)])
+    taken = [is_faster_on_device(Target("gpu"), some) for some in (rows[:1], rows[:2], rows[2:])]
+    assert taken == [False, True, True]
 
 
 def check_mutations(on_device, on_host, seeds):

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from clflow.jpeg import FACT_BOUNDS, Facts, read_headers
+from clflow import jpeg
+from clflow.jpeg import FACT_BOUNDS, read_headers
 from tests.support import jpeg_files
 from tests.support.jpeg_files import by_pillow, exif_of, handmade, segment, with_segments, without, xmp_of
 
@@ -17,8 +18,8 @@ PLAIN = by_pillow(PIXELS)
 
 
 def facts_of(data):
-    (row,), (supported,) = read_headers([data])
-    return Facts(*row.tolist()) if supported else None
+    (row,) = read_headers([data])
+    return jpeg.facts_of(row) if row else None
 
 
 def with_size(data, height, width):
@@ -32,11 +33,9 @@ def exif(orientation, order="<"):
 
 def test_the_facts_are_pillows_and_within_their_bounds():
     files = [jpeg_files.ordinary(seed, 40) for seed in range(200)]
-    facts, supported = read_headers(files)
-    assert supported.all() and facts.dtype == np.int64
-    for data, row in zip(files, facts.tolist()):
+    for data, row in zip(files, map(jpeg.facts_of, read_headers(files)), strict=True):
         image = Image.open(io.BytesIO(data))
-        assert row[:4] == [image.height, image.width, image.getexif().get(0x0112, 1), len(image.getbands())]
+        assert row[:4] == (image.height, image.width, image.getexif().get(0x0112, 1), len(image.getbands()))
         assert all(low <= fact <= high for fact, (low, high) in zip(row, FACT_BOUNDS, strict=True))
 
 
@@ -74,6 +73,7 @@ LEFT_TO_THE_HOST = {
     "a size that its bytes cannot hold": with_size(PLAIN, 4000, 4000),
     "a side past libjpeg's limit": with_size(PLAIN, 1, 65501) + bytes(1 << 16),
     "cut within its header": PLAIN[:300],
+    "cut within its scan": PLAIN[:-20],
     "junk between segments": with_segments(PLAIN, segment(0xFE, b"note"), b"junk"),
     "cut EXIF": with_segments(PLAIN, segment(0xE1, exif_of(6)[:30])),
     "cut colour profile": with_segments(PLAIN, segment(0xE2, b"ICC_PROFILE\0\1")),
@@ -83,9 +83,26 @@ LEFT_TO_THE_HOST = {
 
 
 def test_other_files_are_left_to_the_host_and_do_not_disturb_their_neighbours():
-    facts, supported = read_headers([each for data in LEFT_TO_THE_HOST.values() for each in (data, PLAIN)])
-    assert [name for name, taken in zip(LEFT_TO_THE_HOST, supported[::2]) if taken] == []
-    assert not facts[::2].any() and (facts[1::2] == facts_of(PLAIN)).all()
+    rows = read_headers([each for data in LEFT_TO_THE_HOST.values() for each in (data, PLAIN)])
+    assert [name for name, taken in zip(LEFT_TO_THE_HOST, rows[::2]) if taken] == []
+    assert {*map(jpeg.facts_of, rows[1::2])} == {facts_of(PLAIN)}
+
+
+def test_a_header_is_read_alike_whatever_comes_before_it():
+    """Each damaged file follows the whole one that it was made from, and so may be taken for another of its kind."""
+    rng = np.random.default_rng(0)
+    late = [segment(0xDD, b"\0\2"), exif(6), segment(0xEE, b"Adobe\0d\0\0\0\0\0")]
+    segments, scan = jpeg_files.split(without(PLAIN, 0xE0))
+    originals = [PLAIN, by_pillow(PIXELS, optimize=True), handmade(0, 20, 30, [(2, 1), (1, 1), (1, 1)], interval=2)]
+    originals += [
+        b"".join([PLAIN[:2], *segments[:at], each, *segments[at:], scan]) for each in late for at in (3, 5, 7)
+    ]
+    for data in originals:
+        header = len(data) - len(jpeg_files.split(data)[1])
+        files = [data[:at] + bytes([data[at] ^ 1 << rng.integers(8)]) + data[at + 1 :] for at in range(header)]
+        alone = [read_headers([each])[0] for each in files]
+        assert read_headers([each for other in files for each in (data, other)])[1::2] == alone
+        assert read_headers(files) == alone
 
 
 def test_pillows_limit_on_pixels_holds_whether_or_not_it_is_imported(monkeypatch):

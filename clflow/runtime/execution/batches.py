@@ -16,8 +16,9 @@ from typing import Any
 
 import numpy as np
 
+from clflow import jpeg
 from clflow.errors import ClflowError, InputError
-from clflow.result import Member, Members, Result, Trail
+from clflow.result import ListEntries, Member, Members, Result, Trail
 from clflow.runtime.cuda.foreign import by_way_of_host
 from clflow.runtime.execution import arguments, decoding, state
 from clflow.runtime.execution.job import Item, Job, clear_frames
@@ -116,7 +117,7 @@ class _Batch:
 
     def refuse(self, item: Item, error: ClflowError) -> None:
         """A JPEG that cannot be planned for the device may suit the host, or have another error there."""
-        if any(signature.jpeg for signature in item.signatures):
+        if item.headers:
             item.on_host, item.data = True, None
             self.again(item.job)
         else:
@@ -176,7 +177,7 @@ class _Batch:
         """Before the jobs hear of their results."""
         counts = {"runs": len(items)}
         if items and items[0].job.has_pictures:
-            device = sum([bool(signature.jpeg) for item in items for signature in item.signatures])
+            device = sum([len(item.headers) for item in items]) // jpeg.ROW.size
             pictures = sum([type(value) is not Bound for item in items for value in item.values or ()])
             counts |= {"decoded_on_device": device, "decoded_on_host": max(pictures - device, 0)}
         if self.job.counted:
@@ -367,14 +368,15 @@ class _List(_Batch):
 
     def _deliver(self) -> None:
         job = self.job
-        rows = [(item, sized, number) for sized, items in self._pieces for number, item in enumerate(items)]
-        if len(self._pieces) > 1:
-            rows.sort(key=lambda row: row[0].place)
-        places = job.kept = [item.place for item, _, _ in rows]
+        items = [item for piece in self._pieces for item in piece.items]
+        places = [item.place for item in items]
+        order = sorted(range(len(places)), key=places.__getitem__)
+        places = job.kept = sorted(places)
         values = {output.name: output.value() for output in self._joined}
         if not job.join:
             values = {name: [self._apart[place][name] for place in places] for name in job.traits.outputs}
-        self.count([item for item, _, _ in rows])
-        trail = Trail([(sized.built.binder.share, sized.rows[number], item.boxes) for item, sized, number in rows])
+        self.count(items)
+        runs = [(sized.built.binder.share, sized.rows) for sized, _ in self._pieces]
+        trail = Trail(ListEntries(runs, [item.boxes for item in items], order))
         numbers = places if job.numbers is None else [int(job.numbers[place]) for place in places]
         self.deliver(job, values, trail, Members(numbers))

@@ -5,10 +5,11 @@ A long list goes in chunks, so that only a few pictures' pixels exist at a time.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from clflow.inputs import Input
 from clflow.ir.signature import Signature
 from clflow.ir.tensor import Array, Shape
 from clflow.pipeline.decoded_pictures import takes_jpeg
+from clflow.planner.grouping import ANY_JPEG
 from clflow.runtime.execution.arguments import hardware_frame, named
 from clflow.runtime.execution.executor import Executor
 from clflow.runtime.execution.job import Item, Job, clear_frames
@@ -31,92 +33,124 @@ from clflow.util.workers import before_slow_work, cores, long_wait, share_out
 
 # The most that one chunk holds on the host, in items and in bytes of files or of pixels.
 _CHUNK_ITEMS, _CHUNK_BYTES = 2048, 128 << 20
-_BYTE = np.dtype("uint8")
-_READ = intake.ENCODED | {Bound}
-_new = tuple.__new__
 
-# An item, and its values as they become bound.
-_Work = tuple[Item, list[Any]]
+
+class _Chunk:
+    """Some items, and all their values in one list, so that a long list of files takes no object for each.
+
+    A value is ready for a run once it has a signature, and is then replaced by its data.
+    """
+
+    def __init__(self, items: Sequence[Item]) -> None:
+        # A cancel may take an item's values away at any moment.
+        rows = [item.values for item in items]
+        self.items = [*itertools.compress(items, rows)]
+        self.values: list[Any] = [value for row in rows if row for value in row]
+        self.width = len(items[0].job.traits.names)
+        self.signatures: list[Signature | None] = [None] * len(self.values)
+        for item in self.items:
+            item.headers = b""
+        for place, value in enumerate(self.values):
+            if type(value) is Bound:
+                self.signatures[place], self.values[place] = value
+
+    def unready(self) -> list[int]:
+        return [place for place, signature in enumerate(self.signatures) if signature is None]
+
+    def reject(self, place: int, error: InputError) -> None:
+        if (item := self.items[place // self.width]).values:
+            item.job.reject(item, named(error, item.job.traits.names[place % self.width]))
+
+    def drop(self, start: int, stop: int) -> None:
+        cut = slice(start * self.width, stop * self.width)
+        del self.items[start:stop], self.values[cut], self.signatures[cut]
+
+    def take(self, count: int) -> list[Item]:
+        """Takes out the first items, whose values must be ready. Gives those that are still wanted."""
+        ready, shared = [], cast(Any, ())
+        rows = (zip(*[iter(each)] * self.width) for each in (self.signatures, self.values))
+        for item, signatures, data in zip(self.items[:count], *rows):
+            if item.values:
+                item.signatures = shared = shared if signatures == shared else signatures
+                item.data = data
+                ready.append(item)
+        self.drop(0, count)
+        return ready
 
 
 def chunks(items: Sequence[Item], executor: Executor) -> Iterator[tuple[list[Item], int]]:
     """The items that are still wanted, ready for a run, and with each chunk how many are yet to come."""
     resources, decode = executor.resources, executor.settings.decode
-    budget, start = min(_CHUNK_BYTES, resources.pool.limit // 8, max(resources.host.limit // 8, 16 << 20)), 0
-    while start < len(items):
-        works, taken = _read(items[start : start + _CHUNK_ITEMS], budget)
-        start += taken
-        if decode == "device" or (decode == "auto" and resources.target.kind != "cpu"):
-            _leave_to_device(works, resources, decode)
-        costs = [_pixel_bytes(work, resources) if {*map(type, work[1])} != {Bound} else 0 for work in works]
+    budget, left = min(_CHUNK_BYTES, resources.pool.limit // 8, max(resources.host.limit // 8, 16 << 20)), items
+    while left:
+        chunk = _Chunk(left[:_CHUNK_ITEMS])
+        left = [*_read(chunk, budget), *left[_CHUNK_ITEMS:]]
+        if chunk.items and (decode == "device" or (decode == "auto" and resources.target.kind != "cpu")):
+            _leave_to_device(chunk, resources, decode)
+        costs = [0] * len(chunk.items)
+        for place in chunk.unready():
+            costs[place // chunk.width] += _pixel_bytes(chunk, place, resources)
         while True:
-            count = max(int(np.searchsorted(np.cumsum(costs), budget, "right")), 1) if any(costs) else len(works)
-            ready = _decoded(works[:count], executor, any(costs[:count]))
-            del works[:count], costs[:count]
-            yield ready, len(works) + len(items) - start
-            if not works:
+            count = max(int(np.searchsorted(np.cumsum(costs), budget, "right")), 1) if any(costs) else len(costs)
+            if any(costs[:count]):
+                _decode_first(chunk, count, executor)
+            del costs[:count]
+            yield chunk.take(count), len(costs) + len(left)
+            if not costs:
                 break
 
 
-def _read(items: Sequence[Item], budget: int) -> tuple[list[_Work], int]:
-    """Read paths, until the files pass the budget. Gives the items that were read, and how many were looked at."""
-    works = [(item, [*(item.values or ())]) for item in items]
+def _read(chunk: _Chunk, budget: int) -> list[Item]:
+    """Read paths, until the files pass the budget. Takes out the items that were not reached, and gives them."""
+    values = chunk.values
     wanted = [
-        (number, at)
-        for number, (_, values) in enumerate(works)
-        for at, value in enumerate(values)
-        if type(value) not in _READ and (type(value) is intake.PATH or intake.is_file_or_buffer(value))
+        place
+        for place in (chunk.unready() if {*map(type, values)} - intake.ENCODED else ())
+        if (kind := type(values[place])) is intake.PATH
+        or (kind not in intake.ENCODED and intake.is_file_or_buffer(values[place]))
     ]
-    files = read_many([works[number][1][at] for number, at in wanted], budget) if wanted else []
-    for (number, at), file in zip(wanted, files):
-        item, values = works[number]
-        if not isinstance(file, InputError):
-            values[at] = file
-        elif item.values:
-            _reject(item, at, file)
-    taken = len(items) if len(files) == len(wanted) else max(wanted[len(files)][0], 1)
-    return [work for work in works[:taken] if work[0].values], taken
+    files = read_many([values[place] for place in wanted], budget) if wanted else []
+    for place, file in zip(wanted, files):
+        values[place] = file
+        if isinstance(file, InputError):
+            chunk.reject(place, file)
+    taken = len(chunk.items) if len(files) == len(wanted) else max(wanted[len(files)] // chunk.width, 1)
+    later = chunk.items[taken:]
+    chunk.drop(taken, len(chunk.items))
+    return later
 
 
-def _reject(item: Item, at: int, error: InputError) -> None:
-    item.job.reject(item, named(error, item.job.traits.names[at]))
-
-
-def _leave_to_device(works: Sequence[_Work], resources: Resources, decode: str) -> None:
-    for at, spec in enumerate(works[0][0].job.traits.specs if works else ()):
-        found = [values for item, values in works if type(values[at]) in intake.ENCODED and not item.on_host]
-        if not (found and takes_jpeg(spec)):
+def _leave_to_device(chunk: _Chunk, resources: Resources, decode: str) -> None:
+    values, signatures = chunk.values, chunk.signatures
+    for at, spec in enumerate(chunk.items[0].job.traits.specs):
+        if not takes_jpeg(spec):
             continue
-        files = [values[at].data if type(values[at]) is FileBytes else values[at] for values in found]
-        facts, supported = jpeg.read_headers(files)
-        if decode == "auto" and supported.any():
-            supported[supported] = jpeg.is_faster_on_device(resources.target, facts[supported])
-        for values, data, row, is_supported in zip(found, files, facts.tolist(), supported.tolist()):
-            if is_supported:
-                # Each file starts on a 16-byte boundary.
-                fields = ((len(data) + 15 & -16,), _BYTE, None, "host", None, False, True, 1, tuple(row))
-                values[at] = _new(Bound, (_new(Signature, fields), data))
+        places = range(at, len(values), chunk.width)
+        files = [
+            b"" if item.on_host else value if type(value) is bytes else value.data if type(value) is FileBytes else b""
+            for item, value in zip(chunk.items, values[at :: chunk.width])
+        ]
+        rows = jpeg.read_headers(files)
+        if decode == "device" or jpeg.is_faster_on_device(resources.target, [*filter(None, rows)]):
+            for item, place, data, row in zip(chunk.items, places, files, rows):
+                if row:
+                    item.headers += row
+                    signatures[place], values[place] = ANY_JPEG, data
 
 
-def _pixel_bytes(work: _Work, resources: Resources) -> int:
-    """What an item's pictures will take once decoded, by their headers. It is 0 only if none is left to decode."""
+def _pixel_bytes(chunk: _Chunk, place: int, resources: Resources) -> int:
+    """What a picture will take once decoded, by its header. It is 0 only if the picture is not wanted."""
     before_slow_work()
-    (item, values), total = work, 0
-    for at, value in enumerate(values):
-        if type(value) is not Bound and item.values:
-            nbytes, limit = 0, resources.pool.limit
-            try:
-                nbytes = intake.decoded_bytes(value, item.job.traits.specs[at])
-            except InputError as error:
-                # Decoding gives the same error, and in the list's order.
-                clear_frames(error)
-            if nbytes > limit:
-                _reject(
-                    item, at, TooLargeError(f"its pixels would take {nbytes:,} bytes, but memory_limit is {limit:,}")
-                )
-            else:
-                total += nbytes + 1
-    return total
+    item, nbytes, limit = chunk.items[place // chunk.width], 0, resources.pool.limit
+    if item.values:
+        try:
+            nbytes = intake.decoded_bytes(chunk.values[place], item.job.traits.specs[place % chunk.width])
+        except InputError as error:
+            # Decoding gives the same error, and in the list's order.
+            clear_frames(error)
+    if nbytes > limit:
+        chunk.reject(place, TooLargeError(f"its pixels would take {nbytes:,} bytes, but memory_limit is {limit:,}"))
+    return nbytes + 1 if item.values else 0
 
 
 def decode(job: Job, value: Any, spec: Input, executor: Executor) -> Bound:
@@ -132,30 +166,24 @@ def decode(job: Job, value: Any, spec: Input, executor: Executor) -> Bound:
     return Bound(signature if orientation == 1 else signature._replace(orientation=orientation), data)
 
 
-def _decoded(works: Sequence[_Work], executor: Executor, on_host: bool) -> list[Item]:
+def _decode_first(chunk: _Chunk, count: int, executor: Executor) -> None:
+    """Decode what is left of the first `count` items."""
     failures: dict[int, InputError] = {}
 
-    def decode_item(number: int) -> None:
-        item, values = works[number]
+    def decode_one(place: int) -> None:
+        number, at = divmod(place, chunk.width)
+        item = chunk.items[number]
         job = item.job
-        for at, value in enumerate(values):
-            # Items begin in order, so the first that fails in a list is always among those that are tried.
-            if type(value) is not Bound and item.values and not (failures and job.is_list and not job.skips):
-                try:
-                    values[at] = decode(job, value, job.traits.specs[at], executor)
-                except InputError as error:
-                    failures[number] = named(error, job.traits.names[at])
-                    return
+        # Pictures begin in order, so the first that fails in a list is always among those that are tried.
+        if item.values and not (failures and job.is_list and not job.skips):
+            try:
+                bound = decode(job, chunk.values[place], job.traits.specs[at], executor)
+                chunk.signatures[place], chunk.values[place] = bound
+            except InputError as error:
+                clear_frames(error)
+                failures[place] = error
 
-    if on_host:
-        numbers = [number for number, (_, values) in enumerate(works) if {*map(type, values)} != {Bound}]
-        with long_wait():
-            share_out([partial(decode_item, number) for number in numbers], cores())
-        for number in sorted(failures):
-            works[number][0].job.reject(works[number][0], failures.pop(number))
-    ready = []
-    for item, values in works:
-        if item.values:
-            item.signatures, item.data = zip(*values)
-            ready.append(item)
-    return ready
+    with long_wait():
+        share_out([partial(decode_one, place) for place in chunk.unready() if place < count * chunk.width], cores())
+    for place in sorted(failures):
+        chunk.reject(place, failures.pop(place))

@@ -28,15 +28,15 @@ _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENE
 class Item:
     """One set of inputs. `values` has each as a `Bound`, or else as a picture that is still to be decoded.
 
-    `signatures` and `data` are what a run gets. A cancel takes `values` and `data` away, even while a plan compiles.
+    `signatures`, `headers` and `data` are what a run gets. A cancel takes `values` and `data` away, at any time.
     """
 
-    __slots__ = ("boxes", "data", "job", "key", "on_host", "place", "signatures", "values")
+    __slots__ = ("boxes", "data", "headers", "job", "key", "on_host", "place", "signatures", "values")
 
     signatures: tuple[Signature, ...]
 
     def __init__(self, job: Job, place: int, values: list[Any]) -> None:
-        self.job, self.place, self.key = job, place, 0
+        self.job, self.place, self.key, self.headers = job, place, 0, b""
         self.values: list[Any] | None = values
         self.data: Sequence[Any] | None = None
         # The boxes and matrices that the way back needs, by name.

@@ -10,7 +10,7 @@ import numpy as np
 
 from clflow.errors import ClflowError, InputError
 from clflow.ir.tensor import Array, Shape
-from clflow.planner.outline import outline
+from clflow.planner.grouping import Group, by_outline, full_signatures
 from clflow.planner.parts import Destination, Request
 from clflow.runtime.execution.job import Item, Job
 from clflow.runtime.execution.loaded import BuiltPlan, SizedPlan
@@ -39,7 +39,7 @@ def input_bytes(signatures: Sequence[Any]) -> int:
 
 def request_of(item: Item, destinations: tuple[Destination, ...] = (), largest: Shape = ()) -> Request:
     job = item.job
-    signatures = tuple(zip(job.traits.names, item.signatures))
+    signatures = tuple(zip(job.traits.names, full_signatures(item) if item.headers else item.signatures))
     return _new(Request, (signatures, "device" if job.on_device else "host", destinations, 0, item.key, largest))
 
 
@@ -73,23 +73,19 @@ class Planner:
     def pieces(self, items: Sequence[Item]) -> Iterator[Piece]:
         """Those whose plans are ready come first, so that compiling holds up no other."""
         job, plans, traits = self._job, self._plans, self._job.traits
-        groups: dict[tuple[Any, ...], list[tuple[Item, Shape]]] = {}
         apart = [*items] if len(items) == 1 and not job.capacity else self._large_and_specialised(items)
         # The items of a batch are copied, as they must lie end to end.
-        shared, rules, left_out = (1, *self.largest), traits.open_sizes, {*apart}
-        for item in [item for item in items if item not in left_out] if apart else items:
-            kind, numbers = outline(item.signatures, rules)
-            groups.setdefault(kind, []).append((item, (*numbers, *shared, item.key)))
-        cold = []
-        for kind, members in groups.items():
+        shared, left_out, cold = (1, *self.largest), {*apart}, []
+        together = [item for item in items if item not in left_out] if apart else items
+        for kind, members in by_outline(together, traits.open_sizes, shared).items():
             family = plans.family(job.pipeline, (kind, "device" if job.on_device else "host", len(self.largest)))
             for built in family.variants:
                 yield from self._suited(built, members)
-            cold += [(family, members)] * bool(members)
+            cold += [(family, members)] * bool(members.items)
         yield from filter(None, map(self.alone, apart))
         for family, members in cold:
-            while members:
-                item, numbers = members[0]
+            while members.items:
+                item, numbers = members.items[0], tuple(members.numbers[0].tolist())
                 request = request_of(item, (), self.largest)
                 # Jobs that only happened to meet never wait for a general plan if they have one of their own.
                 if item.values and (job.is_list or not plans.own(traits.key, request)):
@@ -97,7 +93,7 @@ class Planner:
                     if found:
                         yield from self._suited(found[0], members)
                         continue
-                del members[0]
+                members.take([0])
                 yield from filter(None, [item.values and self.alone(item)])
 
     def _large_and_specialised(self, items: Sequence[Item]) -> list[Item]:
@@ -113,13 +109,12 @@ class Planner:
                     plans.count_repeat(job.pipeline, request)
         return found
 
-    def _suited(self, built: BuiltPlan, members: list[tuple[Item, Shape]]) -> Iterator[Piece]:
-        """The pieces of the members that the plan suits, which are taken out of the list."""
-        passed, table = built.binder.table([numbers for _, numbers in members]) if members else ([], None)
+    def _suited(self, built: BuiltPlan, members: Group[Item]) -> Iterator[Piece]:
+        """The pieces of the members that the plan suits, which are taken out of the group."""
+        passed, table = built.binder.table(members.numbers) if members.items else ([], None)
         if table is None or not passed:
             return
-        items, taken = [members[at][0] for at in passed], {*passed}
-        members[:] = [member for at, member in enumerate(members) if at not in taken]
+        items = members.take(passed)
         if not built.binder.takes_lists:
             yield from filter(None, map(self.alone, items))
             return

@@ -35,7 +35,7 @@ def first_launch(job: Job, item: Item, sized: SizedPlan, always: bool = False) -
     trial, done, errors = Job(job.executors, job.pipeline, None, job.on_device), Flag(), []
     trial.executor, trial.counted, trial.reads_device = job.executor, False, job.reads_device
     own = Item(trial, 0, item.values or [])
-    own.signatures, own.data, own.boxes = item.signatures, item.data, item.boxes
+    own.signatures, own.data, own.boxes, own.headers = item.signatures, item.data, item.boxes, item.headers
 
     def ended(piece: Piece, outputs: Sequence[Any], error: BaseException | None) -> None:
         errors.extend([error] if error else [])
