@@ -6,13 +6,17 @@ import math
 from collections import ChainMap
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 
-from clflow.compiler import cost
+from clflow.compiler import cost, passes
+from clflow.compiler.cpu import lines
 from clflow.compiler.fusion import Fuser
 from clflow.compiler.needed import transposes
+from clflow.compiler.nest import Nest
 from clflow.compiler.storage import BufferStorage
 from clflow.compiler.target import Target
 from clflow.ir import index as ix
+from clflow.ir import values
 from clflow.ir.memory import Memory
 from clflow.ir.node import Box, Node
 from clflow.ir.sizes import is_known
@@ -76,6 +80,22 @@ def _pays(fused: int, apart: int, one_size: bool, guarded: bool) -> bool:
     return fused > apart * _TOLERATED[not pays] if guarded else pays
 
 
+def _is_first_half(node: Node, order: list[Node]) -> bool:
+    """Whether it is a resize's pass along rows, and only the second pass reads it."""
+    readers = [each for each in order if node in each.sources]
+    return node.resamples and not node.filters and node.reads > 1 and len(readers) == 1
+
+
+def _shares_lines(root: Node, stored: Stored, boxes: Mapping[Node, Box], target: Target) -> bool:
+    """Whether a CPU's kernel would keep a resize's first half in the cache, which beats storing it."""
+    if root.type.block or root.type.packing:
+        return False
+    value = partial(Fuser(stored, boxes).compute, root)
+    loops, store = stored[root].fill(boxes[root], value, lambda index: values.TRUE, opaque=False)
+    nest = passes.run((*passes.SIMPLIFY, *passes.UNROLL), Nest(tuple(loops), (store,), specialised=True))
+    return lines.worth_sharing(nest, target) is not None
+
+
 def cuts_by_cost(
     order: list[Node], stored: set[Node], boxes: Mapping[Node, Box], target: Target, guarded: bool
 ) -> set[Node]:
@@ -92,4 +112,10 @@ def cuts_by_cost(
             if not _pays(100 * time(root), apart[best], is_known(*root.type.shape), guarded):
                 break
             storages[best] = _storage(best)
+    cuts = storages.keys() - stored
+    for root in (node for node in order if node in storages and node in boxes and node.value and target.kind == "cpu"):
+        for half in (node for node in _leaves(Fuser(storages, boxes).members(root), storages, boxes) if node in cuts):
+            others = {node: own for node, own in storages.items() if node is not half}
+            if _is_first_half(half, order) and _shares_lines(root, others, boxes, target):
+                storages = others
     return storages.keys() - stored

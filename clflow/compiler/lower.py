@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from clflow.compiler import passes
-from clflow.compiler.cpu import blocks, rows, transposing
+from clflow.compiler.cpu import blocks, lines, rows, transposing
 from clflow.compiler.fusion import Fuser
 from clflow.compiler.gpu import boxes, direct, margins, spans, tile
 from clflow.compiler.gpu.any_tile import any_tile
@@ -113,7 +113,7 @@ def lower(node: Node, fuser: Fuser, storage: Storage, target: Target, *, in_plac
 
 
 def _in_vectors(nest: Nest, target: Target) -> Kernel:
-    return transposing.transposing(nest, target) or rows.rows(nest, target)
+    return transposing.transposing(nest, target) or lines.lines(nest, target) or rows.rows(nest, target)
 
 
 def _has_narrow_accesses(nest: Nest) -> bool:

@@ -23,7 +23,7 @@ class Memory:
     length: int = 0
     # A caller's `out=` target, whose place in host memory is unknown.
     borrowed: bool = False
-    # A work-group's tile, which a kernel writes on the way to its target.
+    # A work-group's tile or lines, which a kernel writes on the way to its target.
     local: bool = False
     # Tables of taps or of matrices that are made on each run.
     made: bool = False

@@ -34,6 +34,15 @@ def check_cpu(engine, items):
     assert_close(engine.run_sync(turning, items)["output"], expected, OPENCV_SLACK)
 
 
+def check_lines():
+    """Rows that share rows of the source, inside a border."""
+    x, resize = noise((4, 50, 3), "uint8"), {"op": "resize", "height": 5, "width": 67, "filter": "cubic"}
+    padded = pipeline([resize, {"op": "pad", "axes": {"H": [1, 1], "W": [1, 1]}}], x={"layout": "HWC"})
+    expected = np.pad(pictures.opencv_resize(x, 5, 67, "cubic"), [(1, 1), (1, 1), (0, 0)])
+    with engine_with({"kind": "cpu", "memory": "device", "specialise_from": 0}, compute_queues=1, depth=1) as engine:
+        assert_close(engine.run_sync(padded, x)["output"], expected, 1)
+
+
 def check_gpu(engine, items):
     check_torch(engine, items, filter="lanczos" if pictures.torch_has_lanczos() else "cubic")
     check_torch(engine, [(x / 255).astype(np.float32) for x in items], antialias=False)
@@ -49,6 +58,7 @@ def main():
     for kind, check in (("cpu", check_cpu), ("gpu", check_gpu)):
         with engine_with({"kind": kind, "memory": "device"}, compute_queues=1, depth=1) as engine:
             check(engine, [noise((*size, 3), "uint8") for size in SIZES])
+    check_lines()
 
 
 if __name__ == "__main__":

@@ -42,6 +42,10 @@ class _Run:
             yield start, [left.pop(start + k) for k in range(count)]
 
 
+def _space(memory: Memory) -> str:
+    return "__local" if memory.local else "__global"
+
+
 def _word_around(run: _Run, offsets: Sequence[int], step: int) -> tuple[int, int]:
     """Where the words start that hold these elements of each lane, and the elements in each; 1 if there are none."""
     low, high = offsets[0], offsets[-1]
@@ -76,6 +80,11 @@ class Accesses:
     def _address(self, memory: Memory, index: Index) -> str:
         if (memory, index) in self._shared:
             return self._shared[memory, index]
+        if memory.local and self._body.lane is not None:
+            # A CPU's lines lie at the same distances for every size, so their loads can share an address.
+            return (
+                f"({self._body.source.pointer(memory)} + {self._body.sum_of(index.terms, memory)} + {index.constant})"
+            )
         return f"({self._body.source.pointer(memory)} + ({self._body.first_lane(index, memory)}))"
 
     def _aligned_pieces(self, run: _Run) -> Iterator[tuple[int, list[Access]]]:
@@ -95,7 +104,7 @@ class Accesses:
     def _load_word(self, memory: Memory, index: Index, loads: list[Access]) -> None:
         body, size = self._body, memory.itemsize
         type = WORDS[size * len(loads)] if len(loads) > 1 else ELEMENTS[memory.itemsize]
-        word = body.declare(type, f"*(__global const {type} *){self._address(memory, index)}")
+        word = body.declare(type, f"*({_space(memory)} const {type} *){self._address(memory, index)}")
         for at, load in enumerate(loads):
             part = f"{word}.s{at * size // 4}" if type[-1].isdigit() else word
             # Shifts, not a vector of bytes, which some compilers would load byte by byte.
@@ -109,7 +118,7 @@ class Accesses:
     def _load_shuffled(self, run: _Run, step: int) -> None:
         """Lanes a few elements apart, such as one channel of RGB pixels. Nothing outside the buffer is read."""
         body, width, size = self._body, self._body.width, run.memory.itemsize
-        left = dict(run.by_offset)
+        left, space = dict(run.by_offset), _space(run.memory)
         while left:
             lowest = next(iter(left))
             together = {offset: left.pop(offset) for offset in list(left) if offset - lowest < abs(step)}
@@ -118,11 +127,11 @@ class Accesses:
             word, apart = BITS[size * count] if count > 1 else run.memory.type, step // count
             vector, start = body.ctype(word, True), first + min(step * (width - 1), 0)
             span = (max(together) - first) // count + abs(apart) * (width - 1) + 1
-            pointer = body.declare(f"__global {run.ctype} *", self._address(run.memory, run.at(start)))
+            pointer = body.declare(f"{space} {run.ctype} *", self._address(run.memory, run.at(start)))
             self._ahead.of_span(body, run.first, pointer, span * count if step > 0 or self._ahead.rows else 0)
             starts = [min(at, span - width) for at in range(0, span, width)]
             chunks = [
-                body.declare(vector, f"*(__global const {body.source.loose(vector)} *)({pointer} + {at * count})")
+                body.declare(vector, f"*({space} const {body.source.loose(vector)} *)({pointer} + {at * count})")
                 for at in starts
             ]
             words: dict[int, str] = {}
@@ -306,8 +315,7 @@ class Accesses:
                 " | ".join(f"(uint){name} << {k * size * 8}" for k, name in enumerate(names[at : at + per_word]))
                 for at in range(0, len(names), per_word)
             ]
-        space = "__local" if memory.local else "__global"
-        self._body.line(f"*({space} {type} *){self._address(memory, index)} = ({type})({', '.join(names)});")
+        self._body.line(f"*({_space(memory)} {type} *){self._address(memory, index)} = ({type})({', '.join(names)});")
 
     def _joined(self, stores: Sequence[Access]) -> tuple[Type, list[str]]:
         """The vectors for some neighbouring stores, joined in words of up to 4 bytes: shifts beat shuffles."""
@@ -349,4 +357,4 @@ class Accesses:
                 if streams:
                     body.line(f"STREAM({value}, (__global {vector} *){address} + {at});")
                 else:
-                    body.line(f"((__global {body.source.loose(vector)} *){address})[{at}] = {value};")
+                    body.line(f"(({_space(run.memory)} {body.source.loose(vector)} *){address})[{at}] = {value};")

@@ -7,7 +7,7 @@ import math
 from clflow.compiler import passes
 from clflow.compiler.codegen.prefetches import Ahead
 from clflow.compiler.codegen.source import SourceWriter
-from clflow.compiler.codegen.units import RowFunctions
+from clflow.compiler.codegen.units import RowFunctions, Vectors
 from clflow.compiler.cpu import past_cache
 from clflow.compiler.kernel import Kernel
 from clflow.compiler.nest import Digit, Nest, crossing_loop, remaining_digits, spread
@@ -103,8 +103,11 @@ def rows(nest: Nest, target: Target) -> Kernel:
     (source.define_sizes if inside else source.define)(ROWS=inside.extent if inside else 1)
     source.define_sizes(BATCH=batch, PIECES=pieces, PIECE_LENGTH=length, ROW_LENGTH=lane.extent)
     functions = RowFunctions(source, lane, inside, piece, digits)
-    functions.define_one(passes.run(passes.FOR_ITEMS if nest.uses_images else passes.FOR_ELEMENTS, nest), width > 1)
+    functions.define_one(
+        passes.run(passes.FOR_ITEMS if nest.uses_images else passes.FOR_ELEMENTS, nest), seldom=width > 1
+    )
     if width > 1:
         vectors = passes.run(passes.FOR_VECTORS, _side_by_side(nest, width, count))
-        functions.define_many(vectors, width, count, streams, _ahead(nest, streams, inside is not None))
-    return source.finish("rows", ceil_div(pieces, batch), 1)
+        way = Vectors(vectors, streams, _ahead(nest, streams, inside is not None))
+        functions.define_many(way, width=width, count=count)
+    return source.finish("rows", ceil_div(pieces, batch), 1, before=["row"])

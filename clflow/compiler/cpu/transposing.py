@@ -31,7 +31,7 @@ _RUN_BYTES = 96
 _ITEMS = 16
 
 
-def _along_source(nest: Nest) -> Variable | None:
+def along_source(nest: Nest) -> Variable | None:
     """The loop that follows the source's memory, if the target's fastest loop jumps through it."""
 
     def step(loop: Variable) -> int:
@@ -81,7 +81,7 @@ def _tile_sides(nest: Nest, room: int) -> tuple[int, int]:
 def transposing(nest: Nest, target: Target) -> Kernel | None:
     """None unless the source lies across the target, and every element of that is written."""
     plain = nest.specialised and not nest.uses_images and all(store.guard is values.TRUE for store in nest.stores)
-    if not (plain and (down := _along_source(nest))):
+    if not (plain and (down := along_source(nest))):
         return None
     streams = past_cache.suits_tiles(nest, target, _SIDE)
     across, *others = (loop for loop in nest.loops if loop is not down)

@@ -17,6 +17,7 @@ from clflow.compiler.passes.join_guards import join_guards
 from clflow.compiler.passes.merge_loops import merge_loops
 from clflow.compiler.passes.narrow_doubles import narrow_doubles
 from clflow.compiler.passes.pair_chroma import pair_chroma
+from clflow.compiler.passes.round_by_adding import round_by_adding
 from clflow.compiler.passes.split_interior import split_interior
 from clflow.compiler.passes.split_loops import split_loops
 from clflow.compiler.passes.split_sampled import split_sampled
@@ -37,6 +38,7 @@ FOR_VECTORS = (
     join_borders,
     into_branches,
     clamp_in_pairs,
+    round_by_adding,
     join_guards,
     guard_values,
     split_sampled,
