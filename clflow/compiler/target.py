@@ -59,6 +59,8 @@ class Target:
     prefetch: bool = False
     # Whether a CPU's kernels are written in vectors.
     vectors: bool = True
+    # Whether a CPU's registers hold 64 bytes.
+    wide_vectors: bool = False
     # Added to the options of every generated kernel.
     build_options: str = "-w"
     # Smaller tensors share one kernel whatever their sizes, as a build would cost more than it could save.

@@ -184,3 +184,15 @@ def test_split_sampled_reads_all_of_a_points_taps_from_one_address(filter, taps,
     reads = [expr for expr in walk([top.args[1]]) if expr.op is Op.LOAD]
     assert top.args[2] is nest.target.values[0]
     assert (len(reads), len({read.offset.terms for read in reads})) == (taps, 1)
+
+
+def test_choose_last_makes_a_mask_with_one_comparison():
+    def value(i):
+        truth = values.apply(Op.IF_LESS, values.convert(load(SOURCE, i), Type.I32), 100, 1, 0)
+        wide = values.apply(Op.IF_EQUAL, values.convert(truth, Type.U64), 0, 7, 511)
+        return values.convert(wide, Type.U8)
+
+    changed = after(passes.choose_last, nest_of([60], value))
+    varying = [expr for expr in changed.expressions if expr.variables]
+    assert [expr.op for expr in varying if expr.op in (Op.IF_LESS, Op.IF_EQUAL)] == [Op.IF_LESS]
+    assert Type.U64 not in {expr.type for expr in varying}

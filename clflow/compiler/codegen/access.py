@@ -222,22 +222,41 @@ class Accesses:
         pointer, offsets, addresses = self._lanes(run, start)
         if offsets and start == next(iter(run.by_offset)):
             self._ahead.of_lanes(body, run.first, addresses)
+        singly = self._lane_by_lane(addresses, word, fetched)
         if near := self._are_near(run, firsts[-1], min(len(piece), 4)):
             body.source.include("windows")
             if (key := ("windows", offsets)) not in body.names:
                 body.names[key] = body.declare("Windows", f"WINDOWS_AT({offsets})")
-            words = [body.declare(Type.U32, "0", True, qualifier="") for _ in firsts]
-            with body.block(f"if (WINDOWS && {near})"):
-                for name, first in zip(words, firsts):
-                    body.line(f"{name} = pick_words({pointer} + {first - start}, {body.names[key]});")
-            with body.block("else"):
-                for name, own in zip(words, self._lane_by_lane(addresses, word, fetched)):
-                    body.line(f"{name} = convert_uint16({own});")
-            word = Type.U32
+            picked = [f"pick_words({pointer} + {first - start}, {body.names[key]})" for first in firsts]
+            words, word = self._either(f"WINDOWS && {near}", picked, singly), Type.U32
+        elif fetched == 1 and self._is_byte_table(run, start):
+            body.source.include("byte_tables")
+            words, word = self._either("BYTE_TABLES", [f"look_up_bytes({pointer}, {offsets})"], singly), Type.U32
         else:
-            words = [own for _, own in zip(firsts, self._lane_by_lane(addresses, word, fetched))]
+            words = [own for _, own in zip(firsts, singly)]
         for at, load in enumerate(piece):
             self._take(load, words[at // per_word], word, at % per_word)
+
+    def _either(self, condition: str, quick: Sequence[str], singly: Iterator[str]) -> list[str]:
+        """Vectors of 32-bit words, which are fetched the quick way under this condition."""
+        body = self._body
+        words = [body.declare(Type.U32, "0", True, qualifier="") for _ in quick]
+        with body.block(f"if ({condition})"):
+            for name, own in zip(words, quick):
+                body.line(f"{name} = {own};")
+        with body.block("else"):
+            for name, own in zip(words, singly):
+                body.line(f"{name} = convert_uint16({own});")
+        return words
+
+    def _is_byte_table(self, run: _Run, start: int) -> bool:
+        """Whether the lanes pick among 256 bytes that are all in the buffer."""
+        body, whole = self._body, run.at(start)
+        _, uneven, step = body.split(run.index)
+        places = ix.linear(uneven)
+        plain = body.width == 16 and body.source.index_type is Type.I32 and same(step, 0)
+        inside = never_above(0, whole.low) and never_above(whole.high + 1, run.memory.length)
+        return plain and same(places.low, 0) and same(places.high, 255) and inside
 
     def _lane_by_lane(self, addresses: Sequence[str], word: Type, nbytes: int) -> Iterator[str]:
         """From so many bytes at each lane's address: a vector of their first words, one of the second, and so on."""

@@ -222,6 +222,7 @@ class SourceWriter:
         flags = {
             "USES_IMAGES": any(memory.image for memory in self._memories),
             "ON_CPU": target.kind == "cpu",
+            "WIDE_VECTORS": target.wide_vectors and "byte_tables" in self._included,
             "HAS_PREFETCH": target.prefetch,
             "EXACT_DIVISION": target.exact_division,
         }

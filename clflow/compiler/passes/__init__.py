@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from clflow.compiler.nest import Nest
+from clflow.compiler.passes.choose_last import choose_last
 from clflow.compiler.passes.clamp_in_pairs import clamp_in_pairs
 from clflow.compiler.passes.guard_reads import guard_reads
 from clflow.compiler.passes.guard_values import guard_values
@@ -39,6 +40,7 @@ FOR_VECTORS = (
     into_branches,
     clamp_in_pairs,
     round_by_adding,
+    choose_last,
     join_guards,
     guard_values,
     split_sampled,

@@ -245,6 +245,8 @@ def target_of(device: cl.Device) -> Target:
         prefetch=(cpu and _is_pocl(device)) or _is_intel_cpu(device),
         # Mesa takes vectors apart again, and then needs minutes to compile them.
         vectors=device.platform.name != "rusticl" and _trial(device).vectors,
+        # Told to compile for an older processor, Intel's runtime still gives this one's width.
+        wide_vectors=cpu and device.native_vector_width_char >= 64 and "CL_CONFIG_CPU_TARGET_ARCH" not in os.environ,
         # Oclgrind cannot run some of what its optimiser emits: funnel shifts, and marks on restricted pointers.
         build_options="-w -cl-opt-disable -Drestrict=" if simulated else "-w",
         # The more a GPU does at once, the larger a tensor must be before its kernel outlasts its launch.
