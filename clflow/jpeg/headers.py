@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from clflow import limits
+from clflow.ir.tensor import Array
 from clflow.jpeg.metadata import Irregular, check_picture_index, orientation_of
 
 # libjpeg's limits, and Pillow's default against decompression bombs.
@@ -22,7 +23,7 @@ _LONGEST_SIDE, _MOST_MCU_BLOCKS, _MOST_PIXELS = min(65500, limits.IMAGE_SIDE), 1
 _LONGEST_FILE = 1 << 27
 _MOST_SEGMENTS = 1024
 # A longer header has metadata that no other file shares.
-_MOST_SHARED_BYTES = 4096
+_MOST_SHARED_BYTES = 2048
 # A block takes a code for its DC coefficient and one for its end, so it has two bits at least.
 _MOST_BLOCKS_A_BYTE = 4
 
@@ -174,22 +175,22 @@ def _scan_start(data: bytes, at: int, frame: bytes, scan: bytes) -> int:
     return 0
 
 
-def read_headers(files: Sequence[bytes]) -> list[bytes]:
-    """Each file's packed `ROW`, which is empty if the device cannot decode it."""
+def read_headers(files: Sequence[bytes | Array]) -> list[bytes]:
+    """Each file's packed `ROW`, which is empty if the device cannot decode it. An array is known to be whole."""
     # Only a program that has imported Pillow can have changed its limit.
     limit = getattr(sys.modules.get("PIL.Image"), "MAX_IMAGE_PIXELS", _MOST_PIXELS)
     most_pixels, rows, size_at = _LONGEST_SIDE**2 if limit is None else limit, [], 0
     # By the bytes before the size.
     known: dict[bytes, _Header] = {}
-    for data in files:
+    for file in files:
         try:
-            at = 0
+            at, data = 0, file if isinstance(file, bytes) else file[: 2 * _MOST_SHARED_BYTES].tobytes()
             if header := known.get(data[:size_at]) if size_at < _MOST_SHARED_BYTES else None:
                 packed, mcu_height, mcu_width, mcu_blocks, interval, first_table, size_at, rest, frame, scan = header
                 at = size_at + 4
                 at = at + len(rest) if data.startswith(rest, at) else _scan_start(data, at, frame, scan)
             if not at:
-                header = _parse(data)
+                header = _parse(data := bytes(file))
                 packed, mcu_height, mcu_width, mcu_blocks, interval, first_table, size_at, rest, frame, scan = header
                 at = size_at + 4 + len(rest)
                 if first_table < size_at < _MOST_SHARED_BYTES:
@@ -198,14 +199,14 @@ def read_headers(files: Sequence[bytes]) -> list[bytes]:
         except (Irregular, LookupError, struct.error):
             rows.append(b"")
             continue
-        mcus, size = -(-height // mcu_height) * -(-width // mcu_width), len(data)
+        mcus, size = -(-height // mcu_height) * -(-width // mcu_width), len(file)
         if (
             0 < mcus * mcu_blocks <= _MOST_BLOCKS_A_BYTE * (size - at)
             and size <= _LONGEST_FILE
             and height <= _LONGEST_SIDE >= width
             and height * width <= most_pixels
             # The kernels would find a file that is cut short too, but its whole list would then have to run again.
-            and data.rfind(_END_OF_IMAGE, at) > 0
+            and (not isinstance(file, bytes) or file.rfind(_END_OF_IMAGE, at) > 0)
         ):
             interval = interval if 0 < interval < mcus else mcus
             rows.append(_pack(size + 15 & -16, height, width, packed, interval, first_table, at, size))

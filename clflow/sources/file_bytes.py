@@ -11,12 +11,16 @@ import tarfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
 from clflow.errors import InputError
+from clflow.ir.tensor import Array
 from clflow.util.workers import KeyedLocks
 
 MOST_BYTES = 2 << 30
+PATH = type(Path())
+_READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 # A file known to be this short is read in one go. Others are read in chunks, and only if they start as a picture does.
 _SHORT_BYTES, _CHUNK_BYTES = 16 << 20, 1 << 20
 # By id. Reading moves a file's position and loads a lazy image, and one of those may be in a list twice.
@@ -79,13 +83,30 @@ def _to_the_end(read: Callable[[int], bytes | None], size: int = 0) -> bytes:
     return b"".join(chunks)
 
 
-def _read_path(path: str) -> bytes:
-    # Each system call gives up the GIL and waits to get it back. `open` and `read` would make twice as many.
-    descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+def _jpeg_in(room: Array, descriptor: int) -> Array | None:
+    """The start of `room`, if the file is a JPEG that fits there. This leaves the file's position as it was."""
     try:
-        return _to_the_end(partial(os.read, descriptor), os.fstat(descriptor).st_size)
-    finally:
-        os.close(descriptor)
+        size = os.preadv(descriptor, [room], 0)
+    except OSError:
+        return None
+    # A file that can seek gives less than is asked for only at its end. The marker is a second sign of that.
+    return room[:size] if 2 < size < len(room) and room.item(size - 2) == 0xFF and room.item(size - 1) == 0xD9 else None
+
+
+def read_path(path: os.PathLike[Any], room: Array | None = None) -> Any:
+    """Its `FileBytes`, or else the part of `room` that a JPEG has been read into."""
+    name = None
+    try:
+        # Each system call gives up the GIL and waits to get it back. `open` and `read` would make twice as many.
+        descriptor = os.open(name := os.fspath(path), _READ_ONLY)
+        try:
+            if room is not None and (data := _jpeg_in(room, descriptor)) is not None:
+                return data
+            return FileBytes(_to_the_end(partial(os.read, descriptor), os.fstat(descriptor).st_size), os.fsdecode(name))
+        finally:
+            os.close(descriptor)
+    except (OSError, ValueError, InputError) as error:
+        raise named(error, name and os.fsdecode(name)) from error.__cause__
 
 
 def _read_file(file: Any) -> bytes:
@@ -128,13 +149,13 @@ def read_bytes(source: Any) -> FileBytes:
         return FileBytes(source)
     if isinstance(source, FileBytes):
         return source
-    is_path = isinstance(source, os.PathLike)
-    if not is_path and not is_open_file(source):
+    if isinstance(source, os.PathLike):
+        return cast(FileBytes, read_path(source))
+    if not is_open_file(source):
         return _held(source)
-    own = os.fsdecode(source) if is_path else getattr(source, "name", None)
-    name = own if isinstance(own, str) else None
+    name = own if isinstance(own := getattr(source, "name", None), str) else None
     try:
-        return FileBytes(_read_path(name or "") if is_path else _read_file(source), name)
+        return FileBytes(_read_file(source), name)
     except MemoryError:
         raise
     except Exception as error:

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import os
-from pathlib import Path
 from typing import Any
 
 from clflow.errors import InputError
 from clflow.inputs import PICTURE_CHANNELS, Input
 from clflow.ir.tensor import COLORS
-from clflow.sources import boxes, clips, pictures
+from clflow.sources import boxes, clips, file_bytes, pictures
 from clflow.sources.decoded import as_frame, is_video_frame
 from clflow.sources.file_bytes import FileBytes
 from clflow.sources.videos import Video
 
 # The types of an encoded picture that nobody can change.
 ENCODED = frozenset({bytes, FileBytes})
-PATH = type(Path())
+PATH = file_bytes.PATH
 
 
 def takes_pictures(spec: Input) -> bool:

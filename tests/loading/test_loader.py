@@ -17,7 +17,7 @@ import pytest
 
 import clflow
 from clflow import InputError, Loader
-from clflow.sources import file_bytes
+from clflow.sources import file_lists
 from tests.support.common import assert_same, noise, pipeline
 from tests.support.engines import assert_balanced, finish_script, start_script
 from tests.support.picture_files import encoded
@@ -169,14 +169,14 @@ def test_a_sampler_may_repeat_items_and_hears_of_the_epoch(engine, folder):
 
 
 def test_slow_files_are_read_on_several_threads(engine, folder, monkeypatch):
-    threads, read = set(), file_bytes._read_path
+    threads, read = set(), file_lists.read_path
 
-    def slowly(path):
+    def slowly(*arguments):
         threads.add(threading.get_ident())
         time.sleep(0.01)
-        return read(path)
+        return read(*arguments)
 
-    monkeypatch.setattr(file_bytes, "_read_path", slowly)
+    monkeypatch.setattr(file_lists, "read_path", slowly)
     (batch,) = Loader(folder, SHRINK, errors="skip", engine=engine)
     assert_same(batch["output"], SHRUNK[indices([batch])])
     assert batch.errors.keys() == BAD.keys()

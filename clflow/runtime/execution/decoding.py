@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -23,16 +23,17 @@ from clflow.planner.grouping import ANY_JPEG
 from clflow.runtime.execution.arguments import hardware_frame, named
 from clflow.runtime.execution.executor import Executor
 from clflow.runtime.execution.job import Item, Job, clear_frames
-from clflow.runtime.execution.reading import read_many
 from clflow.runtime.execution.resources import Resources
 from clflow.runtime.memory import binding
 from clflow.runtime.memory.binding import Bound
 from clflow.sources import intake
 from clflow.sources.file_bytes import FileBytes
+from clflow.sources.file_lists import read_many
 from clflow.util.workers import before_slow_work, cores, long_wait, share_out
 
 # The most that one chunk holds on the host, in items and in bytes of files or of pixels.
 _CHUNK_ITEMS, _CHUNK_BYTES = 2048, 128 << 20
+_FILES = frozenset({bytes, np.ndarray})
 
 
 class _Chunk:
@@ -82,10 +83,12 @@ def chunks(items: Sequence[Item], executor: Executor) -> Iterator[tuple[list[Ite
     """The items that are still wanted, ready for a run, and with each chunk how many are yet to come."""
     resources, decode = executor.resources, executor.settings.decode
     budget, left = min(_CHUNK_BYTES, resources.pool.limit // 8, max(resources.host.limit // 8, 16 << 20)), items
+    on_device = decode == "device" or (decode == "auto" and resources.target.kind != "cpu")
+    new_block = resources.host.take if on_device and resources.across_bus else None
     while left:
         chunk = _Chunk(left[:_CHUNK_ITEMS])
-        left = [*_read(chunk, budget), *left[_CHUNK_ITEMS:]]
-        if chunk.items and (decode == "device" or (decode == "auto" and resources.target.kind != "cpu")):
+        left = [*_read(chunk, budget, new_block), *left[_CHUNK_ITEMS:]]
+        if chunk.items and on_device:
             _leave_to_device(chunk, resources, decode)
         costs = [0] * len(chunk.items)
         for place in chunk.unready():
@@ -100,7 +103,7 @@ def chunks(items: Sequence[Item], executor: Executor) -> Iterator[tuple[list[Ite
                 break
 
 
-def _read(chunk: _Chunk, budget: int) -> list[Item]:
+def _read(chunk: _Chunk, budget: int, new_block: Callable[[int], Array] | None) -> list[Item]:
     """Read paths, until the files pass the budget. Takes out the items that were not reached, and gives them."""
     values = chunk.values
     wanted = [
@@ -109,7 +112,7 @@ def _read(chunk: _Chunk, budget: int) -> list[Item]:
         if (kind := type(values[place])) is intake.PATH
         or (kind not in intake.ENCODED and intake.is_file_or_buffer(values[place]))
     ]
-    files = read_many([values[place] for place in wanted], budget) if wanted else []
+    files = read_many([values[place] for place in wanted], budget, new_block) if wanted else []
     for place, file in zip(wanted, files):
         values[place] = file
         if isinstance(file, InputError):
@@ -120,6 +123,10 @@ def _read(chunk: _Chunk, budget: int) -> list[Item]:
     return later
 
 
+def _bytes_of(value: Any) -> bytes:
+    return value.data if type(value) is FileBytes else b""
+
+
 def _leave_to_device(chunk: _Chunk, resources: Resources, decode: str) -> None:
     values, signatures = chunk.values, chunk.signatures
     for at, spec in enumerate(chunk.items[0].job.traits.specs):
@@ -127,8 +134,8 @@ def _leave_to_device(chunk: _Chunk, resources: Resources, decode: str) -> None:
             continue
         places = range(at, len(values), chunk.width)
         files = [
-            b"" if item.on_host else value if type(value) is bytes else value.data if type(value) is FileBytes else b""
-            for item, value in zip(chunk.items, values[at :: chunk.width])
+            b"" if item.on_host or signature else value if type(value) in _FILES else _bytes_of(value)
+            for item, signature, value in zip(chunk.items, signatures[at :: chunk.width], values[at :: chunk.width])
         ]
         rows = jpeg.read_headers(files)
         if decode == "device" or jpeg.is_faster_on_device(resources.target, [*filter(None, rows)]):
@@ -142,7 +149,10 @@ def _pixel_bytes(chunk: _Chunk, place: int, resources: Resources) -> int:
     """What a picture will take once decoded, by its header. It is 0 only if the picture is not wanted."""
     before_slow_work()
     item, nbytes, limit = chunk.items[place // chunk.width], 0, resources.pool.limit
-    if item.values:
+    if values := item.values:
+        if type(file := chunk.values[place]) is np.ndarray:
+            # It was read for the device, which does not take it after all.
+            chunk.values[place] = FileBytes(file.tobytes(), str(values[place % chunk.width]))
         try:
             nbytes = intake.decoded_bytes(chunk.values[place], item.job.traits.specs[place % chunk.width])
         except InputError as error:

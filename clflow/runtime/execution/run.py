@@ -138,6 +138,8 @@ class Run:
                 found = staging.in_place(feed, data[0], host, self.staged.values())
             return found or staging.copied((feed, data[0]), host, crowded=self.job.capacity > 1)
         sizes = sized.built.binder.feed_sizes[at](sized.table)
+        if self.piece.items[0].signatures[place].jpeg and (found := staging.as_read(data, sizes)):
+            return found
         may_be_pinned = feed.way == "upload" and not staging.are_small(sizes) and staging.is_pinned(data[0], host)
         if may_be_pinned and (found := staging.pinned(zip(self.feeds(at), data), host)):
             return found

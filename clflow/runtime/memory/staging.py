@@ -72,7 +72,7 @@ def _copies(block: Array, parts: Iterable[Part], packs: bool = True, start: int 
             found.append(Copy(block[:whole].view(f"V{size}"), data[:whole].view(f"V{size}"), wanted))
             found += [Copy(block[whole:], data[whole:])] * (whole < len(data))
         else:
-            found.append(_new(Copy, (block[start : start + feed.nbytes], data, None, start)))
+            found.append(_new(Copy, (block[start : start + data.size], data, None, start)))
         start += feed.nbytes
     return found
 
@@ -99,6 +99,14 @@ def copied(part: Part, pool: HostPool, crowded: bool) -> Staged:
 def are_small(sizes: Array) -> bool:
     """Whether a batch's items are quicker to copy together than to upload each from where it lies."""
     return bool(sizes[:, 0].sum() <= _SMALL_BYTES * len(sizes))
+
+
+def as_read(files: Sequence[Any], sizes: Array) -> Staged | None:
+    """For files that were read into one block in this order: that block, unless it has others between them."""
+    before = int(sizes[:-1, 0].sum())
+    if {*map(type, files)} != {np.ndarray} or address_of(files[-1]) - address_of(files[0]) != before:
+        return None
+    return Staged(np.lib.stride_tricks.as_strided(files[0], (before + len(files[-1]),)))
 
 
 def gathered(
