@@ -1,4 +1,4 @@
-"""Runs, lists, streams and multiplexes of changing sizes, cancelled at random. A wrong frame or any growth fails.
+"""Arrays and JPEGs through runs, streams, multiplexes and loaders, cancelled at random. A wrong frame or growth fails.
 
 python -m benchmarks.soaks.runs --frames 1000000
 python -m benchmarks.soaks.runs --seconds 180
@@ -12,12 +12,15 @@ import logging
 import random
 import statistics
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
 
 import clflow
+from benchmarks.soaks.pictures import CROP_AND_FLIP, SHRINK, Pictures
 from clflow.engine import executors_of
 
 PIPELINE = clflow.Pipeline.load(
@@ -30,6 +33,16 @@ PIPELINE = clflow.Pipeline.load(
         "outputs": ["turned", "flipped"],
     }
 )
+# Each result depends on every frame of its source so far, and on their order.
+WITH_STATE = clflow.Pipeline.load(
+    {
+        "inputs": {"x": {"dtype": "int32"}, "before": {"dtype": "int32", "initial": 0}},
+        "stages": [{"op": "map", "expression": "(before * 3 + x % 1000) % 65521", "name": "after"}],
+        "state": {"before": "after"},
+        "outputs": ["after"],
+    }
+)
+STATE_SHAPES = (12, 20), (33, 17)
 SAMPLES, WARM_UP_FRAMES = 20, 10_000
 # How far each figure may rise from just after the warm-up to the end: a share of itself, and an amount.
 # Worker threads start on demand up to a fixed number, and a pool's 512 idle items vary with the recent sizes.
@@ -51,8 +64,10 @@ async def _awaited(frames):
 
 
 class Soak:
-    def __init__(self, engine, seed):
-        self.engine, self.rng = engine, random.Random(seed)
+    """The first engine decodes JPEGs on its device, and takes all the arrays. The second decodes on the host."""
+
+    def __init__(self, engines, pictures, seed):
+        self.engines, self.engine, self.pictures, self.rng = engines, engines[0], pictures, random.Random(seed)
         self.noise = np.random.default_rng(seed).integers(-(2**31), 2**31, 1 << 20, np.int32)
         self.checked = self.cancelled = self.wrong = 0
         self.usual = [self.any_shape() for _ in range(40)]
@@ -67,18 +82,25 @@ class Soak:
             self.usual = [*self.usual[1:], self.any_shape()]
         return self.rng.choice(self.usual)
 
+    def frame(self, shape):
+        """Each is its own stretch of noise."""
+        start = self.rng.randrange(self.noise.size - 4096)
+        return self.noise[start : start + shape[0] * shape[1]].reshape(shape)
+
     def frames(self, count, first=None):
-        """Each is its own stretch of noise, and the size changes about every 25 frames."""
+        """The size changes about every 25 frames."""
         frames, shape = [], first or self.shape()
         for _ in range(count):
             shape = self.shape() if self.rng.random() < 0.04 else shape
-            start = self.rng.randrange(self.noise.size - 4096)
-            frames.append(self.noise[start : start + shape[0] * shape[1]].reshape(shape))
+            frames.append(self.frame(shape))
         return frames
 
-    def check(self, frame, result):
+    def count(self, is_right):
         self.checked += 1
-        self.wrong += not (np.array_equal(result["turned"], frame.T) and np.array_equal(result["flipped"], frame[::-1]))
+        self.wrong += not is_right
+
+    def check(self, frame, result):
+        self.count(np.array_equal(result["turned"], frame.T) and np.array_equal(result["flipped"], frame[::-1]))
 
     async def stream(self):
         """Half of the streams are left early, with frames in flight."""
@@ -139,8 +161,72 @@ class Soak:
                     names[at] = None
                     results.remove(name)
 
+    def check_state(self, states, name, frame, actual):
+        states[name] = (states.get(name, 0) * 3 + frame % 1000) % 65521
+        self.count(np.array_equal(actual, states[name]))
+
+    async def with_state(self):
+        """A stream, or a multiplex of three sources. A frame that is dropped leaves its source's state as it was."""
+        rng, states, shape = self.rng, {}, self.rng.choice(STATE_SHAPES)
+        sources = {name: [self.frame(shape) for _ in range(rng.randrange(1, 20))] for name in "abc"}
+        options = {"overflow": rng.choice(["wait", "wait", "drop_oldest"])}
+        async with self.maybe_cancelled(0.05):
+            if rng.random() < 0.5:
+                async with self.engine.stream(WITH_STATE, sources["a"], **options) as results:
+                    async for result in results:
+                        self.check_state(states, "a", sources["a"][result.index], result["after"])
+                return
+            async with self.engine.multiplex(WITH_STATE, sources, batch=3, **options) as results:
+                async for result in results:
+                    for member, row in zip(result.members, result["after"], strict=True):
+                        self.check_state(states, member.name, sources[member.name][member.index], row)
+
+    def some_pictures(self, most):
+        return self.rng.choices(range(len(self.pictures.files)), k=self.rng.randrange(2, most))
+
+    async def run_pictures(self, engine, numbers):
+        """A list, as bytes or as paths."""
+        pictures = self.pictures
+        given = self.rng.choice([pictures.files, pictures.paths])
+        async with self.maybe_cancelled(0.02):
+            result = await engine.run(SHRINK, [given[number] for number in numbers], errors="skip")
+            kept = [member.index for member in result.members]
+            self.wrong += not pictures.are_skipped_rightly(dict(enumerate(numbers)), kept, result.errors)
+            for place, row in zip(kept, result["output"], strict=True):
+                self.count(np.array_equal(row, pictures.shrunk[numbers[place]]))
+
+    async def run_picture(self, number):
+        expected = self.pictures.shrunk[number]
+        async with self.maybe_cancelled(0.02):
+            try:
+                result = await self.engine.run(SHRINK, self.pictures.files[number])
+                self.count(np.array_equal(result["output"], expected))
+            except clflow.InputError:
+                self.count(expected is None)
+
+    async def load(self, engine, numbers):
+        """An epoch from files, with each one's number as its label. Some are left early."""
+        pictures, rng = self.pictures, self.rng
+        dataset, size = [(pictures.paths[number], number) for number in numbers], rng.choice([4, 16, 24])
+        order, stop = rng.sample(range(len(numbers)), len(numbers)), rng.randrange(8)
+        options = {"sampler": order, "seed": rng.randrange(1 << 30), "errors": "skip", "engine": engine}
+        async for batch in clflow.Loader(dataset, CROP_AND_FLIP, size, **options):
+            kept, places = [member.index for member in batch.members], order[batch.index * size :][:size]
+            self.wrong += not pictures.are_skipped_rightly({at: numbers[at] for at in places}, kept, batch.errors)
+            draws = batch.draws
+            for row, (place, label, pixels) in enumerate(zip(kept, batch.extra[0], batch["output"], strict=True)):
+                expected = pictures.cropped_and_flipped(numbers[place], draws, row)
+                self.count(label == numbers[place] and np.array_equal(pixels, expected))
+            if batch.index == stop:
+                self.cancelled += 1
+                return
+        self.wrong += batch.index != (len(numbers) - 1) // size
+
     async def round(self):
-        others = self.stream(), self.stream(), self.multiplex(), self.run_list(), self.run_list()
+        one, other = self.rng.sample(self.engines, 2)
+        others = [self.stream(), self.stream(), self.multiplex(), self.run_list(), self.run_list(), self.with_state()]
+        others += self.run_pictures(one, self.some_pictures(24)), self.load(other, self.some_pictures(48))
+        others += map(self.run_picture, self.some_pictures(4))
         await asyncio.gather(*others, *map(self.run, self.frames(40)))
 
     async def warm_up(self):
@@ -149,6 +235,10 @@ class Soak:
             await self.engine.prepare(PIPELINE, self.any_shape())
         # Short axes have kernels of their own, and chance may take long to bring both at once.
         await self.engine.run(PIPELINE, self.frames(1, (4, 4)) * 2)
+        # So it is with the plans of rare kinds of picture.
+        for engine in self.engines:
+            await engine.run(SHRINK, self.pictures.files, errors="skip")
+            await engine.run(CROP_AND_FLIP, self.pictures.files * 4, errors="skip", seed=0)
         # Each thread's heap also takes a while to settle.
         while self.checked < WARM_UP_FRAMES:
             await self.round()
@@ -156,24 +246,24 @@ class Soak:
 
     async def same_again(self):
         """The pools hold what was used last. The same work before each sample leaves them in like states."""
-        fixed = Soak(self.engine, 0)
+        fixed = Soak(self.engines, self.pictures, 0)
         for _ in range(2):
             await fixed.round()
         self.wrong += fixed.wrong
 
     def sample(self):
         gc.collect()
-        process, stats, objects = psutil.Process(), self.engine.stats(), gc.get_objects()
+        process, stats, objects = psutil.Process(), [each.stats() for each in self.engines], gc.get_objects()
         return {
             "rss_kb": process.memory_info().rss >> 10,
             "threads": process.num_threads(),
             "objects": len(objects),
-            "device_kb": stats.device_bytes >> 10,
-            "host_kb": stats.pinned_bytes >> 10,
+            "device_kb": sum(each.device_bytes for each in stats) >> 10,
+            "host_kb": sum(each.pinned_bytes for each in stats) >> 10,
             # Between rounds, any run or byte that is not idle would be a leak.
-            "in_use": sum(sum(each.in_use().values()) for each in executors_of(self.engine)),
+            "in_use": sum(sum(each.in_use().values()) for engine in self.engines for each in executors_of(engine)),
             "plans": sum(type(each) is clflow.Plan for each in objects),
-            "builds": stats.builds,
+            "builds": sum(each.builds for each in stats),
         }
 
 
@@ -189,9 +279,9 @@ def growth(samples):
     return found
 
 
-async def soak(engine, frames=None, seconds=None, seed=0):
+async def soak(engines, pictures, frames=None, seconds=None, seed=0):
     """Prints a row per sample, and returns what went wrong."""
-    state, samples = Soak(engine, seed), []
+    state, samples = Soak(engines, pictures, seed), []
     await state.warm_up()
     start = time.monotonic()
     print("".join(f"{name:>11}" for name in ("seconds", "checked", "cancelled", "wrong", *ALLOWED)))
@@ -205,6 +295,11 @@ async def soak(engine, frames=None, seconds=None, seed=0):
         samples.append(state.sample())
         row = (round(time.monotonic() - start), state.checked, state.cancelled, state.wrong, *samples[-1].values())
         print("".join(f"{value:>11,}" for value in row), flush=True)
+    for engine, name in zip(engines, ("device", "host")):
+        stats = engine.stats()
+        print(
+            f"decode={name}: {stats.decoded_on_device:,} pictures on the device, {stats.decoded_on_host:,} on the host"
+        )
     return [f"{state.wrong} frames were wrong"] * bool(state.wrong) + growth(samples)
 
 
@@ -216,11 +311,17 @@ def main():
     parser.add_argument("--device")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    # The sources that fail are meant to.
+    # The sources and pictures that fail are meant to.
     logging.getLogger("clflow").setLevel(logging.ERROR)
-    with clflow.Engine(options.device) as engine:
+    with (
+        clflow.Engine(options.device, decode="device") as engine,
+        clflow.Engine(options.device, decode="host") as other,
+        tempfile.TemporaryDirectory() as folder,
+    ):
         print(f"{engine.device.name} ({engine.device.platform})")
-        problems = asyncio.run(soak(engine, options.frames, options.seconds, options.seed))
+        problems = asyncio.run(
+            soak([engine, other], Pictures(Path(folder)), options.frames, options.seconds, options.seed)
+        )
     print("\n".join(problems) or "No wrong frame, and nothing grew after the warm-up.")
     return bool(problems)
 
