@@ -8,7 +8,6 @@ import math
 import operator
 import os
 import threading
-import time
 import weakref
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -40,10 +39,6 @@ if TYPE_CHECKING:
     from clflow.runtime.execution.executor import Executor
     from clflow.runtime.execution.job import Job
     from clflow.runtime.opencl.handles import Context, DriverDevice, Event, Queue
-
-
-# Waking a thread can take longer than a short run, so a coroutine polls one for this long before it goes to sleep.
-_POLL_SECONDS = 300e-6
 
 
 class Engine:
@@ -143,13 +138,8 @@ class Engine:
         try:
             self._flow.submit_soon(job)
             if job.polled or job.done:
-                deadline = time.perf_counter() + _POLL_SECONDS
                 await next_turn()
-                while (polled := job.polled) and polled[0].poll(polled[1]):
-                    if time.perf_counter() > deadline:
-                        polled[0].stop_polling(polled[1])
-                        break
-                    await next_turn()
+                await self._flow.poll(job)
             if not done.is_set:
                 await done.wait()
         except BaseException:

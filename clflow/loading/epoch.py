@@ -13,8 +13,8 @@ from typing import Any, Self
 from clflow.loading.columns import stacked
 from clflow.result import Result
 from clflow.runtime.opencl import process
+from clflow.streaming.frames import Frames
 from clflow.streaming.results import Results, read_on_thread
-from clflow.streaming.stream import Frames
 from clflow.streaming.window import Entry
 from clflow.util.event_loop import Flag
 

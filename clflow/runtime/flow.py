@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 from clflow.errors import InputError
 from clflow.runtime.cuda.foreign import borrow
-from clflow.runtime.execution.dispatch import run_blocking, submit, submit_soon
+from clflow.runtime.execution.dispatch import poll, run_blocking, submit, submit_soon
 from clflow.runtime.execution.executor import Executor
 from clflow.runtime.execution.job import Item, Job
 from clflow.runtime.execution.snapshots import take_in
@@ -20,6 +20,7 @@ __all__ = [
     "as_list",
     "borrow",
     "error_of",
+    "poll",
     "run_blocking",
     "set_state",
     "signatures_of",

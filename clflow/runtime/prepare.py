@@ -109,7 +109,7 @@ def _prepare(job: Job, item: Item, tune: bool) -> Plan:
     # A resize is there because sizes vary, so other sizes are made ready too. Across a bus, so are batches.
     varies = resamples(pipeline) or executor.resources.across_bus
     if job.is_list or (varies and has_open_sizes(request, job.traits.open_sizes)):
-        warm_up.for_batches(job, item, 1)
+        warm_up.for_batches(job, item)
     return sized.plan if sized.records is None else plans.compiler.plan(pipeline, request, plans.compiler.target)
 
 
@@ -122,7 +122,7 @@ def _on_device(executor: Executor, job: Job, tune: bool) -> Plan:
         _raise_if_failed(job)
         for item in chunk:
             if plans:
-                warm_up.for_batches(job, item, 1)
+                warm_up.for_batches(job, item)
             else:
                 plans.append(_prepare(job, item, tune))
     return plans[0]

@@ -9,7 +9,7 @@ import logging
 import os
 from collections.abc import Iterator, Mapping
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from clflow.errors import ClflowError, InputError
 from clflow.sources import hardware
@@ -70,7 +70,7 @@ class Track:
         stream = container.streams.best("video")
         if stream is None or stream.codec_context is None:
             raise InputError(f"{place.label}: it holds no video that FFmpeg can decode")
-        self.stream: Any = stream
+        self.stream = cast(Any, stream)
         self.decoder: Any = stream.codec_context
         self.demuxer, self.codec = container.format.name.partition(",")[0], self.decoder.codec.canonical_name
         self.tick, self.origin = float(stream.time_base or 0), (container.start_time or 0) / 1e6

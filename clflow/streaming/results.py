@@ -180,7 +180,11 @@ class Results:
         if time.perf_counter() > self._turn_due:
             await next_turn()
             self._turn_due = time.perf_counter() + _TURN_SECONDS
-        while isinstance(found := self._window.take(), Flag):
+        while True:
+            if polling := self._window.attend():
+                await polling
+            if not isinstance(found := self._window.take(), Flag):
+                break
             try:
                 await found.wait()
             except BaseException:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections import deque
+from collections.abc import Awaitable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from clflow.result import Result
@@ -31,8 +32,14 @@ class Window:
         self._lock = threading.Lock()
         self._entries: deque[Entry] = deque()
         self._consumers: list[Flag] = []
+        # The jobs that consumers are to launch. Those take them out without the lock.
+        self._unstarted: deque[Job] = deque()
         # Whether a consumer has had to wait since the last result was taken.
         self.closed = self.awaited = False
+
+    def attend(self) -> Awaitable[None] | None:
+        """What a consumer on an event loop does before each `take`."""
+        return None
 
     def take(self) -> Result | Flag | None:
         """The next result, or else what to wait for before asking again, or None at the end."""
@@ -42,6 +49,8 @@ class Window:
                     return None
                 self._consumers.append(flag := Flag())
                 self.awaited = True
+                if self._unstarted or (self._entries and self._entries[0].job.polled):
+                    self._wake_consumers()
                 return flag
             self.awaited = False
             entry = self._entries.popleft()
@@ -69,6 +78,7 @@ class Window:
         with when_free(self._lock):
             self.closed = True
             abandoned, self._entries = self._entries, deque()
+            self._unstarted.clear()
             self._closing(abandoned)
             self._wake_consumers()
         for entry in reversed(abandoned):

@@ -25,6 +25,11 @@ class _Waker:
         self.loop, self._due, self._called = loop, deque[asyncio.Future[None]](), False
 
     def wake(self, future: asyncio.Future[None]) -> None:
+        # Inside one of its tasks, the loop is awake.
+        if asyncio._get_running_loop() is self.loop and asyncio.current_task():
+            if not future.done():
+                future.set_result(None)
+            return
         self._due.append(future)
         if not self._called:
             self._called = True

@@ -15,7 +15,7 @@ from tests.support.engines import TRANSPOSE, engine_in, numbered, run_script
 async def test_a_polled_run_is_waited_for_before_its_result_is_given(engine, monkeypatch):
     waited, wait = [], cl.Event.wait
     monkeypatch.setattr(cl.Event, "wait", lambda event: waited.append(threading.get_ident()) or wait(event))
-    monkeypatch.setattr("clflow.engine._POLL_SECONDS", 60)
+    monkeypatch.setattr("clflow.runtime.execution.dispatch._POLL_SECONDS", 60)
     await engine.run(TRANSPOSE, numbered(0))
     waited.clear()
     assert_same((await engine.run(TRANSPOSE, numbered(1)))["output"], numbered(1).T)

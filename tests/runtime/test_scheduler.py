@@ -23,7 +23,7 @@ def test_a_small_run_does_not_pass_a_large_one_that_waits():
         admitted = thread.submit(scheduler.admit, large, wait=True)
         soon(lambda: scheduler.waiting)
         assert not scheduler.admit(small, wait=False)
-        scheduler.end(first, {})
+        scheduler.end(first)
         assert admitted.result(30) and scheduler.admit(small, wait=False)
     assert (scheduler.reserved, {large.queue, small.queue}) == (7, {0, 1})
 
@@ -35,7 +35,7 @@ def test_whatever_waits_when_the_device_has_room_goes_as_one_batch(joins, taken)
     turn, *others = [scheduler.enter(job, "lane", joins, Turn()) for job in jobs]
     assert others == [None] * 3 and scheduler.take(turn, wait=False) is None
     scheduler.withdraw(jobs.pop(1))
-    scheduler.end(run, {})
+    scheduler.end(run)
     assert scheduler.take(turn, wait=False) == jobs[:taken] and scheduler.waiting == 3 - taken
 
 

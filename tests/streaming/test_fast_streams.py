@@ -1,4 +1,4 @@
-"""Streams across a bus: deeper windows, frames that share runs, and staging on workers."""
+"""Streams across a bus: deeper windows, consumers that launch, and staging on workers."""
 
 import asyncio
 import gc
@@ -7,6 +7,7 @@ import itertools
 import threading
 import time
 
+import pyopencl as cl
 import pytest
 
 import clflow
@@ -164,3 +165,54 @@ async def test_a_consumer_that_never_waits_lets_other_tasks_run(discrete):
             threading.Event().wait(0.002)
         counter.cancel()
     assert len(set(seen)) == 15
+
+
+async def test_a_consumer_that_keeps_up_launches_and_ends_its_own_short_runs(discrete, kind, monkeypatch):
+    threads, launch, wait = [], cl.enqueue_nd_range_kernel, cl.Event.wait
+    monkeypatch.setattr("clflow.runtime.execution.dispatch._POLL_SECONDS", 60)
+    async with discrete.stream(TRANSPOSE, kind(numbered(k) for k in range(300))) as results:
+        assert [check(await anext(results)) for _ in range(100)] == list(range(100))
+        monkeypatch.setattr(cl.Event, "wait", lambda event: threads.append(threading.get_ident()) or wait(event))
+        monkeypatch.setattr(
+            cl, "enqueue_nd_range_kernel", lambda *a: threads.append(threading.get_ident()) or launch(*a)
+        )
+        assert [check(result) async for result in results] == list(range(100, 300))
+    # A reader that finds the window nearly empty launches a frame itself.
+    assert threads.count(threading.get_ident()) > len(threads) // 2 > 150
+
+
+async def test_the_runs_of_a_consumer_that_stalls_hold_up_neither_others_nor_closing():
+    async with engine_in("device", depth=8) as engine, engine.stream(TRANSPOSE, map(numbered, range(99))) as results:
+        assert [check(await anext(results)) for _ in range(20)] == list(range(20))
+        async with asyncio.timeout(30):
+            others = await asyncio.gather(*(engine.run(TRANSPOSE, numbered(0)) for _ in range(20)))
+            assert [*map(check, others)] == [0] * 20 and check(await anext(results)) == 20
+            await engine.aclose()
+        with pytest.raises(clflow.DeviceError, match="closed"):
+            async for result in results:
+                check(result)
+
+
+async def test_a_consumer_is_not_left_waiting_for_a_run_that_a_cancelled_one_launched(discrete):
+    async def source():
+        for number in range(60):
+            await asyncio.sleep(0.001)
+            yield numbered(number)
+
+    async def impatient():
+        while True:
+            waiting = asyncio.ensure_future(anext(results, None))
+            for _ in range(next(turns)):
+                await asyncio.sleep(0)
+            if not waiting.cancel():
+                if (result := waiting.result()) is None:
+                    return
+                seen.append(check(result))
+
+    seen, turns = [], itertools.cycle(range(2, 9))
+    async with asyncio.timeout(30), discrete.stream(TRANSPOSE, source()) as results:
+        other = asyncio.create_task(impatient())
+        async for result in results:
+            seen.append(check(result))
+        await other
+    assert sorted(seen) == list(range(60))

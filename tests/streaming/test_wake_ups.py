@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from clflow.result import Result
+from clflow.streaming.frames import Frames
 from clflow.streaming.lanes import Lanes
-from clflow.streaming.stream import Frames
 from clflow.streaming.window import Entry
 
 DEPTH, MOST = 4, 10
@@ -20,7 +20,7 @@ DEPTH, MOST = 4, 10
 class HeldJob:
     """A frame that goes to the device at once, and stays there until the test says otherwise."""
 
-    done, started, error = False, True, None
+    done, started, error, polled = False, True, None, None
 
     def __init__(self, borrows=False):
         self.borrows = borrows

@@ -31,14 +31,15 @@ _ON_DEVICE = frozenset({"buffer", "image", "cuda"})
 def read(job: Job) -> None:
     """Give the job its items. One that does not fit is rejected."""
     traits, inputs = job.traits, job.inputs
-    if type(inputs) in (np.ndarray, bytes) and len(traits.names) == 1:
-        items = [Item(job, 0, [inputs])]
+    if type(inputs) is np.ndarray and traits.takes_one_array and inputs.dtype.kind in "uifb":
+        items = [Item(job, 0, [binding.bind(inputs, traits.specs[0])])]
     else:
-        items = [Item(job, place, [*values]) for place, values in enumerate(_rows(job, inputs))]
-    for at, name in enumerate(traits.names):
-        _bind_column(job, items, at, name, traits.specs[at])
-    if traits.is_random:
-        _give_keys(job, items)
+        is_alone = type(inputs) in (np.ndarray, bytes) and len(traits.names) == 1
+        items = [Item(job, place, [*row]) for place, row in enumerate([[inputs]] if is_alone else _rows(job, inputs))]
+        for at, name in enumerate(traits.names):
+            _bind_column(job, items, at, name, traits.specs[at])
+        if traits.is_random:
+            _give_keys(job, items)
     job.items = items
     if job.done:
         job.items = []

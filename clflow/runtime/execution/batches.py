@@ -26,6 +26,7 @@ from clflow.runtime.execution.joining import JoinedOutput
 from clflow.runtime.execution.pieces import Piece, Planner
 from clflow.runtime.execution.placement import Placement
 from clflow.runtime.execution.run import Run
+from clflow.runtime.execution.sharing import SharingRun
 from clflow.runtime.memory.binding import Bound
 from clflow.runtime.opencl.handles import is_out_of_memory
 from clflow.util.workers import WouldBlock, before_slow_work, hand_over
@@ -48,12 +49,16 @@ def perform(jobs: Sequence[Job], submit: Callable[[Job], None]) -> None:
         (_List if job.is_list else _Singles)(jobs, placement, submit).launch(items)
 
 
-def launch_alone(piece: Piece, submit: Callable[[Job], None]) -> None:
+def launch_alone(job: Job, piece: Piece, submit: Callable[[Job], None]) -> None:
     """As `perform`, for one item on the host that has its plan."""
-    job = piece.items[0].job
     job.started = True
     try:
-        job.executor.launch(Run(job.executor.resources, piece, partial(_alone_ended, submit)))
+        run = (SharingRun if job.on_device == "cuda" else Run)(
+            job.executor.resources, piece, partial(_alone_ended, submit)
+        )
+        if type(run) is SharingRun:
+            run.share()
+        job.executor.launch(run)
     except WouldBlock:
         job.started = False
         raise
@@ -66,14 +71,13 @@ def _alone_ended(
 ) -> None:
     sized, (item,) = piece
     job, values = item.job, {}
-    for name, memory, output in zip(job.traits.outputs, outputs, sized.first.outputs):
-        if type(memory) is np.ndarray:
-            values[name] = np.ndarray(output.type.stored_shape, output.type.dtype, memory)
-    if not values or len(values) < len(outputs):
+    if len(outputs) != len(job.traits.outputs) or 0 in sized.output_bytes:
         _Singles([job], Placement([job], ()), submit).ended(piece, outputs, error)
         return
+    for memory, output in zip(outputs, sized.first.outputs):
+        values[output.name] = job.executor.resources.view(memory, 0, output.type, job.on_device == "cuda")
     job.executor.scheduler.count(runs=job.counted)
-    job.deliver(Result(values, Trail([(sized.built.binder.share, (), item.boxes)])))
+    job.deliver(Result(values, Trail([(sized.built.binder.share, sized.rows[0], item.boxes)])))
 
 
 def through_host(job: Job, error: BaseException, submit: Callable[[Job], None]) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Hashable, Sequence
 from functools import partial
+from time import perf_counter
 
 from clflow.result import Result
 from clflow.runtime.execution import arguments, batches
@@ -13,12 +14,15 @@ from clflow.runtime.execution.job import Job
 from clflow.runtime.execution.pieces import Piece, alone_bytes, input_bytes, request_of
 from clflow.runtime.execution.placement import least_loaded
 from clflow.runtime.execution.scheduler import Turn
+from clflow.runtime.memory import staging
 from clflow.runtime.memory.binding import Bound
-from clflow.util.event_loop import Flag, if_quick
-from clflow.util.workers import WouldBlock, current, hand_over, long_wait
+from clflow.runtime.memory.copies import QUICK_BYTES
+from clflow.runtime.memory.shared_blocks import SharedBlocks
+from clflow.util.event_loop import Flag, if_quick, next_turn
+from clflow.util.workers import WouldBlock, before_slow_work, current, hand_over, long_wait
 
-# A stream has a plan for its own shape. From this size too few frames fit a run to repay binding a general plan.
-_FRAME_BYTES = 256 << 10
+# Waking a thread can take longer than a short run, so a coroutine polls one for this long before it goes to sleep.
+_POLL_SECONDS = 300e-6
 _new = tuple.__new__
 
 
@@ -38,9 +42,19 @@ def submit(job: Job, inline: bool = True) -> None:
 
 def submit_soon(job: Job) -> None:
     """As `submit`, for an event loop or a source's reader: whatever is slow is left to a worker."""
-    # A reader that copies large frames is what limits its stream, so it does nothing else.
-    if (job.was_copied and job.capacity > 1) or not if_quick(submit, job):
+    if not if_quick(submit, job):
         hand_over(submit if job.caller is None else _see_through, job)
+
+
+async def poll(job: Job) -> None:
+    """Watch a job's polled run for a moment, letting other tasks run, and then leave it to a waiter."""
+    deadline = perf_counter() + _POLL_SECONDS
+    try:
+        while (polled := job.polled) and polled[0].poll(polled[1]) and perf_counter() < deadline:
+            await next_turn()
+    finally:
+        if polled := job.polled:
+            polled[0].stop_polling(polled[1])
 
 
 def _see_through(job: Job) -> None:
@@ -73,7 +87,7 @@ def _resubmit(job: Job) -> None:
         submit(job, inline=False)
 
 
-def lane_of(job: Job, executor: Executor) -> tuple[Hashable, bool]:
+def _lane_of(job: Job, executor: Executor) -> tuple[Hashable, bool]:
     """The lane's key, and whether its jobs may share a run.
 
     Inputs that need other plans get other lanes, so that compiling for one does not hold up the rest. A result in
@@ -87,31 +101,43 @@ def lane_of(job: Job, executor: Executor) -> tuple[Hashable, bool]:
         and job.out is None
         and (not job.on_device or job.on_device == "cuda")
         and not (job.reads_device and any(place in ("buffer", "image") for *_, place in kinds))
-        and input_bytes(signatures) < (_FRAME_BYTES if job.capacity else alone_bytes(executor.plans))
+        and input_bytes(signatures) < alone_bytes(executor.plans)
     )
     return (job.traits.key, job.on_device, kinds, joins), joins
 
 
 def _ready_piece(job: Job, executor: Executor) -> Piece | None:
-    """A lone item on the host needs no lane if its shape has its own plan, and nothing is there to wait for."""
+    """A lone item on the host needs no lane if its plan is compiled, and it has nothing to wait for or to join."""
+    scheduler, resources = executor.scheduler, executor.resources
     if job.is_list or job.has_pictures or job.reads_device or job.out is not None or job.wait_for != ():
         return None
-    if job.on_device == "cuda" or not (items := arguments.finish(job.items or ())):
+    if job.on_device == "cuda" and type(resources.cuda) is not SharedBlocks:
         return None
-    sized = executor.plans.own(job.traits.key, request_of(items[0]))
-    if sized is None or sized.plan.number_checks:
+    is_idle = scheduler.is_free(joins=True)
+    if not ((is_idle or job.capacity) and (items := job.items) and (values := (item := items[0]).values)):
         return None
-    joins = not job.capacity or sum(sized.feed_bytes) < _FRAME_BYTES
-    return _new(Piece, (sized, items)) if executor.scheduler.is_free(joins) else None
+    item.signatures, item.data = zip(*values)
+    sized, first = executor.plans.own(job.traits.key, request := request_of(item)), values[0][1]
+    # Too few of a stream's frames wait together to repay binding a general plan.
+    if sized and job.capacity:
+        job.alone, is_idle = True, scheduler.is_free(joins=False)
+    if not is_idle:
+        return None
+    # A loop would otherwise find the copy too slow only once it had taken the run's memory.
+    nbytes = sum(sized.feed_bytes) if sized else getattr(first, "size", 0)
+    if nbytes >= QUICK_BYTES and resources.across_bus and not staging.is_pinned(first, resources.host):
+        before_slow_work()
+    sized = sized or executor.plans.ready(job.pipeline, request)
+    return None if sized is None or sized.plan.number_checks else _new(Piece, (sized, items))
 
 
 def _enter(job: Job, inline: bool) -> None:
     executor = job.executor = job.executor or least_loaded(job.executors)
     if inline and (piece := _ready_piece(job, executor)):
-        batches.launch_alone(piece, _resubmit)
+        batches.launch_alone(job, piece, _resubmit)
         return
     scheduler, own = executor.scheduler, Turn() if inline else None
-    key, joins = lane_of(job, executor)
+    key, joins = _lane_of(job, executor)
     try:
         turn = scheduler.enter(job, key, joins, own)
         if own and turn is own:

@@ -8,7 +8,7 @@ import logging
 import threading
 import time
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import replace
 from queue import Empty, SimpleQueue
 from typing import Any, cast
 
@@ -19,6 +19,7 @@ from clflow.ir.tensor import Array, Shape
 from clflow.result import Stats
 from clflow.runtime.execution.compiling import Compiler
 from clflow.runtime.execution.job import Job
+from clflow.runtime.execution.loaded import SizedPlan
 from clflow.runtime.execution.ordering import Writers
 from clflow.runtime.execution.plan_cache import Plans
 from clflow.runtime.execution.resources import Resources
@@ -101,7 +102,7 @@ class Executor:
             if run in self.scheduler.running and not run.watched:
                 if isinstance(error, WouldBlock):
                     run.release(trusted=True)
-                    self.scheduler.end(run, {})
+                    self.scheduler.end(run)
                     raise
                 run.failure = error if isinstance(error, Exception) else DeviceError("the run was interrupted")
                 self._leave_to_waiter(run)
@@ -110,27 +111,29 @@ class Executor:
             run.data = run.data if run.watched else ()
             raise
 
+    def is_short(self, sized: SizedPlan) -> bool:
+        """A result that stays on the device takes it a small part of the time that a download would."""
+        return sized.nbytes <= self._short_bytes * (8 if sized.built.lent else 1)
+
     def _enqueue(self, run: Run) -> None:
         built, job = run.sized.built, run.job
-        if self.lost or not run.is_wanted():
+        if self.lost or (job.done and not run.is_wanted()):
             raise DeviceError(self.scheduler.refusal or "the run was cancelled")
-        # A result that stays on the device takes it a small part of the time that a download would.
-        is_short = run.nbytes <= self._short_bytes * (8 if built.lent else 1)
+        is_short = self.is_short(run.sized)
         if is_short and self._express and built.one_queue and not run.touches_device:
             run.only_queue = next(self._express)
         run.acquire()
-        enqueue = partial(self._writers.enqueue, run) if run.touches_device else partial(run.enqueue, run.wait_for)
-        if built.launched:
-            enqueue()
+        if built.launched and not run.touches_device:
+            run.enqueue(run.wait_for)
         else:
-            with long_wait():
-                enqueue()
+            with contextlib.nullcontext() if built.launched else long_wait():
+                self._writers.enqueue(run) if run.touches_device else run.enqueue(run.wait_for)
         # A blocked caller loses nothing by waiting for the device itself, but for a moment's deafness to Ctrl-C.
         if job.caller == threading.get_ident() and (
             is_short if current.on_loop else run.nbytes <= _SHORT_BYTES and not (job.is_list or run.touches_device)
         ):
-            self._polled[run] = run.watched = True
             job.polled = self, run
+            self._polled[run] = run.watched = True
             if self.scheduler.refusal:
                 self.stop_polling()
         else:
@@ -144,8 +147,14 @@ class Executor:
     def stop_polling(self, only: Run | None = None) -> None:
         """Leave polled runs to the waiters, as their callers have stopped looking or someone else needs them to end."""
         for run in [only] if only else [*self._polled]:
-            if self._polled.pop(run, False):
+            if self._claim(run):
                 self._leave_to_waiter(run)
+
+    def _claim(self, run: Run) -> bool:
+        """Whether the run was still polled. If so, it is now for this thread to see it end."""
+        if claimed := self._polled.pop(run, False):
+            run.job.polled = None
+        return claimed
 
     def poll(self, run: Run) -> bool:
         """End a polled run if the device is done with it. Gives whether to poll again."""
@@ -159,13 +168,13 @@ class Executor:
             status = -1
         if status > 0:
             return run in self._polled
-        if self._polled.pop(run, False) and (status < 0 or not self._finish(run)):
+        if self._claim(run) and (status < 0 or not self._finish(run)):
             self._leave_to_waiter(run)
         return False
 
     def finish_polled(self, run: Run) -> None:
         """Wait for a polled run on this thread, and end it."""
-        if self._polled.pop(run, False):
+        if self._claim(run):
             try:
                 self._finish(run)
             finally:
@@ -241,20 +250,18 @@ class Executor:
     def _end(self, run: Run, error: BaseException | None) -> None:
         """Free what the run holds before telling its jobs, whose callers may look at the counters at once."""
         outputs: Sequence[Any] = ()
-        counts: dict[str, int] = {}
-        if error is None and run.is_wanted():
+        if error is None and (not run.job.done or run.is_wanted()):
             try:
                 outputs = run.outputs()
             except Exception as failure:
                 error = failure
-        if error is None and run.job.counted:
-            counts = {"kernel_launches": run.sized.built.kernels}
-            counts["bytes_uploaded"], counts["bytes_downloaded"] = run.uploaded, run.downloaded
+        counts = run.sized.built.kernels, run.uploaded, run.downloaded
         if run.targets:
             self._writers.forget(run)
         run.release(trusted=error is None or not run.memories)
-        self.scheduler.end(run, counts)
-        on_end, run.on_end = run.on_end, cast(Any, None)
+        self.scheduler.end(run, counts if error is None and run.job.counted else None)
+        on_end = run.on_end
+        del run.on_end
         on_end(run.piece, outputs, error)
 
     def in_use(self) -> dict[str, int]:
@@ -269,8 +276,8 @@ class Executor:
 
     def stats(self) -> Stats:
         pool, host = self.resources.pool, self.resources.host
-        return Stats(
-            **dict(self.scheduler.counts),
+        return replace(
+            Stats(**self.scheduler.counts),
             waiting=self.scheduler.waiting,
             builds=self.plans.compiler.programs.builds,
             plans=self.plans.compiled,

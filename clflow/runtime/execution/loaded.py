@@ -18,6 +18,8 @@ from clflow.runtime.memory.rectangles import rectangles_of
 from clflow.runtime.opencl.programs import Programs
 from clflow.runtime.opencl.queues import Rectangle
 
+_new = tuple.__new__
+
 
 class Transfer(NamedTuple):
     """An upload of a feed, or a download of an output. `subject` is the position of that."""
@@ -46,20 +48,27 @@ class BuiltPlan:
         self.binder, self.limit, self.largest = PlanBinder(plan, trace), limit, largest
         self.launchers = [programs.load(step.kernel, step.label) if step.kernel else None for step in steps]
         self.kernels = sum(launcher is not None for launcher in self.launchers)
-        # Each step with its kernel object, or else with what it transfers.
-        self.commands = [(step, launcher or _transfer(plan, step)) for step, launcher in zip(steps, self.launchers)]
         awaited = {at for step in steps for at in step.waits}
         last = {step.queue: at for at, step in enumerate(steps)}
         # The run is over when these are. A queue is flushed after its last step, and before another waits on it.
         self.tails = sorted(set(last.values()) - awaited)
         self.last_queue = steps[self.tails[-1]].queue if self.tails else None
-        self.flushes = [at in awaited or at in self.tails for at in range(len(steps))]
-        # The first step on each queue, uploads apart, which waits for the caller's events.
-        self.heads = {step.queue: at for at, step in reversed(list(enumerate(steps))) if step.kind != "upload"}.values()
+        # The first step on each queue, uploads apart, waits for the caller's events.
+        heads = {step.queue: at for at, step in reversed(list(enumerate(steps))) if step.kind != "upload"}.values()
+        # Each step with its place, its kernel object or else what it transfers, and whether it is a head or flushed.
+        self.commands = [
+            (at, step, launcher or _transfer(plan, step), at in heads, at in awaited or at in self.tails)
+            for at, (step, launcher) in enumerate(zip(steps, self.launchers))
+        ]
         self.one_queue = all(step.queue <= 0 for step in steps)
         # The slots that come from the device's pool, and which of them go to the caller.
         self.pooled = [at for at, slot in enumerate(slots) if slot.kind in ("scratch", "table", "given")]
         self.lent = [place for place, at in enumerate(self.pooled) if slots[at].kind == "given"]
+        # Each with itself if it is a table, and whether its size is rounded up.
+        rounded = ("scratch", "given") if self.binder.is_general else ("scratch",)
+        self.pooled_kinds = [
+            (at, slots[at] if slots[at].kind == "table" else None, slots[at].kind in rounded) for at in self.pooled
+        ]
         self.table_bytes = sum(slot.nbytes for slot in slots if slot.kind == "table")
         self.host_feeds = [at for at, feed in enumerate(plan.feeds) if feed.way != "on_device"]
         # The feeds and outputs whose slots come from elsewhere, each with its position and its slot.
@@ -88,17 +97,17 @@ class SizedPlan:
     def __init__(self, built: BuiltPlan, binding: Binding, rows: Array | list[Sequence[int]], spare: float) -> None:
         self.built, self.plan, self.rows = built, built.plan, rows
         self.first, self.slot_bytes, self.feed_bytes, self.output_bytes, self.calls, self.records = binding
-        slots, slot_bytes, is_general = built.plan.slots, self.slot_bytes, self.records is not None
+        slot_bytes, images, is_general = self.slot_bytes, self.first.images, self.records is not None
         rounded = coarse_class if is_general else size_class
         host_bytes = sum([slot_bytes[slot] for slot in built.in_host_memory.values()])
         # Rounding sizes up must not be what keeps a run out.
-        for factor, round_up_to, room in ((spare, built.largest, 4), (1, built.largest, 1), (1, 0, 1)):
+        for factor, most, room in ((spare, built.largest, 4), (1, built.largest, 1), (1, 0, 1)):
             keys = []
-            for at in built.pooled:
-                kind, nbytes, image = slots[at].kind, slot_bytes[at], self.first.images[at]
-                if not image and (kind == "scratch" or (kind == "given" and is_general)):
-                    nbytes = rounded(max(min(round(nbytes * factor), round_up_to), nbytes), round_up_to)
-                keys.append(Key(nbytes, image, slots[at] if kind == "table" else None))
+            for at, table, is_rounded in built.pooled_kinds:
+                nbytes = slot_bytes[at]
+                if is_rounded and not images[at]:
+                    nbytes = rounded(nbytes if factor == 1 else max(min(round(nbytes * factor), most), nbytes), most)
+                keys.append(_new(Key, (nbytes, images[at], table, False)))
             self.allocation = Allocation(keys, host_bytes, built.lent)
             if self.allocation.nbytes * room <= built.limit:
                 break

@@ -87,17 +87,20 @@ class Plans:
             entry.used = True
         return entry.sized if entry else None
 
+    def ready(self, pipeline: Pipeline, request: Request) -> SizedPlan | None:
+        """A general plan bound to one item, if that takes no compiling."""
+        outlined, numbers = request_outline(request, traits_of(pipeline).open_sizes)
+        if found := self.family(pipeline, outlined).fit(numbers):
+            self.count_repeat(pipeline, request)
+        return found[0].for_one(found[1]) if found else None
+
     def find(self, pipeline: Pipeline, request: Request) -> SizedPlan:
         """The plan for one item."""
         traits = traits_of(pipeline)
-        if sized := self.own(traits.key, request):
+        if sized := self.own(traits.key, request) or self.ready(pipeline, request):
             return sized
-        outlined, numbers = request_outline(request, traits.open_sizes)
-        family = self.family(pipeline, outlined)
-        if found := family.fit(numbers):
-            self.count_repeat(pipeline, request)
-        elif has_open_sizes(request, traits.open_sizes) or _varies_by_value(pipeline, request):
-            found = self.add_variant(pipeline, request, numbers, family)
+        varies = has_open_sizes(request, traits.open_sizes) or _varies_by_value(pipeline, request)
+        found = self.general(pipeline, request) if varies else None
         return found[0].for_one(found[1]) if found else self.specialised(pipeline, request)
 
     def family(self, pipeline: Pipeline, outlined: Hashable) -> Family:

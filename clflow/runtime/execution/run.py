@@ -25,7 +25,6 @@ from clflow.runtime.opencl.memory import buffer_over
 from clflow.runtime.opencl.programs import Launcher
 from clflow.util.workers import before_slow_work
 
-_new = tuple.__new__
 _NOTHING: Mapping[Any, Any] = {}
 # What stands for a state input among those that are staged.
 _STATE = staging.Staged(np.empty(0, np.uint8))
@@ -63,6 +62,7 @@ class Run:
     uploaded = downloaded = 0
     pooled: list[Any] | None = None
     memories: Sequence[Any] = ()
+    _states: Mapping[int, list[Any]] = _NOTHING
 
     def __init__(
         self, resources: Resources, piece: Piece, on_end: Callable[[Piece, Sequence[Any], BaseException | None], None]
@@ -78,7 +78,6 @@ class Run:
         # By the position of a feed, and of an output.
         self.staged: dict[int, staging.Staged] = {}
         self.blocks: dict[int, Array] = {}
-        self._states: dict[int, list[Any]] = {}
         # One for each step, then those of later commands; and any others that a step took.
         self.events: list[Event] = []
         self._other_events: list[Event] = []
@@ -120,7 +119,8 @@ class Run:
             if at >= len(traits.outputs) and sized.plan.outputs[at].name in traits.state:
                 wanted = any(item.job.keeps_state for item in self.piece.items)
                 sizes = sized.built.binder.output_bytes(sized.table)[:, at].tolist() if wanted else []
-                buffers = self._states[at] = [self.resources.new_lent(Key(max(size, 1))) for size in sizes]
+                buffers = [self.resources.new_lent(Key(max(size, 1))) for size in sizes]
+                self._states = {**self._states, at: buffers}
                 sinks = map(Sink, itertools.accumulate(sizes, initial=0), sizes, buffers)
                 self.sinks = {**self.sinks, at: [sink for sink in sinks if sink.nbytes]}
 
@@ -130,13 +130,9 @@ class Run:
         if feed.made:
             return staging.of_tables(feed, [sized.records] if feed.made == "records" else self._tables(at), host)
         place = self.job.traits.place_of[feed.name]
+        if len(self.data) == 1:
+            return staging.alone(feed, self.data[0][place], host, self.staged, crowded=self.job.capacity > 1)
         data = [own[place] for own in self.data]
-        if len(data) == 1:
-            if feed.way == "upload":
-                found = staging.pinned([(feed, data[0])], host)
-            else:
-                found = staging.in_place(feed, data[0], host, self.staged.values())
-            return found or staging.copied((feed, data[0]), host, crowded=self.job.capacity > 1)
         sizes = sized.built.binder.feed_sizes[at](sized.table)
         if self.piece.items[0].signatures[place].jpeg and (found := staging.as_read(data, sizes)):
             return found
@@ -171,6 +167,9 @@ class Run:
         """Find each slot's memory. Gives the element at which each of the caller's starts there."""
         plan, built = self.sized.plan, self.sized.built
         starts: dict[int, int] = {}
+        if self.pooled and len(self.pooled) == len(plan.slots):
+            self.memories = self.pooled
+            return starts
         memories: list[Any] = [None] * len(plan.slots)
         for slot, memory in zip(built.pooled, self.pooled or ()):
             memories[slot] = memory
@@ -197,29 +196,31 @@ class Run:
 
     def enqueue(self, before: Sequence[Event] = ()) -> None:
         """`before` are events that the first command on each queue waits for. One queue's order stands in for waits."""
-        sized, built, events, all_queues = self.sized, self.sized.built, self.events, self.resources.queues
-        starts, one_queue = self._bind_slots(), self.only_queue is not None
-        for at, (step, command) in enumerate(built.commands):
-            queue = all_queues[self.queue_for(step.queue)]
-            waits = [events[earlier] for earlier in step.waits] if step.waits and not one_queue else None
-            if before and at in built.heads:
+        sized, events, all_queues, only = self.sized, self.events, self.resources.queues, self.only_queue
+        starts, queue = self._bind_slots(), all_queues[only or 0]
+        for at, step, command, is_head, flushes in sized.built.commands:
+            waits = None
+            if only is None:
+                queue = all_queues[self.queue_for(step.queue)]
+                waits = [events[earlier] for earlier in step.waits] if step.waits else None
+            if before and is_head:
                 waits = [*(waits or ()), *before]
             if type(command) is Launcher:
                 events.append(command.launch(queue, step.arguments, sized.calls[at], self.memories, starts, waits))
-            else:
-                assert type(command) is Transfer
-                events.append((self._upload if command.upward else self._download)(queue, command, waits))
-            if at == len(built.commands) - 1 if one_queue else built.flushes[at]:
+            elif type(command) is Transfer:
+                events.append((self._upload if command[0] else self._download)(queue, command, waits))
+            if flushes and only is None:
                 queue.flush()
+        if only is not None:
+            queue.flush()
         if self.sinks:
             self._copy_on_device(before)
-        built.launched = True
+        sized.built.launched = True
 
     def _upload(self, queue: Queue, transfer: Transfer, waits: queues.Waits) -> Event:
         _, at, slot, counts = transfer
         staged, memory, events = self.staged[at], self.memories[slot], self._other_events
         array, nbytes = staged.array, self.sized.feed_bytes[at]
-
         if staged is _STATE:
             start = nbytes = 0
             for feed, data in zip(self.feeds(at), self.data):
@@ -228,9 +229,9 @@ class Run:
                 start += feed.nbytes
         elif image := self.sized.first.images[slot]:
             events.append(queues.write_image(queue, memory, array, image, waits))
-        elif parts := self.rectangles.get(at):
-            events += (queues.write_rectangle(queue, memory, array, part, waits) for part in parts)
-            nbytes = sum([math.prod(part.region) for part in parts])
+        elif at in self.rectangles:
+            events += (queues.write_rectangle(queue, memory, array, part, waits) for part in self.rectangles[at])
+            nbytes = sum([math.prod(part.region) for part in self.rectangles[at]])
         elif staged.writes:
             events += (queues.write(queue, memory, part, waits) for part in staged.writes)
         elif staged.copies:
@@ -247,9 +248,12 @@ class Run:
     def _download(self, queue: Queue, transfer: Transfer, waits: queues.Waits) -> Event:
         _, at, slot, counts = transfer
         nbytes = self.sized.output_bytes[at]
+        if at in self.blocks and not self.sized.first.images[slot]:
+            self.downloaded += nbytes * counts
+            return private.read_buffer(queue, self.memories[slot], self.blocks[at][:nbytes], 0, waits, False)
         if at in self._states and not self.sinks[at]:
             return queues.mark(queue, waits)
-        for sink in self.sinks[at] if at not in self.blocks else [_new(Sink, (0, nbytes, self.blocks[at][:nbytes], 0))]:
+        for sink in self.sinks[at] if at not in self.blocks else [Sink(0, nbytes, self.blocks[at][:nbytes])]:
             self._other_events.append(self._to_sink(queue, slot, sink, waits))
             self.downloaded += sink.nbytes * counts * (type(sink.memory) is np.ndarray)
         return self._other_events[-1]
@@ -298,8 +302,9 @@ class Run:
 
     def release(self, trusted: bool) -> None:
         """Return the run's memory. Device memory that a failure may have touched is not `trusted`, and is freed."""
-        self.events, self._other_events, self.memories, self._states = [], [], (), {}
-        self.staged, self.blocks, self.data, self.targets, self.sinks = {}, {}, (), _NOTHING, _NOTHING
+        self.events, self._other_events, self.staged, self.blocks = [], [], {}, {}
+        self.memories = self.data = ()
+        self._states = self.targets = self.sinks = _NOTHING
         if (pooled := self.pooled) is not None:
             self.resources.pool.give(self.allocation, pooled if trusted else ())
             self.pooled = None

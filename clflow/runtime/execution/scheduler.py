@@ -9,12 +9,13 @@ batch overlaps it.
 from __future__ import annotations
 
 import threading
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Hashable
 from itertools import islice
 from typing import Any, Protocol
 
 from clflow.errors import DeviceError
+from clflow.result import Stats
 from clflow.runtime.execution.job import Job
 from clflow.util.workers import when_free
 
@@ -61,7 +62,7 @@ class Scheduler:
         self.running: set[Scheduled] = set()
         self._line: deque[Any] = deque()
         self.reserved, self._queue_loads = 0, [0] * queues
-        self.counts = Counter[str]()
+        self.counts = {**vars(Stats())}
 
     @property
     def waiting(self) -> int:
@@ -178,15 +179,17 @@ class Scheduler:
             len(self.running) < (self._deepest if reserved <= _DEEP_BYTES else self.depth) and reserved <= self._limit
         )
 
-    def end(self, run: Scheduled, counts: dict[str, int]) -> None:
-        """Free a run's place, if it has one."""
+    def end(self, run: Scheduled, counts: tuple[int, int, int] | None = None) -> None:
+        """Free a run's place, if it has one. `counts` are its launches, and its bytes up and down."""
         with when_free(self._lock):
             if run in self.running:
                 self.running.remove(run)
                 self.reserved -= run.nbytes
                 self._queue_loads[run.queue] -= 1
-                for name, count in counts.items():
-                    self.counts[name] += count
+                if counts:
+                    self.counts["kernel_launches"] += counts[0]
+                    self.counts["bytes_uploaded"] += counts[1]
+                    self.counts["bytes_downloaded"] += counts[2]
                 if self._line or self.refusal:
                     self._changed.notify_all()
 

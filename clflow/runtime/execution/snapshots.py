@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 
 from clflow.errors import InputError
@@ -31,14 +34,13 @@ def take_in(job: Job, copy: bool, decode: bool = False) -> None:
         arguments.load_files(job, paths_too=copy or decode)
     for item in (job.items or ()) if job.has_pictures and (copy or decode) else ():
         _decode(job, item, decode)
-    if copy and (job.is_list or job.has_pictures or not _is_left_alone(job)):
+    if copy and not (len(items := job.items or []) == 1 and _is_left_alone(items[0].values or [])):
         # Only a multiplex decodes here, and its other sources are copying too.
         _copy(job, crowded=decode)
 
 
-def _is_left_alone(job: Job) -> bool:
-    values = job.items[0].values if job.items else None
-    return values is not None and len(values) == 1 and staging.is_left_alone(values[0].data)
+def _is_left_alone(values: Sequence[Any]) -> bool:
+    return len(values) == 1 and type(values[0]) is Bound and staging.is_left_alone(values[0][1])
 
 
 def _decode(job: Job, item: Item, encoded_too: bool) -> None:
@@ -76,6 +78,8 @@ def _copy(job: Job, crowded: bool) -> None:
             if type(value) is Bound and type(value.data) in (np.ndarray, list):
                 name = job.traits.names[at]
                 if name not in item.boxes and not staging.is_left_alone(value.data):
+                    if type(value.data) is np.ndarray and value.data.size >= copies.QUICK_BYTES:
+                        before_slow_work()
                     feeds = _feeds(job, item) if feeds is None else feeds
                     changes.append((values, at, own := staging.snapshot(value, feeds.get(name), host, pending)))
                     nbytes += own.data.size

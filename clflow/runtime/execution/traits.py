@@ -30,6 +30,8 @@ class Traits:
         self.open_sizes = open_sizes(pipeline.inputs, box_sources(pipeline))
         self.pads = tuple(list_pads(pipeline).values())
         self.is_random = any(stage.is_random() for stage in pipeline.stages)
+        # Whether binding an array is all that reading one takes.
+        self.takes_one_array = len(self.names) == 1 and not (self.box_inputs or self.is_random)
         # A subclass's code may do anything with a size.
         self.takes_symbols = not has_custom_code(pipeline)
 

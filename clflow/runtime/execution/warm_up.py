@@ -6,11 +6,8 @@ import contextlib
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-import numpy as np
-
 from clflow.errors import ClflowError, InputError
-from clflow.planner.outline import has_open_sizes
-from clflow.runtime.execution import arguments, dispatch
+from clflow.runtime.execution import arguments
 from clflow.runtime.execution.executor import Executor
 from clflow.runtime.execution.job import Item, Job
 from clflow.runtime.execution.loaded import SizedPlan
@@ -25,12 +22,12 @@ from clflow.util.workers import before_slow_work, long_wait
 _SPARES = 3
 
 
-def first_launch(job: Job, item: Item, sized: SizedPlan, always: bool = False) -> None:
+def first_launch(job: Job, item: Item, sized: SizedPlan) -> None:
     """Launch a plan once, unless it has been, as some runtimes finish compiling only then. No counter sees it.
 
-    The item must be ready for a run, and is used for each of the plan's rows.
+    The item must be ready for a run.
     """
-    if sized.built.launched and not always:
+    if sized.built.launched:
         return
     trial, done, errors = Job(job.executors, job.pipeline, None, job.on_device), Flag(), []
     trial.executor, trial.counted, trial.reads_device = job.executor, False, job.reads_device
@@ -42,24 +39,16 @@ def first_launch(job: Job, item: Item, sized: SizedPlan, always: bool = False) -
         done.set()
 
     with long_wait():
-        if Placement([trial], [own]).launch(Piece(sized, [own] * len(sized.rows)), ended):
+        if Placement([trial], [own]).launch(Piece(sized, [own]), ended):
             done.block()
     if errors:
         raise errors.pop()
 
 
-def for_batches(job: Job, item: Item, capacity: int) -> SizedPlan | None:
-    """The general plan of a batch of such items, launched once. None if they cannot share a run."""
-    executor: Executor = job.executor
-    found = executor.plans.general(job.pipeline, request_of(item)._replace(snapshot=1))
-    if found is None:
-        return None
-    built, row = found
-    first_launch(job, item, one := built.for_one(row))
-    if not built.binder.takes_lists:
-        return None
-    count = capacity if job.is_list else min(capacity, JOINED_BYTES // max(sum(one.slot_bytes), 1))
-    return built.for_many(np.array([row], np.int64), count)
+def for_batches(job: Job, item: Item) -> None:
+    """Launch the general plan of a batch of such items once."""
+    if found := job.executor.plans.general(job.pipeline, request_of(item)._replace(snapshot=1)):
+        first_launch(job, item, found[0].for_one(found[1]))
 
 
 def fill_pools(executor: Executor, sized: SizedPlan, runs: int, host_sizes: Sequence[int], cuda: bool) -> None:
@@ -85,29 +74,28 @@ def host_blocks(sized: SizedPlan) -> list[int]:
     return [*results, *(sized.feed_bytes[at] for at in built.host_feeds if built.plan.feeds[at].made)]
 
 
-def for_stream(job: Job, drops: bool, copies: bool) -> int:
-    """Get ready for frames like a stream's first, so that none allocates later. Gives how many may be under way."""
+def for_stream(job: Job, drops: bool, copies: bool) -> tuple[int, bool]:
+    """Get ready for frames like a stream's first, so that none allocates later.
+
+    Gives how many may be under way, and whether their runs are short.
+    """
     before_slow_work()
     executor: Executor = job.executor
     scheduler, across_bus = executor.scheduler, executor.resources.across_bus
     if job.is_list or job.has_pictures or not (items := arguments.finish(job.items or ())):
-        return scheduler.depth if drops or job.is_list else scheduler.depth_for(JOINED_BYTES // 4)
+        return scheduler.depth if drops or job.is_list else scheduler.depth_for(JOINED_BYTES // 4), False
     (item,) = items
     try:
-        sized = executor.plans.expect(job.pipeline, request := request_of(item))
+        sized = executor.plans.expect(job.pipeline, request_of(item))
         # A longer queue would only make the frames that survive it staler.
         depth = scheduler.depth if drops else scheduler.depth_for(sized.nbytes)
         copies = (copies or across_bus) and not all(map(staging.is_left_alone, item.data or ()))
         blocks = host_blocks(sized) + [input_bytes(item.signatures)] * copies
         fill_pools(executor, sized, depth, blocks * (depth + _SPARES), job.on_device == "cuda")
-        job.capacity = depth
-        joins = across_bus and depth > 1 and dispatch.lane_of(job, executor)[1]
-        if joins and has_open_sizes(request, job.traits.open_sizes) and (batch := for_batches(job, item, depth)):
-            fill_pools(executor, batch, scheduler.depth, [], job.on_device == "cuda")
-        return depth
+        return depth, executor.is_short(sized)
     except ClflowError:
         # The frame's own run reports it.
-        return scheduler.depth
+        return scheduler.depth, False
     finally:
         item.data = None
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import logging
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 from clflow.planner.parts import ImageShape, Slot
@@ -96,10 +97,9 @@ class DevicePool:
         self.new_shared: Callable[[int], Any]
         # Everything below is under the lock.
         self._lock = threading.Lock()
-        # Idle memory with its key and the sweeps before it came, by a rising number; and those numbers by key. A key's
-        # newest is used first, so what a burst left over grows old.
-        self._idle: dict[int, tuple[Key, Any, int]] = {}
-        self._numbers: dict[Key, list[int]] = {}
+        # By key, idle memory after a rising number and the sweeps before it came. A key's newest is used first, so
+        # what a burst left over grows old.
+        self._idle = defaultdict[Key, list[tuple[int, int, Any]]](list)
         self._puts = self._sweeps = 0
         self.nbytes = self.peak = self.in_use = self._most_in_use = self.allocations = 0
 
@@ -107,7 +107,8 @@ class DevicePool:
         """Memory for each of the keys."""
         keys, missing, evicted = wanted.keys, [], []
         with self._lock:
-            found, growth = [*map(self._take_idle, keys)], wanted.extra
+            idle, growth = self._idle, wanted.extra
+            found = [own.pop()[2] if (own := idle[key]) else None for key in keys]
             if not all(found):
                 self._collect()
                 found = [memory or self._take_idle(key) for key, memory in zip(keys, found)]
@@ -124,7 +125,8 @@ class DevicePool:
                 self.allocations += len(missing)
             self.in_use += wanted.nbytes
             self.nbytes += growth
-            self._most_in_use, self.peak = max(self._most_in_use, self.in_use), max(self.peak, self.nbytes)
+            if self.in_use > self._most_in_use or self.nbytes > self.peak:
+                self._most_in_use, self.peak = max(self._most_in_use, self.in_use), max(self.peak, self.nbytes)
         try:
             _free(evicted)
             for at in missing:
@@ -140,23 +142,17 @@ class DevicePool:
             self.in_use -= wanted.nbytes
             self.nbytes -= wanted.nbytes - self._put_back(wanted.keys, memories)
 
-    def _take_idle(self, key: Key, at: int = -1) -> Any:
-        if not (numbers := self._numbers.get(key)):
-            return None
-        number = numbers.pop(at)
-        if not numbers:
-            del self._numbers[key]
-        return self._idle.pop(number)[1]
+    def _take_idle(self, key: Key) -> Any:
+        return own.pop()[2] if (own := self._idle.get(key)) else None
 
     def _put_back(self, keys: Sequence[Key], memories: Sequence[Any]) -> int:
         """Gives the bytes that were put back."""
-        nbytes = 0
+        nbytes, idle, sweeps = 0, self._idle, self._sweeps
+        number = self._puts = self._puts + 1
         for key, memory in zip(keys, memories):
             if memory is not None:
-                self._puts += 1
-                self._idle[self._puts] = key, memory, self._sweeps
-                self._numbers.setdefault(key, []).append(self._puts)
-                nbytes += key.nbytes
+                idle[key].append((number, sweeps, memory))
+                nbytes += key[0]
         return nbytes
 
     def take_to_lend(self, key: Key) -> Any:
@@ -230,7 +226,8 @@ class DevicePool:
         with self._lock:
             self._collect()
             self._sweeps += 1
-            stale = sum([key.nbytes for key, _, since in self._idle.values() if since <= self._sweeps - STALE_SWEEPS])
+            before = self._sweeps - STALE_SWEEPS
+            stale = sum([key.nbytes for key, own in self._idle.items() for _, since, _ in own if since <= before])
             evicted = self._evict(max(self.nbytes - stale, self.in_use + IDLE_ALLOWANCE))
         _free(evicted)
 
@@ -247,11 +244,15 @@ class DevicePool:
 
     def _evict(self, allowed: int) -> list[Any]:
         """The oldest go first. They are returned, so that the driver frees them outside the lock."""
-        evicted = []
-        while self._idle and (self.nbytes > allowed or len(self._idle) > _MOST_IDLE):
-            key = next(iter(self._idle.values()))[0]
-            self.nbytes -= key.nbytes
-            evicted.append(self._take_idle(key, 0))
+        evicted, idle = list[Any](), self._idle
+        for key in [key for key, own in idle.items() if not own]:
+            del idle[key]
+        spare = _MOST_IDLE - sum(map(len, idle.values()))
+        if self.nbytes > allowed or spare < 0:
+            for _, key in sorted([(each[0], key) for key, own in idle.items() for each in own], key=itemgetter(0)):
+                if self.nbytes > allowed or spare + len(evicted) < 0:
+                    self.nbytes -= key.nbytes
+                    evicted.append(idle[key].pop(0)[2])
         return evicted
 
     def _allocate(self, key: Key) -> Any:

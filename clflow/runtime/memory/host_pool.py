@@ -36,7 +36,7 @@ _HUGE_PAGES_FROM = 4 << 20
 _LEAST_CHUNK, _MOST_CHUNK = 64 << 10, 64 << 20
 # Past this, idle chunks are freed once they are stale, or when the pool holds four times the most ever in use.
 IDLE_ALLOWANCE = 128 << 20
-_RECENT = 3
+_RECENT = range(3)
 
 
 def address_of(array: Array) -> int:
@@ -62,6 +62,9 @@ class Chunk:
         # The sweeps that it has lain through with no block in use.
         self.idle_sweeps = 0
 
+    def between(self, start: int, stop: int) -> Array:
+        return self.array[start - self.start : stop - self.start]
+
 
 class Lease:
     """The base of every block. It lies in `chunk` from the address `start`."""
@@ -77,13 +80,15 @@ class Lease:
 
 
 @cache
-def _lease_type(size: int) -> Any:
+def _lease_type(bits: int) -> Any:
     """A lease that is also a ctypes array, which is the quickest thing for numpy to make a view of."""
-    return type("Lease", (Lease, ctypes.c_char * size), {})
+    return type("Lease", (Lease, ctypes.c_char * (1 << bits)), {})
 
 
 def lease_of(array: Array) -> Lease | None:
     owner: Any = array.base
+    while type(owner) is np.ndarray:
+        owner = owner.base
     while owner is not None and not isinstance(owner, Lease):
         owner = owner.obj if type(owner) is memoryview else getattr(owner, "base", None)
     return owner
@@ -98,8 +103,9 @@ class HostPool:
         """`largest` is the size of the device's largest buffer."""
         self._queue, self._pinned, self._alignment, self._make_room = queue, pinned, alignment, make_room
         self.context, self.limit, self.largest = queue.context, limit, largest
-        # The collector can end a lease at any point, even inside the lock, so any thread may append.
-        self._returned: deque[tuple[int, int]] = deque()
+        # Where each block that came back starts and stops, and where its chunk starts. The collector can end a lease at
+        # any point, even inside the lock, so any thread may append, or take one out.
+        self._returned: deque[tuple[int, int, int]] = deque()
         # Held while a chunk is made, so that those who run short together make only one.
         self._growing = threading.Lock()
         # Everything below is under the lock. `in_use` includes what is returned and not yet collected.
@@ -115,41 +121,44 @@ class HostPool:
 
     def take(self, nbytes: int, for_input: bool = False) -> Array:
         """A block of bytes. It never waits for one: at the limit it gives ordinary memory, which is only slower."""
-        size = nbytes + -nbytes % self._alignment or self._alignment
+        size, returned = nbytes + -nbytes % self._alignment or self._alignment, self._returned
+        # Runs of one shape take the blocks that the last gave back, which need not become holes first.
+        for _ in _RECENT:
+            try:
+                start, stop, within = place = returned.pop()
+            except IndexError:
+                break
+            if stop - start == size and not start % self._alignment and (chunk := self._chunks.get(within)):
+                return self._lend(chunk, start, stop, nbytes, for_input)
+            returned.appendleft(place)
         if (found := self._cut(size)) is None:
             before_slow_work()
             with self._growing:
                 found = self._cut(size) or self._grow(size)
-        return self._lend(*found, size, nbytes, for_input)
+        return self._lend(*found, found[1] + size, nbytes, for_input)
 
-    def _lend(self, chunk: Chunk, start: int, size: int, nbytes: int, for_input: bool = False) -> Array:
+    def _lend(self, chunk: Chunk, start: int, stop: int, nbytes: int, for_input: bool = False) -> Array:
         # The type's size is only nominal, so that a few types serve all blocks.
-        lease = _lease_type(1 << size.bit_length()).from_address(start)
-        lease.chunk, lease.start, lease.stop, lease.for_input = chunk, start, start + size, for_input
+        lease = _lease_type(nbytes.bit_length()).from_address(start)
+        lease.chunk, lease.start, lease.stop, lease.for_input = chunk, start, stop, for_input
         if chunk.pool:
-            lease.end = partial(self._returned.append, (start, start + size))
+            lease.end = partial(self._returned.append, (start, stop, chunk.start))
         return np.ndarray(nbytes, _BYTE, lease)
 
     def split(self, block: Array, sizes: Sequence[int]) -> list[Array]:
         """The block as several, end to end, each of which comes back by itself. The whole must not be used again."""
         whole, parts = lease_of(block), []
         assert whole is not None
-        start, whole.end = whole.start, bool
+        chunk, start, whole.end = whole.chunk, whole.start, bool
         for nbytes in sizes:
-            parts.append(self._lend(whole.chunk, start, nbytes, nbytes) if whole.chunk.pool else block[:nbytes].copy())
-            start, block = start + nbytes, block[nbytes:]
-        if whole.chunk.pool:
-            self._returned.append((start, whole.stop))
+            at, start = start, start + nbytes
+            parts.append(self._lend(chunk, at, start, nbytes) if chunk.pool else chunk.between(at, start).copy())
+        if chunk.pool:
+            self._returned.append((start, whole.stop, chunk.start))
         return parts
 
     def _cut(self, size: int) -> tuple[Chunk, int] | None:
         with when_free(self._lock):
-            # Runs of one shape take the blocks that the last gave back, which need not become holes first.
-            for _ in range(len(self._returned)) if len(self._returned) <= _RECENT else ():
-                start, stop = self._returned.pop()
-                if stop - start == size and not start % self._alignment:
-                    return self._use(self._chunk_at(start), 0), start
-                self._returned.appendleft((start, stop))
             self._collect()
             holes = self._holes
             for at in range(bisect_left(holes, (size, 0)), len(holes)):
@@ -184,7 +193,10 @@ class HostPool:
     def _collect(self) -> None:
         """Two chunks may be neighbours in memory, but a hole never spans them."""
         while self._returned:
-            start, stop = self._returned.popleft()
+            try:
+                start, stop, _ = self._returned.popleft()
+            except IndexError:
+                return
             self.in_use -= stop - start
             if start < stop:
                 if stop in self._stop_of and stop not in self._chunks:

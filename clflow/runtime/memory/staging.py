@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, cast
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from clflow.planner.parts import Feed, Piece
 from clflow.runtime.memory import copies
 from clflow.runtime.memory.binding import Bound
 from clflow.runtime.memory.copies import Copy
-from clflow.runtime.memory.host_pool import ALIGNMENT, HostPool, address_of, lease_of
+from clflow.runtime.memory.host_pool import ALIGNMENT, HostPool, Lease, address_of, lease_of
 from clflow.runtime.opencl.handles import Buffer
 from clflow.runtime.opencl.memory import buffer_over, read_only_buffer_at
 from clflow.runtime.opencl.queues import Write
@@ -80,19 +80,26 @@ def _copies(block: Array, parts: Iterable[Part], packs: bool = True, start: int 
 def _new_block(feed: Feed, nbytes: int, pool: HostPool) -> Staged:
     block = pool.take(nbytes)
     # A write from ordinary memory may not return until it is over.
-    if nbytes >= copies.QUICK_BYTES or not is_pinned(block, pool):
+    if nbytes >= copies.QUICK_BYTES or cast(Lease, block.base).chunk.pool is None:
         before_slow_work()
     return Staged(block, None if feed.way == "upload" else buffer_over(pool.context, block))
 
 
-def copied(part: Part, pool: HostPool, crowded: bool) -> Staged:
-    """A lone item's data, in a block."""
-    feed, data = part
-    staged = _new_block(feed, feed.nbytes, pool)
-    if feed.nbytes <= _SMALL_BYTES and type(data) is np.ndarray and data.size == feed.nbytes and not feed.pieces:
+def alone(feed: Feed, data: Any, pool: HostPool, others: Mapping[int, Staged], crowded: bool) -> Staged:
+    """A lone item's data: where it lies if the device can read it there, and else in a block.
+
+    `others` are the run's feeds so far.
+    """
+    if feed.way != "upload":
+        if found := _in_place(feed, data, pool, others.values()):
+            return found
+    elif is_pinned(data, pool) and (found := pinned([(feed, data)], pool) if feed.packed > 0 else Staged(data)):
+        return found
+    staged = _new_block(feed, nbytes := feed.nbytes, pool)
+    if nbytes <= _SMALL_BYTES and type(data) is np.ndarray and data.size == nbytes and not feed.pieces:
         copies.copy(staged.array, data, None)
     else:
-        copies.make(_copies(staged.array, [part]), feed.nbytes, crowded=crowded)
+        copies.make(_copies(staged.array, [(feed, data)]), nbytes, crowded=crowded)
     return staged
 
 
@@ -146,8 +153,8 @@ def is_pinned(span: Any, pool: HostPool) -> bool:
     return type(span) is np.ndarray and (lease := lease_of(span)) is not None and lease.chunk.pool is pool
 
 
-def in_place(feed: Feed, span: Any, pool: HostPool, others: Iterable[Staged]) -> Staged | None:
-    """For a device that shares host memory: a buffer over a lone input as it lies. `others` are the run's so far."""
+def _in_place(feed: Feed, span: Any, pool: HostPool, others: Iterable[Staged]) -> Staged | None:
+    """For a device that shares host memory: a buffer over a lone input as it lies."""
     if type(span) is not np.ndarray or feed.packed > 0 or not span.size:
         return None
     pooled = is_pinned(span, pool)
