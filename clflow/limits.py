@@ -1,5 +1,8 @@
 """Limits on what a pipeline may ask for. docs/limits.md states them for users."""
 
+import math
+import sys
+
 FILE_BYTES = 4 << 20
 NESTING = 32
 # The numbers, words, lists and objects in a pipeline, and the entries in any one object.
@@ -37,3 +40,9 @@ GRID_SIDE = 64
 BEST = 1024
 # The elements along the axis of `top_k`, and the boxes of one picture in `nms`.
 RANKED = 1 << 30
+
+
+def picture_pixels() -> float:
+    """Pillow's limit against decompression bombs. Only a program that has imported it can have changed that."""
+    limit = getattr(sys.modules.get("PIL.Image"), "MAX_IMAGE_PIXELS", (1 << 30) // 4 // 3)
+    return math.inf if limit is None else float(limit)

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import functools
 import struct
-import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,8 +16,8 @@ from clflow import limits
 from clflow.ir.tensor import Array
 from clflow.jpeg.metadata import Irregular, check_picture_index, orientation_of
 
-# libjpeg's limits, and Pillow's default against decompression bombs.
-_LONGEST_SIDE, _MOST_MCU_BLOCKS, _MOST_PIXELS = min(65500, limits.IMAGE_SIDE), 10, (1 << 30) // 4 // 3
+# libjpeg's limits.
+_LONGEST_SIDE, _MOST_MCU_BLOCKS = min(65500, limits.IMAGE_SIDE), 10
 # A position in bits must fit 31 of them, with room to spare.
 _LONGEST_FILE = 1 << 27
 _MOST_SEGMENTS = 1024
@@ -177,9 +176,7 @@ def _scan_start(data: bytes, at: int, frame: bytes, scan: bytes) -> int:
 
 def read_headers(files: Sequence[bytes | Array]) -> list[bytes]:
     """Each file's packed `ROW`, which is empty if the device cannot decode it. An array is known to be whole."""
-    # Only a program that has imported Pillow can have changed its limit.
-    limit = getattr(sys.modules.get("PIL.Image"), "MAX_IMAGE_PIXELS", _MOST_PIXELS)
-    most_pixels, rows, size_at = _LONGEST_SIDE**2 if limit is None else limit, [], 0
+    most_pixels, rows, size_at = limits.picture_pixels(), [], 0
     # By the bytes before the size.
     known: dict[bytes, _Header] = {}
     for file in files:

@@ -11,6 +11,7 @@ from clflow.ir.tensor import COLORS
 from clflow.sources import boxes, clips, file_bytes, pictures
 from clflow.sources.decoded import as_frame, is_video_frame
 from clflow.sources.file_bytes import FileBytes
+from clflow.sources.plain_jpegs import PlainJpeg, as_plain
 from clflow.sources.videos import Video
 
 # The types of an encoded picture that nobody can change.
@@ -50,13 +51,18 @@ def read_item(value: Any, spec: Input, box_format: str | None = None) -> Any:
     return as_frame(value) if is_video_frame(value) else value
 
 
-def decoded_bytes(value: Any, spec: Input) -> int:
-    """About what `decoded` will give, found without decoding. A clip's size is not known until then."""
-    return 0 if clips.is_clip(value, spec) else pictures.measure(value, spec).nbytes
+def measured(value: Any, spec: Input) -> tuple[Any, int]:
+    """The value to give to `decoded`, and about how many bytes that will make. A clip's are not known until then."""
+    if plain := as_plain(value, spec):
+        # Should Pillow have to decode it, each pixel gets a fourth byte.
+        return plain, plain.shape[0] * plain.shape[1] * 4
+    return value, 0 if clips.is_clip(value, spec) else pictures.measure(value, spec).nbytes
 
 
 def decoded(value: Any, spec: Input, memory: pictures.NewPixels) -> tuple[Any, int]:
     """A value that needs decoding, as an array or a `Frame`, and the EXIF orientation that is left to the device."""
+    if type(value) is PlainJpeg and (pixels := value.decoded(memory)) is not None:
+        return pixels, value.orientation
     if clips.is_clip(value, spec):
         return clips.for_input(value, spec), 1
     if spec.format in COLORS and set(spec.layout or "") <= set("NCHW"):

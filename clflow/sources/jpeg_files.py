@@ -11,7 +11,6 @@ import struct
 from typing import NamedTuple
 
 from clflow.ir.tensor import Array
-from clflow.sources.pixels import new_array
 
 try:
     import simplejpeg
@@ -88,13 +87,12 @@ def parse_header(data: bytes) -> JpegHeader | None:
         return None
 
 
-def decode(data: bytes, header: JpegHeader, channels: int) -> Array | None:
-    """An ordinary file's (H, W, channels) pixels, or None if it is for Pillow to decode."""
+def decode(data: bytes, memory: Array) -> Array | None:
+    """An ordinary file's pixels, in `memory` of (H, W, 1) or (H, W, 3), or None if it is for Pillow to decode."""
     if simplejpeg is None:
         return None
-    memory = new_array((header.height, header.width, channels))
     try:
-        simplejpeg.decode_jpeg(data, "RGB" if channels == 3 else "GRAY", buffer=memory, strict=True)
+        simplejpeg.decode_jpeg(data, "RGB" if memory.shape[2] == 3 else "GRAY", buffer=memory, strict=True)
     except ValueError:
         return None
     return memory

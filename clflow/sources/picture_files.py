@@ -18,7 +18,7 @@ from clflow.errors import InputError
 from clflow.frame import ORIENTATIONS
 from clflow.ir.tensor import Array
 from clflow.sources import jpeg_files, tiff_files
-from clflow.sources.pixels import Samples, ids, keyed, of_image, shared_image
+from clflow.sources.pixels import Samples, ids, keyed, new_array, of_image, shared_image
 from clflow.sources.tiff_files import Tiff, raw_mode, unpacked_as
 
 # Pillow reads more, but some of the rest, such as EPS, run other programs on the file.
@@ -224,7 +224,7 @@ def _orientation(image: Image.Image) -> int:
     return 1
 
 
-def _jpeg_orientation(metadata: dict[str, bytes]) -> int:
+def jpeg_orientation(metadata: dict[str, bytes]) -> int:
     if not metadata:
         return 1
     holder = Image.Image()
@@ -236,9 +236,9 @@ def decode(data: bytes, format: str | None, deep: bool) -> Decoded:
     """The file's first picture, on its way to a format, or to its own. `deep` says that all its bits are wanted."""
     with _explained(data):
         if format != "labels" and (jpeg := _ordinary_jpeg(data)):
-            channels = 3 if format in ("rgb", "bgr") else jpeg.components
-            if (format != "gray" or channels == 1) and (pixels := jpeg_files.decode(data, jpeg, channels)) is not None:
-                return Decoded(Samples(pixels, 8), _jpeg_orientation(jpeg.metadata), turned=False)
+            shape = jpeg.height, jpeg.width, 3 if format in ("rgb", "bgr") else jpeg.components
+            if (format != "gray" or shape[2] == 1) and (own := jpeg_files.decode(data, new_array(shape))) is not None:
+                return Decoded(Samples(own, 8), jpeg_orientation(jpeg.metadata), turned=False)
         image = _open(data)
         if image.format in ("JPEG", "MPO") and image.mode == "RGB" and format in (None, "rgb", "bgr"):
             return Decoded(_jpeg_rgb(image), _orientation(image), turned=False)

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 from PIL import Image, ImageFile
 
-from clflow import InputError
+from clflow import Engine, InputError
 from clflow.sources import image, picture_files
-from tests.support.common import assert_same, noise
+from tests.support import jpeg_files
+from tests.support.common import assert_same, noise, pipeline
 from tests.support.picture_files import UPRIGHT, encoded
 from tests.support.pillow import FORMATS, pillows
 
@@ -58,6 +59,22 @@ def test_a_damaged_file_gives_pillows_pixels_or_an_error_where_pillow_has_one(mo
         else:
             assert_same(image(data), expected, number)
     assert 100 < refused < 600
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_lists_short_way_gives_what_the_reader_does(monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
+    files = [*FILES, *map(jpeg_files.mutated, range(400))]
+    with Engine(decode="host") as engine:
+        whole = pipeline([{"op": "cast", "dtype": "uint8"}], x={"format": "rgb"})
+        result = engine.run_sync(whole, files, join=False, errors="skip")
+    for member, pixels in zip(result.members, result["output"], strict=True):
+        assert_same(pixels, image(files[member.index]), member.index)
+    for index, error in result.errors.items():
+        with pytest.raises(InputError) as caught:
+            image(files[index])
+        assert str(error).endswith(str(caught.value))
+    assert 50 < len(result.errors) < 350
 
 
 def test_pillows_setting_for_files_that_are_cut_short_holds(monkeypatch):

@@ -154,7 +154,8 @@ def _pixel_bytes(chunk: _Chunk, place: int, resources: Resources) -> int:
             # It was read for the device, which does not take it after all.
             chunk.values[place] = FileBytes(file.tobytes(), str(values[place % chunk.width]))
         try:
-            nbytes = intake.decoded_bytes(chunk.values[place], item.job.traits.specs[place % chunk.width])
+            spec = item.job.traits.specs[place % chunk.width]
+            chunk.values[place], nbytes = intake.measured(chunk.values[place], spec)
         except InputError as error:
             # Decoding gives the same error, and in the list's order.
             clear_frames(error)
