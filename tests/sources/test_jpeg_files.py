@@ -63,8 +63,8 @@ def test_a_damaged_file_gives_pillows_pixels_or_an_error_where_pillow_has_one(mo
 
 @pytest.mark.filterwarnings("ignore")
 def test_a_lists_short_way_gives_what_the_reader_does(monkeypatch):
-    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
     files = [*FILES, *map(jpeg_files.mutated, range(400))]
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
     with Engine(decode="host") as engine:
         whole = pipeline([{"op": "cast", "dtype": "uint8"}], x={"format": "rgb"})
         result = engine.run_sync(whole, files, join=False, errors="skip")
