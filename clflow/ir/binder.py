@@ -9,7 +9,7 @@ import dataclasses
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -43,6 +43,8 @@ _VALUE = re.compile(r"\bv\d+")
 _LONGEST_INLINED = 200
 # Each numpy call has a fixed cost, so fewer items than this are quicker one at a time.
 _LEAST_FOR_COLUMNS = 20
+# Cameras bring the same few sizes in every batch.
+_ROWS_KEPT = 16
 
 
 def _on_columns(rule: Callable[..., Any], rows: int, *arguments: Any) -> Any:
@@ -169,7 +171,9 @@ class Binder:
     def __init__(self, trace: Trace, template: Any) -> None:
         self._trace = trace
         self._places = {symbol: at for at, symbol in enumerate(dict.fromkeys(_symbols_in(template)))}
-        self.row: Callable[..., tuple[int, ...] | None] = binder(trace, cast(Any, tuple(self._places)))
+        self.row: Callable[..., tuple[int, ...] | None] = lru_cache(_ROWS_KEPT)(
+            binder(trace, cast(Any, tuple(self._places)))
+        )
         # Gives a column for each symbol, or else marks the rows that fail the first guard that any does.
         self._columns = _guarded(trace, tuple(self._places), columns=True)
 

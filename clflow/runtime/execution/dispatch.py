@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from functools import partial
 from time import perf_counter
+from typing import Any
 
 from clflow.result import Result
 from clflow.runtime.execution import arguments, batches
 from clflow.runtime.execution.executor import Executor
 from clflow.runtime.execution.job import Job
-from clflow.runtime.execution.pieces import Piece, alone_bytes, input_bytes, request_of
+from clflow.runtime.execution.pieces import Piece, alone_bytes, request_of
 from clflow.runtime.execution.placement import least_loaded
 from clflow.runtime.execution.scheduler import Turn
 from clflow.runtime.memory import staging
@@ -93,15 +95,18 @@ def _lane_of(job: Job, executor: Executor) -> tuple[Hashable, bool]:
     Inputs that need other plans get other lanes, so that compiling for one does not hold up the rest. A result in
     OpenCL's memory needs a buffer of its own, and what is padded to its list's largest must not see others' sizes.
     """
-    values = job.items[0].values or () if job.items else ()
-    signatures = [value.signature for value in values if type(value) is Bound]
-    kinds = tuple([(signature.dtype, len(signature.shape), signature.place) for signature in signatures])
+    kinds: tuple[Any, ...] = ()
+    nbytes = 0
+    for value in job.items[0].values or () if job.items else ():
+        if type(value) is Bound:
+            shape, dtype, _, place = value[0][:4]
+            kinds, nbytes = (*kinds, dtype, len(shape), place), nbytes + math.prod(shape) * dtype.itemsize
     joins = (
         not (job.is_list or job.alone or job.traits.pads or job.wait_for != () or not job.counted)
         and job.out is None
         and (not job.on_device or job.on_device == "cuda")
-        and not (job.reads_device and any(place in ("buffer", "image") for *_, place in kinds))
-        and input_bytes(signatures) < alone_bytes(executor.plans)
+        and not (job.reads_device and {"buffer", "image"}.intersection(kinds))
+        and nbytes < alone_bytes(executor.plans)
     )
     return (job.traits.key, job.on_device, kinds, joins), joins
 
@@ -136,46 +141,21 @@ def _enter(job: Job, inline: bool) -> None:
     if inline and (piece := _ready_piece(job, executor)):
         batches.launch_alone(job, piece, _resubmit)
         return
-    scheduler, own = executor.scheduler, Turn() if inline else None
     key, joins = _lane_of(job, executor)
-    try:
-        turn = scheduler.enter(job, key, joins, own)
-        if own and turn is own:
-            job.started = True
-            try:
-                _perform(executor, own, [job])
-            except WouldBlock:
-                job.started = False
-                scheduler.enter(job, key, joins, None)
-            turn = scheduler.give_up(own, leaves=True)
-        else:
-            executor.stop_polling()
-        _start(executor, turn)
-    except BaseException:
-        # Ctrl-C can strike anywhere, and a turn that nobody has would stop the lane for good.
-        if own:
-            _start(executor, scheduler.give_up(own, leaves=True))
-        raise
+    if inline and executor.scheduler.is_free(joins):
+        job.started = True
+        try:
+            batches.perform([job], _resubmit)
+            return
+        except WouldBlock:
+            job.started = False
+    executor.stop_polling()
+    _start(executor, executor.scheduler.enter(job, key, joins))
 
 
 def _start(executor: Executor, turn: Turn | None) -> None:
     if turn:
         hand_over(_serve, executor, turn)
-
-
-def _pass_turn(executor: Executor, turn: Turn) -> None:
-    _start(executor, executor.scheduler.give_up(turn, leaves=False))
-
-
-def _perform(executor: Executor, turn: Turn, jobs: Sequence[Job]) -> None:
-    outer = current.on_wait
-    try:
-        current.on_wait = partial(_pass_turn, executor, turn)
-        # Requests that meet are served sooner in few large batches than in small ones that overlap.
-        current.waits_on_copies = len(jobs) == 1 or bool(jobs[0].capacity)
-        batches.perform(jobs, _resubmit)
-    finally:
-        current.on_wait = outer
 
 
 def _serve(executor: Executor, turn: Turn | None) -> None:
@@ -188,7 +168,14 @@ def _serve(executor: Executor, turn: Turn | None) -> None:
                     executor.stop_polling()
                     jobs = scheduler.take(turn, wait=True)
             if jobs:
-                _perform(executor, turn, jobs)
+                current.on_wait = partial(_pass_turn, executor, turn)
+                # Requests that meet are served sooner in few large batches than in small ones that overlap.
+                current.waits_on_copies = len(jobs) == 1 or bool(jobs[0].capacity)
+                batches.perform(jobs, _resubmit)
             del jobs
         finally:
-            turn = scheduler.give_up(turn, leaves=True)
+            current.on_wait, turn = None, scheduler.give_up(turn, leaves=True)
+
+
+def _pass_turn(executor: Executor, turn: Turn) -> None:
+    _start(executor, executor.scheduler.give_up(turn, leaves=False))

@@ -14,7 +14,7 @@ from clflow.planner.grouping import Group, by_outline, full_signatures
 from clflow.planner.parts import Destination, Request
 from clflow.runtime.execution.job import Item, Job
 from clflow.runtime.execution.loaded import BuiltPlan, SizedPlan
-from clflow.runtime.execution.plan_cache import Plans
+from clflow.runtime.execution.plan_cache import Plans, may_vary
 
 # A list up to the first size is one run. A longer one goes in pieces of the second, whose transfers overlap.
 _WHOLE_BYTES, _PIECE_BYTES = 1 << 30, 128 << 20
@@ -87,8 +87,9 @@ class Planner:
             while members.items:
                 item, numbers = members.items[0], tuple(members.numbers[0].tolist())
                 request = request_of(item, (), self.largest)
-                # Jobs that only happened to meet never wait for a general plan if they have one of their own.
-                if item.values and (job.is_list or not plans.own(traits.key, request)):
+                # Jobs that only happened to meet never wait for a general plan if one of their own will do.
+                is_general = job.is_list or (not plans.own(traits.key, request) and may_vary(job.pipeline, request))
+                if item.values and is_general:
                     found = plans.add_variant(job.pipeline, request._replace(snapshot=1), numbers, family)
                     if found:
                         yield from self._suited(found[0], members)

@@ -63,6 +63,11 @@ def _varies_by_value(pipeline: Pipeline, request: Request) -> bool:
     return traits_of(pipeline).is_random or any(signature.jpeg for _, signature in request.signatures)
 
 
+def may_vary(pipeline: Pipeline, request: Request) -> bool:
+    """Whether a general plan would suit any request but this one."""
+    return _varies_by_value(pipeline, request) or has_open_sizes(request, traits_of(pipeline).open_sizes)
+
+
 class Plans:
     def __init__(self, compiler: Compiler, winners: Winners) -> None:
         self.compiler, self.winners = compiler, winners
@@ -96,11 +101,9 @@ class Plans:
 
     def find(self, pipeline: Pipeline, request: Request) -> SizedPlan:
         """The plan for one item."""
-        traits = traits_of(pipeline)
-        if sized := self.own(traits.key, request) or self.ready(pipeline, request):
+        if sized := self.own(traits_of(pipeline).key, request) or self.ready(pipeline, request):
             return sized
-        varies = has_open_sizes(request, traits.open_sizes) or _varies_by_value(pipeline, request)
-        found = self.general(pipeline, request) if varies else None
+        found = self.general(pipeline, request) if may_vary(pipeline, request) else None
         return found[0].for_one(found[1]) if found else self.specialised(pipeline, request)
 
     def family(self, pipeline: Pipeline, outlined: Hashable) -> Family:

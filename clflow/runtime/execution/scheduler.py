@@ -42,9 +42,11 @@ class Lane:
 
 
 class Turn:
-    """Stands for one thread in a lane."""
+    """Stands for one thread in a lane, which starts with the turn."""
 
-    lane: Lane | None = None
+    def __init__(self, lane: Lane) -> None:
+        self.lane, lane.turn = lane, self
+        lane.threads.add(self)
 
 
 class Scheduler:
@@ -83,38 +85,28 @@ class Scheduler:
         return min(max(_DEEP_BYTES // max(nbytes, 1), self.depth), self._deepest)
 
     def is_free(self, joins: bool) -> bool:
-        """Whether nothing waits, and a job that `joins` others would find none. It is a glance, without the lock."""
-        return not (self._lanes or self._line) and len(self.running) < (1 if joins else self._deepest)
+        """Whether a job would gain nothing by waiting, though it `joins` others. It is a glance, without the lock."""
+        return not (self._lanes or self._line or self.refusal) and (
+            not self.running if joins else self._has_room(joins)
+        )
 
-    def enter(self, job: Job, key: Hashable, joins: bool, turn: Turn | None) -> Turn | None:
-        """Put a job in its lane. Gives a turn for a new worker, if the lane needs one.
-
-        A job that would gain nothing by waiting skips the lane, if its own thread brings a `turn`. That is then given.
-        """
+    def enter(self, job: Job, key: Hashable, joins: bool) -> Turn | None:
+        """Put a job in its lane. Gives a turn for a new worker, if the lane needs one."""
         with when_free(self._lock):
             if self.refusal:
                 raise DeviceError(self.refusal)
             if (lane := self._lanes.get(key)) is None:
                 lane = self._lanes[key] = Lane(key, joins)
-                if turn and not self._line and (not self.running or (not joins and self._has_room(lane))):
-                    return self._give(lane, turn)
             lane.jobs[job], self._lane_of[job] = None, lane
             return self._next_turn(lane)
 
-    def _give(self, lane: Lane, turn: Turn) -> Turn:
-        turn.lane, lane.turn = lane, turn
-        lane.threads.add(turn)
-        return turn
-
     def _next_turn(self, lane: Lane) -> Turn | None:
-        needed = lane.jobs and lane.turn is None and len(lane.threads) < _LANE_THREADS
-        return self._give(lane, Turn()) if needed else None
+        return Turn(lane) if lane.turn is None and lane.jobs and len(lane.threads) < _LANE_THREADS else None
 
     def give_up(self, turn: Turn, leaves: bool) -> Turn | None:
         """Give up the lane's turn, and with `leaves` the lane too. Gives the next turn, if jobs are waiting."""
+        lane = turn.lane
         with when_free(self._lock):
-            if (lane := turn.lane) is None:
-                return None
             if lane.turn is turn:
                 lane.turn = None
             if leaves:
@@ -126,21 +118,20 @@ class Scheduler:
     def take(self, turn: Turn, wait: bool) -> list[Job] | None:
         """The lane's next batch, once the device has room. None if it has none now, and the thread may not `wait`."""
         lane = turn.lane
-        assert lane is not None
         with when_free(self._lock):
-            if lane.jobs and (self._line or not self._has_room(lane)):
+            if lane.jobs and (self._line or not self._has_room(lane.joins)):
                 if not wait:
                     return None
-                self._wait_in_line(turn, lambda: not lane.jobs or self._has_room(lane))
+                self._wait_in_line(turn, lambda: not lane.jobs or self._has_room(lane.joins))
             jobs = [*islice(lane.jobs, _MOST_JOINED if lane.joins else 1)]
             for job in jobs:
                 job.started = True
                 del lane.jobs[job], self._lane_of[job]
             return jobs
 
-    def _has_room(self, lane: Lane) -> bool:
+    def _has_room(self, joins: bool) -> bool:
         """Jobs that can join would rather go in few large runs than in many small ones."""
-        deep = not lane.joins and self.reserved < _DEEP_BYTES
+        deep = not joins and self.reserved < _DEEP_BYTES
         return len(self.running) < (self._deepest if deep else self.depth)
 
     def _wait_in_line(self, waiter: object, is_ready: Any) -> None:

@@ -56,8 +56,8 @@ def copy(target: Array, source: Any, wanted: Array | None = None) -> None:
 def _cut_up(whole: Copy, share: int) -> Iterator[Copy]:
     """In shares, along the first axis that is long enough."""
     target, source, wanted, start = whole
-    parts = 1 if type(source) is tuple else source.nbytes // share
-    axis = next((axis for axis, size in enumerate(target.shape) if size >= parts > 1), None)
+    parts = source.nbytes // share
+    axis = next((axis for axis, size in enumerate(target.shape) if size >= parts), None)
     if axis is None:
         yield whole
         return
@@ -90,7 +90,9 @@ def make(
         # Another batch may be prepared meanwhile.
         current.on_wait()
     if are_large and threads > 1:
-        parts = [part for whole in copies for part in _cut_up(whole, min(_SHARE_BYTES, nbytes // threads))]
+        parts, share = list[Copy](), min(_SHARE_BYTES, nbytes // threads)
+        for whole in copies:
+            parts += (whole,) if type(whole[1]) is tuple or whole[1].nbytes < 2 * share else _cut_up(whole, share)
         # Each thread takes out the parts that it has finished.
         left, sender = dict.fromkeys(range(len(parts))), threading.get_ident()
 
