@@ -16,7 +16,7 @@ EXAMPLES = [
     one("HW", [[1, 2]], "random_resize", {"height": 2, "width": 2, "filter": "nearest"}, [[1, 1, 2, 2]] * 2),
     one("HW", _GRID, "random_rotation", {"degrees": 90, "expand": True}, [[3, 6], [2, 5], [1, 4]]),
     one("HW", _GRID, "random_affine", {"degrees": 180}, [[6, 5, 4], [3, 2, 1]]),
-    one("HW", _LEVELS, "color_jitter", {"brightness": [0.5, 1.5]}, [[7, 71, 143]], 0),
+    one("HW", _LEVELS, "color_jitter", {"brightness": [0.5, 1.5]}, [[7, 72, 144]], 0),
     one("HWC", _RED, "random_grayscale", {"p": 1}, [[[60, 60, 60]]]),
     one("HW", _LEVELS, "random_invert", {"p": 1}, [[245, 155, 55]]),
     one("HW", _LEVELS, "random_solarize", {"p": 1, "threshold": 128}, [[10, 100, 55]]),
@@ -31,11 +31,11 @@ EXAMPLES = [
         {"op": "random_choice", "inputs": ["a", "b"], "weights": [0, 1]},
         u8([3, 4]),
     ),
-    one("HW", _LEVELS, "random_subset", {"stages": _SUBSET, "count": 2}, [[122, 77, 27]]),
-    one("HW", _LEVELS, "rand_augment", {}, [[25, 73, 126]], 2),
+    one("HW", _LEVELS, "random_subset", {"stages": _SUBSET, "count": 2}, [[123, 78, 28]]),
+    one("HW", _LEVELS, "rand_augment", {}, [[25, 74, 127]], 2),
     one("HW", _LEVELS, "trivial_augment_wide", {}, [[0, 96, 192]], 5),
     one("HW", _LEVELS, "timm_rand_augment", {"ops": _INVERT, "num_layers": 1}, [[245, 155, 55]]),
     one("HW", _LEVELS, "timm_auto_augment", {"policy": [_INVERT]}, [[245, 155, 55]]),
-    one("HW", _LEVELS, "timm_aug_mix", {"ops": _INVERT, "depth": 1}, [[55, 110, 172]], 1),
+    one("HW", _LEVELS, "timm_aug_mix", {"ops": _INVERT, "depth": 1}, [[55, 111, 172]], 1),
 ]
 NOTES = {"random_resized_crop": "[Training](training.md) describes seeds and draws, for all the random stages."}

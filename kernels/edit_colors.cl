@@ -44,18 +44,19 @@ INLINE int gray(const uint pixel) {
     return (19595 * RED(pixel) + 38470 * GREEN(pixel) + 7471 * BLUE(pixel) + 32768) >> 16;
 }
 
-// Image.blend: a factor of 0 gives `base`, and 1 gives `level`.
-INLINE int blended(const int base, const int level, const float factor) {
-    const float mixed = (float)base + factor * (float)(level - base), positive = MAX(mixed, 0.0f);
+// Image.blend: a factor of 0 gives `base`, and 1 gives `level`. A `bias` of a half rounds the result.
+INLINE int blended(const int base, const int level, const float factor, const float bias) {
+    const float mixed = (float)base + factor * (float)(level - base) + bias, positive = MAX(mixed, 0.0f);
     return (int)MIN(positive, 255.0f);
 }
 
 // Blends each pixel with its `own` grey, or else with `level`.
-INLINE void blend_with_gray(PICTURES, const idx count, const bool own, const int level, const float factor) {
+INLINE void blend_with_gray(PICTURES, const idx count, const bool own, const int level, const float factor,
+                            const float bias) {
     EACH(at, count) {
         const uint pixel = from[at];
         const int base = own ? gray(pixel) : level;
-#define BLENDED(channel) blended(base, channel(pixel), factor)
+#define BLENDED(channel) blended(base, channel(pixel), factor, bias)
         to[at] = BY_CHANNEL(BLENDED);
     }
 }
@@ -121,7 +122,7 @@ INLINE void change_levels(PICTURES, const idx count, const int bits, const int t
 }
 
 // Turns one channel's histogram into the table of ImageOps.equalize, or of ImageOps.autocontrast.
-INLINE void spread_table(__local uint *table, const idx count, const bool equalize) {
+INLINE void spread_table(__local uint *table, const idx count, const bool equalize, const bool truncates) {
     int low = 0, high = 255;
     while (!table[low])
         low++;
@@ -131,16 +132,20 @@ INLINE void spread_table(__local uint *table, const idx count, const bool equali
     uint below = step / 2;
     for (int level = 0; level < 256; level++) {
         int spread = equalize && step ? below / step : level;
-#if USES(AUTOCONTRAST)
-        const double scale = 255.0 / MAX(high - low, 1);
-        spread = !equalize && high > low ? (int)(level * scale - low * scale) : spread;
+        if (USES(AUTOCONTRAST) && !equalize && high > low) {
+            spread = (level - low) * 255 / (high - low);
+#if USES(AUTOCONTRAST) && TRUNCATING_STEPS
+            const double scale = 255.0 / (high - low);
+            spread = truncates ? (int)(level * scale - low * scale) : spread;
 #endif
+        }
         below += table[level];
         table[level] = clamped(spread, 255);
     }
 }
 
-INLINE void spread_levels(PICTURES, const idx count, const bool equalize, __local uint *restrict table) {
+INLINE void spread_levels(PICTURES, const idx count, const bool equalize, const bool truncates,
+                          __local uint *restrict table) {
     EACH(at, 3 * 256)
         table[at] = 0;
     SYNC;
@@ -152,7 +157,7 @@ INLINE void spread_levels(PICTURES, const idx count, const bool equalize, __loca
     }
     SYNC;
     EACH(channel, 3)
-        spread_table(table + 256 * channel, count, equalize);
+        spread_table(table + 256 * channel, count, equalize, truncates);
     SYNC;
     EACH(at, count)
         to[at] = PIXEL(table[RED(from[at])], table[256 + GREEN(from[at])], table[512 + BLUE(from[at])]);

@@ -1,7 +1,7 @@
 // For edits.cl: the edits that mix a pixel with its neighbours.
 
 // Blends with ImageFilter.SMOOTH, which weighs the centre 5 and its eight neighbours 1, and leaves the border alone.
-INLINE void sharpen(PICTURES, const int height, const int width, const float factor) {
+INLINE void sharpen(PICTURES, const int height, const int width, const float factor, const float bias) {
     EACH_ROW(y, height) {
         const idx row = (idx)y * width;
         if (y == 0 || y == height - 1) {
@@ -15,7 +15,7 @@ INLINE void sharpen(PICTURES, const int height, const int width, const float fac
             __global const uint *const centre = from + row + x;
 #define THREE(channel, at) (channel(centre[at - 1]) + channel(centre[at]) + channel(centre[at + 1]))
 #define NINE(channel) (THREE(channel, -width) + THREE(channel, 0) + THREE(channel, width) + 4 * channel(*centre))
-#define SHARPENED(channel) blended((uint)(NINE(channel) + 6) / 13, channel(*centre), factor)
+#define SHARPENED(channel) blended((uint)(NINE(channel) + 6) / 13, channel(*centre), factor, bias)
             to[row + x] = BY_CHANNEL(SHARPENED);
         }
     }

@@ -44,19 +44,21 @@ __kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void edit(KERNEL_PAR
         __global uint *const to = (turns - turn) & 1 ? result : spare;
         const long value = steps[step][VALUE];
         const uint constant_word = (uint)steps[step][CONSTANT];
-        const float factor = as_float((uint)value);
+        const bool truncates = TRUNCATING_STEPS >> step & 1;
+        const float factor = as_float((uint)value), bias = truncates ? 0.0f : 0.5f;
 #define IS(edit) (USES(edit) && kind == edit)
         if (IS(BRIGHTNESS) || IS(CONTRAST) || IS(SATURATION))
-            blend_with_gray(from, to, count, IS(SATURATION), IS(CONTRAST) ? mean_gray(from, count, sums) : 0, factor);
+            blend_with_gray(from, to, count, IS(SATURATION), IS(CONTRAST) ? mean_gray(from, count, sums) : 0, factor,
+                            bias);
         else if (IS(HUE))
             turn_hue(from, to, count, (int)value);
         else if (IS(POSTERIZE) || IS(SOLARIZE) || IS(SOLARIZE_ADD))
             change_levels(from, to, count, IS(POSTERIZE) ? (int)value : 8, IS(SOLARIZE) ? (int)value : 256,
                           IS(SOLARIZE_ADD) ? (int)value : 0);
         else if (IS(AUTOCONTRAST) || IS(EQUALIZE))
-            spread_levels(from, to, count, IS(EQUALIZE), table);
+            spread_levels(from, to, count, IS(EQUALIZE), truncates, table);
         else if (IS(SHARPNESS))
-            sharpen(from, to, height, width, factor);
+            sharpen(from, to, height, width, factor, bias);
         else if (IS(GAUSSIAN))
             gaussian_blur(from, to, height, width, factor, constant_word >> 16, constant_word & 0xFFFF,
                           (__global float *)work, (__local float *)table);

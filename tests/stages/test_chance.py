@@ -23,6 +23,7 @@ CROP = [
     {"op": "flip", "axes": "W", "p": 0.5},
 ]
 JITTER = {"op": "color_jitter", "brightness": [0, 2], "contrast": [0, 2], "saturation": [0, 3], "hue": [-0.5, 0.5]}
+JITTER |= pictures.BLENDS
 
 
 def turned_hue(picture, share):
@@ -64,6 +65,7 @@ POLICY = {
     "magnitude_std": "uniform",
     "filter": ["nearest", "linear", "cubic"],
     "fill": FILL,
+    **pictures.BLENDS,
 }
 RECIPE = pipeline([*CROP, JITTER, POLICY], x=RGB)
 
@@ -113,6 +115,23 @@ def test_a_recipe_is_pillows(engine):
 def test_edits_at_any_size_are_pillows(any_engine, photos=PHOTOS):
     for photo, actual, jitter, policy in items(any_engine, pipeline([JITTER, POLICY], x=RGB), photos):
         assert_same(actual, augmented(jittered(Image.fromarray(photo), jitter), policy), (photo.shape, policy))
+
+
+def test_each_stage_has_the_blends_of_its_own_pillow(engine):
+    """Both releases' arithmetic is written out, as only one can be installed."""
+    stages = [{"op": "color_jitter", "brightness": [0.3, 1.2], "pillow": release} for release in ("13.0", "13.1")]
+    for photo, actual, cut, rounded in items(engine, pipeline(stages, x=RGB), PHOTOS[:20]):
+        between = np.floor(photo * np.float32(cut["brightness_factor"])).clip(0, 255)
+        assert_same(actual, (between * np.float32(rounded["brightness_factor"]) + 0.5).clip(0, 255).astype("uint8"))
+    rows = [np.arange(7, high + 1, dtype="uint8")[None] for high in range(8, 256)]
+    stretches = {
+        "13.0": lambda row: row * (255 / np.ptp(row)) - 7 * (255 / np.ptp(row)),
+        "13.1": lambda row: (row - 7) * 255 // np.ptp(row),
+    }
+    for release, stretch in stretches.items():
+        stage = {"op": "random_autocontrast", "p": 1, "pillow": release}
+        for row, actual, _ in items(engine, pipeline([stage], x={"layout": "HW"}), rows):
+            assert_same(actual, stretch(row.astype(int)).astype("uint8"), release)
 
 
 def test_the_hue_of_every_colour(engine):

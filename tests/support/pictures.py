@@ -17,6 +17,8 @@ YUV8 = ("nv12", "nv21", "i420", "yv12", "yuyv", "uyvy")
 IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 CLIP = ((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711))
 PILLOW_13 = int(PIL.__version__.split(".")[0]) >= 13
+# What makes a random stage blend as the Pillow that is installed does.
+BLENDS = {"pillow": "13.1" if Image.blend(*(Image.new("L", (1, 1), n) for n in (0, 1)), 0.75).getbbox() else "13.0"}
 
 _OPENCV = dict(zip(FILTERS, (cv2.INTER_NEAREST, cv2.INTER_LINEAR, cv2.INTER_CUBIC, cv2.INTER_AREA)))
 _TORCH = {"linear": "bilinear", "cubic": "bicubic", "nearest_exact": "nearest-exact"}

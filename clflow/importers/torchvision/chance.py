@@ -8,7 +8,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from clflow.errors import PipelineError
-from clflow.importers.torchvision.steps import FILTERS, Reader, Steps, filter_name, listed, margins, sides
+from clflow.importers.torchvision.steps import (
+    FILTERS,
+    Reader,
+    Steps,
+    filter_name,
+    imported_blends,
+    listed,
+    margins,
+    sides,
+)
 
 
 def _flip(steps: Steps, given: Any, v2: bool, axis: str) -> None:
@@ -35,7 +44,7 @@ def _crop(steps: Steps, given: Any, v2: bool) -> None:
     steps.add_random("random_crop", **sides(given.size), padding=padding, pad_if_needed=given.pad_if_needed, **padded)
 
 
-def _edit(op: str, *fields: str, takes_bytes: bool = False) -> Reader:
+def _edit(op: str, *fields: str, takes_bytes: bool = False, blends: bool = False) -> Reader:
     """For a stage whose fields have torchvision's names. With `takes_bytes`, a uint8 tensor gets the same values."""
 
     def read(steps: Steps, given: Any, v2: bool) -> None:
@@ -44,7 +53,9 @@ def _edit(op: str, *fields: str, takes_bytes: bool = False) -> Reader:
         else:
             steps.require_pil()
         own = {"size": listed(given.kernel_size)[::-1]} if op == "gaussian_blur" else {}
-        steps.add_random(op, **{name: getattr(given, name) for name in fields}, **own)
+        steps.add_random(
+            op, **{name: getattr(given, name) for name in fields}, **own, **imported_blends() if blends else {}
+        )
 
     return read
 
@@ -53,11 +64,12 @@ def _warp_filters(interpolation: Any) -> list[str]:
     return [FILTERS[filter_name(each).removesuffix("-exact")] for each in listed(interpolation)]
 
 
-def _warping(op: str, *fields: str, versioned: bool = True) -> Reader:
+def _warping(op: str, *fields: str, versioned: bool = True, blends: bool = False) -> Reader:
     def read(steps: Steps, given: Any, v2: bool) -> None:
         steps.require_pil()
         own = {name: value for name in fields if (value := getattr(given, name)) is not None}
         own |= {"version": "v2" if v2 else "v1"} if versioned else {}
+        own |= imported_blends() if blends else {}
         if op == "random_affine" and given.shear is not None:
             own |= {"shear_x": given.shear[:2], "shear_y": given.shear[2:] or 0}
         if own.get("num_ops") != 0:
@@ -128,7 +140,7 @@ def _add_policy(steps: Steps, op: str, ops: Sequence[Any], /, **fields: Any) -> 
     steps.require_pil()
     if not ops or any(options(each) != options(ops[0]) for each in ops):
         raise PipelineError("it needs ops, all with the same hparams")
-    steps.add_random(op, **fields, **options(ops[0]))
+    steps.add_random(op, **fields, **options(ops[0]), **imported_blends())
 
 
 def _rand_augment(steps: Steps, given: Any, v2: bool) -> None:
@@ -157,19 +169,19 @@ READERS: Mapping[str, Mapping[str, Reader]] = {
         "RandomCrop": _crop,
         "RandomHorizontalFlip": functools.partial(_flip, axis="W"),
         "RandomVerticalFlip": functools.partial(_flip, axis="H"),
-        "ColorJitter": _edit("color_jitter", "brightness", "contrast", "saturation", "hue"),
+        "ColorJitter": _edit("color_jitter", "brightness", "contrast", "saturation", "hue", blends=True),
         "RandomGrayscale": _edit("random_grayscale", "p"),
         "RandomInvert": _edit("random_invert", "p", takes_bytes=True),
         "RandomSolarize": _edit("random_solarize", "threshold", "p", takes_bytes=True),
         "RandomPosterize": _edit("random_posterize", "bits", "p", takes_bytes=True),
-        "RandomAutocontrast": _edit("random_autocontrast", "p"),
+        "RandomAutocontrast": _edit("random_autocontrast", "p", blends=True),
         "RandomEqualize": _edit("random_equalize", "p", takes_bytes=True),
-        "RandomAdjustSharpness": _edit("random_adjust_sharpness", "sharpness_factor", "p"),
+        "RandomAdjustSharpness": _edit("random_adjust_sharpness", "sharpness_factor", "p", blends=True),
         "GaussianBlur": _edit("gaussian_blur", "sigma", takes_bytes=True),
         "RandomRotation": _warping("random_rotation", "degrees", "expand", "center", versioned=False),
         "RandomAffine": _warping("random_affine", "degrees", "translate", "scale", "center"),
-        "RandAugment": _warping("rand_augment", "num_ops", "magnitude", "num_magnitude_bins"),
-        "TrivialAugmentWide": _warping("trivial_augment_wide", "num_magnitude_bins"),
+        "RandAugment": _warping("rand_augment", "num_ops", "magnitude", "num_magnitude_bins", blends=True),
+        "TrivialAugmentWide": _warping("trivial_augment_wide", "num_magnitude_bins", blends=True),
         "RandomErasing": _erasing,
     },
     "timm": {

@@ -25,10 +25,20 @@ _NUMBERED = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "box", 
 Size = int | Sequence[int]
 
 
+def _pillow_is_before(*release: int) -> bool:
+    """Of the Pillow that this process has imported. With none, the newest counts."""
+    version = getattr(sys.modules.get("PIL"), "__version__", None)
+    return version is not None and tuple(map(int, version.split(".")[:2])) < release
+
+
 def imported_pillow() -> str:
-    """The convention of the Pillow that this process has imported, or else of the newest."""
-    version = getattr(sys.modules.get("PIL"), "__version__", "13")
-    return "pillow12" if int(version.partition(".")[0]) < 13 else "pillow"
+    """Its convention for a resize."""
+    return "pillow12" if _pillow_is_before(13) else "pillow"
+
+
+def imported_blends() -> dict[str, str]:
+    """The field that gives a stage its blends."""
+    return {"pillow": "13.0" if _pillow_is_before(13, 1) else "13.1"}
 
 
 def listed(values: Any) -> list[Any]:

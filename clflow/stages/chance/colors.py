@@ -11,7 +11,7 @@ from pydantic import Field, field_validator
 from clflow.errors import MismatchError
 from clflow.fields import Number, Pair, Real
 from clflow.stages.chance.base import AboveZero, NotNegative, Range
-from clflow.stages.chance.edits import LONGEST_RADIUS, Edit, EditStage, Step, Steps, single_bits
+from clflow.stages.chance.edits import LONGEST_RADIUS, BlendingStage, Edit, EditStage, Step, Steps, single_bits
 from clflow.stages.draws import Columns, Generator, Probability, applied, draw
 
 _P = "The share of items that it changes."
@@ -19,7 +19,7 @@ _JITTERS = {"brightness": Edit.BRIGHTNESS, "contrast": Edit.CONTRAST, "saturatio
 _Hue = Annotated[Real, Field(ge=-0.5, le=0.5)]
 
 
-class ColorJitter(EditStage):
+class ColorJitter(BlendingStage):
     """Change brightness, contrast, saturation and hue, in a random order. What has no range is left alone.
 
     Draws `fn_idx`, the order, and `brightness_factor` and so on.
@@ -44,7 +44,8 @@ class ColorJitter(EditStage):
 
     def steps(self, key: int, height: int, width: int) -> Steps:
         (numbers, draws), kinds = draw(key, self._rule), [own for name, own in _JITTERS.items() if getattr(self, name)]
-        return [Step(numbers["_kinds"][at], kinds, numbers["_values"][at]) for at in range(len(kinds))], draws
+        drawn = zip(numbers["_kinds"][: len(kinds)], numbers["_values"])
+        return [Step(kind, kinds, value, truncates=self.truncates) for kind, value in drawn], draws
 
 
 class _Sometimes(EditStage):
@@ -98,11 +99,15 @@ class RandomPosterize(_Sometimes):
         return self.bits
 
 
-class RandomAutocontrast(_Sometimes):
+class RandomAutocontrast(BlendingStage):
     """Stretch each channel of some pictures from its least and greatest level to 0 and 255. Draws `applied`."""
 
-    edit = Edit.AUTOCONTRAST
     op: Literal["random_autocontrast"] = "random_autocontrast"
+    p: Probability = Field(0.5, description=_P)
+
+    def steps(self, key: int, height: int, width: int) -> Steps:
+        flag, draws = applied(key, self.p)
+        return [Step(Edit.AUTOCONTRAST.value, [Edit.AUTOCONTRAST], truncates=self.truncates).only_where(flag)], draws
 
 
 class RandomEqualize(_Sometimes):
@@ -112,7 +117,7 @@ class RandomEqualize(_Sometimes):
     op: Literal["random_equalize"] = "random_equalize"
 
 
-class RandomAdjustSharpness(EditStage):
+class RandomAdjustSharpness(BlendingStage):
     """Sharpen or soften some pictures. Draws `applied` and `sharpness_factor`."""
 
     op: Literal["random_adjust_sharpness"] = "random_adjust_sharpness"
@@ -125,7 +130,8 @@ class RandomAdjustSharpness(EditStage):
 
     def steps(self, key: int, height: int, width: int) -> Steps:
         numbers, draws = draw(key, self._rule)
-        return [Step(Edit.SHARPNESS.value, [Edit.SHARPNESS], numbers["_value"]).only_where(numbers["applied"])], draws
+        step = Step(Edit.SHARPNESS.value, [Edit.SHARPNESS], numbers["_value"], truncates=self.truncates)
+        return [step.only_where(numbers["applied"])], draws
 
 
 class GaussianBlur(EditStage):

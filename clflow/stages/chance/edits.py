@@ -11,8 +11,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import partial
+from typing import Literal
 
 import numpy as np
+from pydantic import Field
 
 from clflow.fields import Fill
 from clflow.ir import index as ix
@@ -84,6 +86,8 @@ class Step:
     fill: Fill = 0
     # For GAUSSIAN: how far it may reach down and across.
     radii: tuple[int, int] | None = None
+    # Whether a blend or an autocontrast cuts the fraction off a float, as Pillow did before 13.1.
+    truncates: bool = False
 
     def only_where(self, flag: int) -> Step:
         matrix = tuple(either(flag, own, other) for own, other in zip(self.matrix, IDENTITY.view(np.int64).tolist()))
@@ -111,13 +115,14 @@ def _program(
             writes.append(f"steps[{at}][{place}] = WORD_{at}_{place}")
     defines: dict[str, int | str] = {kind.name: kind.value for kind in Edit}
     defines |= {"USED": sum(1 << kind for kind in used), "GROUP": group, "STEPS": len(steps)}
+    truncating = defines["TRUNCATING_STEPS"] = sum(step.truncates << at for at, step in enumerate(steps))
     return Program(
         _FILES,
         [Launch("edit", frames, group)],
         defines | {"WRITE_STEPS(steps)": ", ".join(writes)},
         numbers,
         {"SPARE": Scratch("uint32", frames * spare), "WORK": Scratch("uint32", frames * work)},
-        doubles=not used.isdisjoint({Edit.AUTOCONTRAST, *WARPS.values()}),
+        doubles=not used.isdisjoint(WARPS.values()) or (truncating > 0 and Edit.AUTOCONTRAST in used),
         divides=True,
     )
 
@@ -250,3 +255,15 @@ class EditStage(RandomStage):
     def build_random(self, key: int, *tensors: Node) -> tuple[Node, tuple[Draw, ...]]:
         steps, draws = self.steps(key, *picture_size(tensors[0].type, "nearest"))
         return edited(tensors[0], steps), draws
+
+
+class BlendingStage(EditStage):
+    """A stage with blends or an autocontrast, whose arithmetic changed in Pillow 13.1."""
+
+    pillow: Literal["13.1", "13.0"] = Field(
+        "13.1", description="Whose values to match: Pillow's from 13.1, which rounds blends, or up to 13.0."
+    )
+
+    @property
+    def truncates(self) -> bool:
+        return self.pillow == "13.0"

@@ -17,7 +17,7 @@ from pydantic import Field, model_validator
 from clflow.fields import Fill, Number
 from clflow.ir.tensor import Array
 from clflow.stages.chance.affine import FILL, FILTER, VERSION, Version, WarpFilter, affine, each, rotation
-from clflow.stages.chance.edits import BLENDS, IDENTITY, WARPS, Edit, EditStage, Step, Steps, single_bits
+from clflow.stages.chance.edits import BLENDS, IDENTITY, WARPS, BlendingStage, Edit, Step, Steps, single_bits
 from clflow.stages.draws import Columns, Drawn, Generator, draw
 
 Layers = Annotated[int, Field(ge=1, le=16), Number]
@@ -56,13 +56,16 @@ def layer_columns(actions: Array, amounts: Array, warps: Array | int, height: Ar
     return {"_kinds": np.where(actions >= min(Move), warps, actions), "_values": values, "_matrices": matrices}
 
 
-def layer_steps(drawn: Drawn, actions: Iterable[Edit | Move], filters: Iterable[str], fill: Fill) -> list[Step]:
+def layer_steps(
+    drawn: Drawn, actions: Iterable[Edit | Move], filters: Iterable[str], fill: Fill, truncates: bool
+) -> list[Step]:
     """From the numbers of `layer_columns`, and all the actions and filters that may be drawn."""
     actions, numbers = set(actions), drawn.numbers
     edits = {action for action in actions if isinstance(action, Edit)}
     warps = {WARPS[filter] for filter in filters if actions != edits}
+    matrices = numbers["_matrices"] if warps else ()
     return [
-        Step(kind, edits | warps, value, numbers["_matrices"][6 * at : 6 * at + 6] if warps else (), fill)
+        Step(kind, edits | warps, value, matrices[6 * at : 6 * at + 6], fill, truncates=truncates)
         for at, (kind, value) in enumerate(zip(numbers["_kinds"], numbers["_values"]))
     ]
 
@@ -106,7 +109,7 @@ def _shear_entries(largest: float, bins: int) -> Array:
     return np.array([across[1], down[3]])
 
 
-class _Policy(EditStage):
+class _Policy(BlendingStage):
     # The largest shear, angle and change of a blend's factor, and the most bits that are cleared.
     extremes: ClassVar[tuple[float, float, float, int]]
     num_magnitude_bins: Annotated[int, Field(ge=2, le=1024), Number] = Field(
@@ -146,7 +149,7 @@ class _Policy(EditStage):
 
     def steps(self, key: int, height: int, width: int) -> Steps:
         drawn = draw(key, self._rule, height, width)
-        return layer_steps(drawn, _OPS.values(), [self.filter], self.fill), drawn.draws
+        return layer_steps(drawn, _OPS.values(), [self.filter], self.fill, self.truncates), drawn.draws
 
 
 class RandAugment(_Policy):

@@ -19,7 +19,7 @@ from clflow.ir.types import Type
 from clflow.stages.base import Draw
 from clflow.stages.chance.affine import FILL, WarpFilter
 from clflow.stages.chance.base import MOST_OPTIONS, AboveZero, NotNegative, Weights, check_weights
-from clflow.stages.chance.edits import WARPS, Edit, EditStage, Steps, edited, single_bits
+from clflow.stages.chance.edits import WARPS, BlendingStage, Edit, Steps, edited, single_bits
 from clflow.stages.chance.policies import Layers, Move, layer_columns, layer_steps
 from clflow.stages.draws import Columns, Drawn, Generator, Probability, draw
 from clflow.stages.resampling import picture_size
@@ -101,7 +101,7 @@ _Ops = Annotated[tuple[_Op, ...], Field(min_length=1, max_length=MOST_OPTIONS, f
 _OPS_FIELD = 'Each op as [name, probability, level], such as ["Rotate", 0.5, 9].'
 
 
-class _Policy(EditStage):
+class _Policy(BlendingStage):
     magnitude_std: _Magnitude | Literal["uniform"] = Field(
         0, description="The deviation of a normal noise on each level; or `uniform`, for any from 0 up to the level."
     )
@@ -145,7 +145,8 @@ class _Policy(EditStage):
         return {**drawn, **layer_columns(actions, amounts, warps, height, width)}
 
     def _steps(self, drawn: Drawn) -> Steps:
-        return layer_steps(drawn, [_OPS[name][0] for name, *_ in self._ops()], self.filter, self.fill), drawn.draws
+        actions = [_OPS[name][0] for name, *_ in self._ops()]
+        return layer_steps(drawn, actions, self.filter, self.fill, self.truncates), drawn.draws
 
     def steps(self, key: int, height: int, width: int) -> Steps:
         return self._steps(draw(key, self._rule, height, width))
@@ -235,7 +236,8 @@ class TimmAugMix(_Policy):
         def value(index: Indices, *readers: Reader) -> Expr:
             own, *others = (Real(numbers.to_float(read(index), x.type.dtype)) for read in readers)
             mixed = Real(values.add(*((level * weight).expr for level, weight in zip(others, weights))))
-            return numbers.encode(_cut_to_byte(own + m * (_cut_to_byte(mixed) - own)).expr, x.type.dtype)
+            blend = own + m * (_cut_to_byte(mixed) - own)
+            return numbers.encode(_cut_to_byte(blend if self.truncates else blend + 0.5).expr, x.type.dtype)
 
         origin = x.origin.unmapped("it mixes several warps of the picture")
         return Node(x.type.resized({}), (x, *chains), value, origin), drawn.draws
