@@ -6,6 +6,7 @@ import contextlib
 import inspect
 import itertools
 import threading
+import traceback
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from time import monotonic
@@ -190,6 +191,10 @@ class Batcher:
     async def _serve_batch(self, requests: Sequence[_Request]) -> None:
         try:
             await self._answer(requests)
+        except BaseException as error:
+            # A cancelled task's traceback would keep the batch until a collection.
+            traceback.clear_frames(error.__traceback__)
+            raise
         finally:
             for request in requests:
                 if not request.done.is_set:

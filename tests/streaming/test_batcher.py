@@ -1,6 +1,7 @@
 """`Engine.batcher`: each request gets its own answer or its own error."""
 
 import asyncio
+import gc
 import os
 import random
 import threading
@@ -196,3 +197,21 @@ async def test_an_answer_without_a_row_each_is_an_error(engine, answer, cause):
 def test_refusals(engine, options):
     with pytest.raises(InputError, match=next(iter(options))):
         engine.batcher(SHRINK, **{"model": copies} | options)
+
+
+async def test_closing_during_a_model_keeps_no_batch():
+    async def model(result):
+        called.set()
+        await asyncio.Event().wait()
+
+    called = asyncio.Event()
+    gc.disable()
+    try:
+        async with engine_in("native") as engine:
+            async with engine.batcher(SHRINK, model) as batcher:
+                request = asyncio.create_task(batcher.submit(PICTURES[0]))
+                await called.wait()
+                request.cancel()
+            assert_balanced(engine)
+    finally:
+        gc.enable()
