@@ -86,7 +86,7 @@ def _to_the_end(read: Callable[[int], bytes | None], size: int = 0) -> bytes:
 def _jpeg_in(room: Array, descriptor: int) -> Array | None:
     """The start of `room`, if the file is a JPEG that fits there. This leaves the file's position as it was."""
     try:
-        size = os.preadv(descriptor, [room], 0)
+        size = os.preadv(descriptor, [room.data], 0)
     except OSError:
         return None
     # A file that can seek gives less than is asked for only at its end. The marker is a second sign of that.

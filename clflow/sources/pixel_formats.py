@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from clflow.errors import InputError
 from clflow.ir.frame_formats import BAYER_FORMATS, YUV_FORMATS
@@ -73,26 +73,15 @@ def tagged_range(frame: av.VideoFrame, name: str) -> str | None:
     return "full" if name.startswith("yuvj") else _RANGES.get(frame.color_range)
 
 
-@dataclass
-class _Borrowed:
-    __array_interface__: dict[str, Any]
-    owner: object
-
-
 def rows(plane: Any) -> Array:
-    """A view of a plane's bytes, padding included."""
-    pitch = plane.line_size
-    if pitch > 0:
-        return np.ndarray((plane.height, pitch), np.uint8, plane)
-    # The rows run down through memory. PyAV releases differ on where such a plane's buffer starts, so go by address.
-    interface = {
-        "version": 3,
-        "data": (plane.buffer_ptr, True),
-        "shape": (plane.height, -pitch),
-        "strides": (pitch, 1),
-        "typestr": "|u1",
-    }
-    return np.asarray(_Borrowed(interface, plane))
+    """A view of a plane's bytes, padding included. The last row's padding may not exist, so it must not be read."""
+    pitch = abs(plane.line_size)
+    if plane.buffer_size == plane.height * pitch:
+        found = np.ndarray((plane.height, pitch), np.uint8, plane)
+    else:
+        found = as_strided(np.frombuffer(plane, np.uint8), (plane.height, pitch), (pitch, 1), writeable=False)
+    # The buffer starts at the lowest address, also where the rows run down through memory.
+    return found if plane.line_size > 0 else found[::-1]
 
 
 def float_pixels(frame: av.VideoFrame) -> Array | None:

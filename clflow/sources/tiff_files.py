@@ -66,10 +66,10 @@ class Tiff(TiffImagePlugin.TiffImageFile):
             self._mend_planes()
 
     def _mend_planes(self) -> None:
-        """Pillow reads each plane of an uncompressed planar TIFF as if it had 8 bits, or 32 in this machine's order."""
+        """Before 13.1, Pillow reads an uncompressed plane as if it had 8 bits, or 32 in this machine's order."""
         bits, order = self.sample_bits, "L" if self.tag_v2.prefix == b"II" else "B"
-        if bits == 16 and self.mode in ("RGB", "RGBA") and all(raw_mode(tile) in "RGBA" for tile in self.tile):
-            self.tile = [unpacked_as(tile, f"{raw_mode(tile)};16{order}") for tile in self.tile]
+        if bits == 16 and self.mode in ("RGB", "RGBA") and all(raw_mode(tile)[0] in "RGBA" for tile in self.tile):
+            self.tile = [unpacked_as(tile, f"{raw_mode(tile)[0]};16{order}") for tile in self.tile]
         elif bits == 16 and self.mode.startswith("I;16"):
             self.tile = [unpacked_as(tile, self.mode) for tile in self.tile]
         elif (bits, order) != (32, sys.byteorder[0].upper()):

@@ -56,9 +56,8 @@ def test_threads_and_exit_handlers_may_run_after_the_main_thread_ends():
 @pytest.mark.parametrize("style", ["sync", "stream"])
 def test_ctrl_c_with_work_in_flight(style):
     child = start_script(f"""
-        import asyncio, itertools, signal
+        import asyncio, itertools
         from tests.support.engines import SLOW_COPY
-        signal.signal(signal.SIGINT, signal.default_int_handler)
 
         def sync():
             with clflow.Engine() as engine:

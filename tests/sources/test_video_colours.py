@@ -62,8 +62,11 @@ def by_formula(planes, bits):
 @pytest.mark.parametrize("colorspace", [2, 1, 9])
 def test_a_decoded_frame_has_pyavs_rgb(seen, colorspace, color_range):
     for size in [(256, 512), (2, 16), (34, 62), (6, 2)]:
-        frame = frame_of("yuv420p", noisy_yuv(*size), colorspace=colorspace, color_range=color_range)
-        assert_same(seen(BYTES, frame), frame.to_ndarray(format="rgb24"), size)
+        planes, tags = noisy_yuv(*size), {"colorspace": colorspace, "color_range": color_range}
+        # From 9.1, FFmpeg has other arithmetic for frames under 16 pixels wide, so it is given the same pixels in more.
+        wide = frame_of("yuv420p", [np.tile(plane, 8 if size[1] < 16 else 1) for plane in planes], **tags)
+        expected = wide.to_ndarray(format="rgb24")[:, : size[1]]
+        assert_same(seen(BYTES, frame_of("yuv420p", planes, **tags)), expected, size)
 
 
 @on_x86

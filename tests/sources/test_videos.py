@@ -74,6 +74,12 @@ def test_planes_are_not_copied_and_outlive_the_pyav_frame():
         assert_same(own[:, : expected.shape[1]].copy(), expected)
 
 
+def test_a_frame_whose_last_row_has_no_padding(engine):
+    picture = noise((6, 20, 3), "uint8")[:, 7:]
+    frame, same = av.VideoFrame.from_numpy_buffer(picture, "rgb24"), [{"op": "flip", "axes": []}]
+    assert_same(engine.run_sync(pipeline(same, x={"format": "rgb"}), frame)["output"], picture)
+
+
 def test_rows_that_run_down_through_memory(engine):
     frame, _ = filled("yuv420p")
     graph = av.filter.Graph()

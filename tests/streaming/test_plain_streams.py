@@ -142,9 +142,8 @@ async def test_inside_a_loop_and_mixed_with_async(engine):
 def test_ctrl_c_leaves_the_block_and_the_engine_in_order():
     child = start_script(
         """
-        import itertools, random, signal, threading
+        import itertools, random, threading
         from tests.support.engines import assert_balanced
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         rng = random.Random(0)
         with clflow.Engine() as engine:

@@ -99,7 +99,9 @@ def gate(engine):
 
 
 def start_script(source, environment=None):
-    prelude = "import os, sys, time, numpy as np, clflow\n"
+    prelude = "import os, signal, sys, time, numpy as np, clflow\n"
+    # A shell's background job ignores Ctrl-C, and so would its children.
+    prelude += "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
     prelude += "T = clflow.Pipeline.load({'inputs': {'x': {}}, 'stages': [{'op': 'transpose'}]})\n"
     prelude += "x = np.arange(60, dtype='int32').reshape(6, 10)\n"
     command = [sys.executable, "-c", prelude + textwrap.dedent(source)]

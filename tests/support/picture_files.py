@@ -67,8 +67,7 @@ def heic(grey):
     height, width = grey.shape
     with av.open(movie := io.BytesIO(), "w", "mp4") as container:
         settings = "lossless=1:range=full:bframes=0:log-level=none"
-        stream = container.add_stream("libx265", 1, {"x265-params": settings})
-        stream.height, stream.width = height, width
+        stream = container.add_stream("libx265", 1, {"x265-params": settings}, height=height, width=width)
         frame = av.VideoFrame.from_ndarray(np.vstack([grey, np.full((height // 2, width), 128, "uint8")]), "yuv420p")
         frame.pts = 0
         container.mux([*stream.encode(frame), *stream.encode(None)])

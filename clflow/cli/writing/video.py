@@ -90,8 +90,9 @@ class VideoFile:
         return frame
 
     def _open(self, like: Any) -> None:
+        options = {} if os.fspath(self._path).lower().endswith(".mkv") else _IN_FRAGMENTS
         # An absolute path keeps FFmpeg from taking "12:30.mp4" for a protocol.
-        self._container = av.open(os.path.abspath(self._path), "w", container_options=_IN_FRAGMENTS)
+        self._container = av.open(os.path.abspath(self._path), "w", container_options=options)
         self._stream = self._container.add_stream("libx264", self._rate, _QUALITY)
         encoder = self._stream.codec_context
         encoder.width, encoder.height, encoder.pix_fmt = like.width, like.height, like.format.name

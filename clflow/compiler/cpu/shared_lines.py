@@ -67,7 +67,7 @@ def _lines(nest: Nest, entries: Mapping[Expr, frozenset[Expr]]) -> tuple[list[Ex
             own = frozenset(values.every(expr.args[0], inner) for inner in own)
         found[expr] = own
     conditions = frozenset().union(*(found[store] for store in nest.stores))
-    return ([*filter(is_line, expressions)], *conditions) if len(conditions) == 1 else None
+    return ([*filter(is_line, expressions)], next(iter(conditions))) if len(conditions) == 1 else None
 
 
 def shared_lines(nest: Nest) -> SharedLines | None:
