@@ -312,8 +312,7 @@ Count = Annotated[int, Field(ge=0, le=limits.EXTENT), Number]
 Positive = Annotated[int, Field(ge=1, le=limits.EXTENT), Number]
 Side = Annotated[int, Field(ge=1, le=limits.IMAGE_SIDE), Number]
 Real = Annotated[float, AfterValidator(_finite), Number]
-# The bound comes first, or older versions of Pydantic leave it out of the schema.
-Margin = Annotated[float, Field(gt=-0.5), AfterValidator(_finite), Number]
+Margin = Annotated[Real, Field(gt=-0.5)]
 Reals = Annotated[
     tuple[Real, ...],
     Field(min_length=1, max_length=limits.CHANNEL_VALUES, fail_fast=True),

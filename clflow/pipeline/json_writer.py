@@ -52,9 +52,16 @@ def to_json(model: BaseModel) -> str:
     return "{\n" + ",\n".join(fields) + "\n}\n"
 
 
+_BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
+
+
 class _Generator(GenerateJsonSchema):
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
+
+    def generate_inner(self, schema: Any) -> dict[str, Any]:
+        # Pydantic writes a bound that follows a validator under its own name, which no other tool knows.
+        return {_BOUNDS.get(key, key): value for key, value in super().generate_inner(schema).items()}
 
 
 def json_schema(model: type[BaseModel]) -> dict[str, Any]:

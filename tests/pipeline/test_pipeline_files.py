@@ -313,3 +313,5 @@ def test_the_schema_takes_clean_files_and_refuses_wrong_ones():
         (": 1,", ": 3,"),
     ]:
         assert not validator.is_valid(json.loads(edited(old, new)))
+    for iou in (-0.5, 0.5, 1.5):
+        assert validator.is_valid({"inputs": {"x": {}}, "stages": [{"op": "nms", "iou": iou}]}) == (iou == 0.5)

@@ -94,13 +94,15 @@ class RandomChoice(RandomStage):
     """
 
     op: Literal["random_choice"] = "random_choice"
-    inputs: Annotated[Names, Field(max_length=MOST_OPTIONS)] = Field(description="The inputs or stages to choose from.")
+    inputs: Names = Field(description=f"The inputs or stages to choose from; at most {MOST_OPTIONS}.")
     weights: Weights | None = Field(None, description=_WEIGHTS)
 
     @model_validator(mode="after")
     def _check_fields(self) -> Self:
         if self.input is not None:
             raise ValueError("random_choice takes `inputs`, not `input`")
+        if len(self.inputs) > MOST_OPTIONS:
+            raise ValueError(f"it chooses from at most {MOST_OPTIONS} inputs")
         check_weights(self.weights, len(self.inputs))
         return self
 
