@@ -43,6 +43,18 @@ def median_seconds(work, repeats=9, warm=2):
     return statistics.median(timeit.repeat(work, gc.enable, number=1, repeat=warm + scaled(repeats))[warm:])
 
 
+def settled(clock):
+    """The median of a clock's readings in its second 20 ms.
+
+    A library's threads spin for a while after its call, on the cores that the next contender needs.
+    """
+    for _ in range(2):
+        readings, end = [clock()], time.perf_counter() + 0.02
+        while time.perf_counter() < end:
+            readings.append(clock())
+    return statistics.median(readings)
+
+
 def each_run_seconds(engine, pipeline, inputs, **options):
     """The time of an awaited run on each of the inputs, from the caller's array to the caller's result."""
 

@@ -1,6 +1,7 @@
 """A CPU device, through `run`, against a threaded copy and against numpy, OpenCV, Pillow and torch."""
 
 import itertools
+from functools import partial
 
 import cv2
 import numpy as np
@@ -10,7 +11,7 @@ from PIL import Image
 import clflow
 from benchmarks import peers
 from benchmarks.harness import Table, cases, check, geometric_mean, noise, scaled, suite
-from benchmarks.harness.timing import median_seconds, run_seconds
+from benchmarks.harness.timing import median_seconds, run_seconds, settled
 from benchmarks.peers import torch_peers
 from benchmarks.peers.torch_peers import torch
 from clflow.measure import threaded_copy_seconds
@@ -86,8 +87,8 @@ def _against(table, engine, case, rivals, tolerance=0):
         # The two take turns, so that a slow spell of the machine falls on both.
         rounds = [
             (
-                run_seconds(engine, pipeline, source, 40),
-                *(median_seconds(lambda f=f: f(next(source)), 15) for f in functions),
+                settled(partial(run_seconds, engine, pipeline, source, 40)),
+                *(settled(partial(median_seconds, lambda f=f: f(next(source)), 15)) for f in functions),
             )
             for _ in range(scaled(11))
         ]
@@ -102,7 +103,8 @@ def cameras(device):
     table = Table(
         "Camera to model",
         "One frame at a time through `await engine.run`, rotating among more frames than the caches hold; medians of "
-        "11 rounds. OpenCV's time is the better of a `blobFromImage` chain and a `split` and `LUT` one.",
+        "11 rounds, in which each first has the cores for 20 ms. OpenCV's time is the better of a `blobFromImage` "
+        "chain and a `split` and `LUT` one.",
         ["job", "ms", "peer", "its ms", "times the peer"],
     )
     opencv = [peers.opencv_camera, peers.opencv_camera_blob]

@@ -9,7 +9,7 @@ import numpy as np
 import clflow
 from benchmarks import harness
 from benchmarks.harness import PHOTO, Table, check, suite
-from benchmarks.harness.timing import median_seconds, run_seconds
+from benchmarks.harness.timing import median_seconds, run_seconds, settled
 from clflow import stages as s
 
 SIZES = {"720p": (720, 1280), "1080p": (1080, 1920), "12 MP": (3024, 4032)}
@@ -107,7 +107,7 @@ def lone_stages(device):
     table = Table(
         "Lone stages against OpenCV",
         "Host to host, in uint8, on one frame over and over, after `prepare`. OpenCV writes to an array that it "
-        "reuses, on all cores, with the better of IPP on and off. Medians.",
+        "reuses, on all cores, with the better of IPP on and off. Medians, after each has had the cores for 20 ms.",
         ["stage", "size", "clflow, ms", "OpenCV, ms", "times OpenCV"],
     )
     late = []
@@ -118,10 +118,10 @@ def lone_stages(device):
             ):
                 x = frame(format, *sides)
                 pipeline, out = prepared(engine, name, x, format, stage, call, tolerance)
-                ours, theirs = run_seconds(engine, pipeline, itertools.repeat(x)), []
+                ours, theirs = settled(partial(run_seconds, engine, pipeline, itertools.repeat(x))), []
                 for ipp in (False, True):
                     cv2.ipp.setUseIPP(ipp)
-                    theirs.append(median_seconds(partial(call, x, dst=out), 15))
+                    theirs.append(settled(partial(median_seconds, partial(call, x, dst=out), 15)))
                 table.add(name, size, ours * 1e3, min(theirs) * 1e3, min(theirs) / ours)
                 late.append(ours > min(theirs) + _GRACE_SECONDS)
     table.at_most("stages that are over 0.1 ms slower than OpenCV", sum(late), 0)
