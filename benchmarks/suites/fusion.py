@@ -81,10 +81,11 @@ def described(pipeline):
     )
 
 
-def _timed(engine, pipeline, frame):
+def _prepared(engine, pipeline, frame):
+    """Its result, and a clock for its kernels."""
     given = to_device(engine, frame) if engine.device.kind == "gpu" else frame
     engine.prepare_sync(pipeline, given)
-    return engine.run_sync(pipeline, given)["output"], kernel_seconds(engine, pipeline, given, None)
+    return engine.run_sync(pipeline, given)["output"], partial(kernel_seconds, engine, pipeline, given, None)
 
 
 @suite("cpu", "gpu")
@@ -92,15 +93,19 @@ def fusion(device):
     table = Table(
         "Fused against unfused",
         "300 seeded random pipelines on frames from 480x640 to 1520x2688, after `prepare`. Each time is the median of "
-        "a run's time in kernels, by the device's clock. The five worst are listed.",
+        "a run's time in kernels, by the device's clock. Where fusing seems to lose, the two then take turns for 7 "
+        "rounds. The five worst are listed.",
         ["pipeline", "frame", "fused, ms", "unfused, ms", "fused / unfused"],
     )
     rows = []
     with clflow.Engine(device, profile=True) as fused, clflow.Engine(device, profile=True, fuse=False) as unfused:
         for seed in range(scaled(300, 3)):
             pipeline, frame = random_case(seed)
-            (ours, together), (expected, apart) = (_timed(engine, pipeline, frame) for engine in (fused, unfused))
-            check(f"pipeline {seed}", ours, expected)
+            outputs, clocks = zip(*(_prepared(engine, pipeline, frame) for engine in (fused, unfused)))
+            check(f"pipeline {seed}", *outputs)
+            together, apart = (clock() for clock in clocks)
+            if together > apart:
+                together, apart = np.median([[clock() for clock in clocks] for _ in range(scaled(7))], axis=0).tolist()
             rows.append((described(pipeline), str(frame.shape), together * 1e3, apart * 1e3, together / apart))
     for row in sorted(rows, key=lambda row: -row[-1])[:5]:
         table.add(*row)

@@ -27,6 +27,8 @@ Stored = Mapping[Node, BufferStorage]
 # All three are a fused kernel's time, in hundredths of the time after a cut.
 # From here a cut is made. Estimates are rough, and a stored tensor takes memory.
 _WORTH = 115
+# On a CPU, a kernel with scattered reads tends to take longer than its estimate.
+_WORTH_IF_SCATTERED = 100
 # Where pictures of any size become one size, the better choice depends on the picture, and would split a list.
 _WORTH_FOR_ANY_SIZE = 250
 # A general plan serves sizes down to the first of these if it has the cut, and up to the second if it has not.
@@ -73,9 +75,9 @@ def _candidates(root: Node, stored: Stored, boxes: Mapping[Node, Box], target: T
     return [node for node in members[:-1] if node in found and example(_bytes([node], boxes)) <= room]
 
 
-def _pays(fused: int, apart: int, one_size: bool, guarded: bool) -> bool:
+def _pays(fused: int, apart: int, one_size: bool, guarded: bool, worth: int) -> bool:
     """The sizes at hand decide. With symbols, the last comparison becomes the plan's guard."""
-    worth = _WORTH_FOR_ANY_SIZE if one_size and not is_known(fused, apart) else _WORTH
+    worth = _WORTH_FOR_ANY_SIZE if one_size and not is_known(fused, apart) else worth
     pays = bool(example(fused) > example(apart) * worth)
     return fused > apart * _TOLERATED[not pays] if guarded else pays
 
@@ -109,7 +111,9 @@ def cuts_by_cost(
         while root in storages and (candidates := _candidates(root, storages, boxes, target)):
             apart = {node: time(root, node) + time(node) for node in candidates}
             best = min(apart, key=lambda node: example(apart[node]))
-            if not _pays(100 * time(root), apart[best], is_known(*root.type.shape), guarded):
+            fused = _work(root, storages, boxes)
+            worth = _WORTH_IF_SCATTERED if target.kind == "cpu" and example(fused.scattered) else _WORTH
+            if not _pays(100 * cost.time(fused, target.kind), apart[best], is_known(*root.type.shape), guarded, worth):
                 break
             storages[best] = _storage(best)
     cuts = storages.keys() - stored
