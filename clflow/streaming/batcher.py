@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import inspect
 import itertools
@@ -50,6 +51,8 @@ def _rows(answer: Any, count: int, what: str = "the model's answer") -> list[Any
     if isinstance(answer, Mapping):
         columns = {key: _rows(value, count, f"{what}[{key!r}]") for key, value in answer.items()}
         return [{key: column[row] for key, column in columns.items()} for row in range(count)]
+    if isinstance(answer, tuple) and answer:
+        return [*zip(*(_rows(value, count, f"{what}[{at}]") for at, value in enumerate(answer)))]
     try:
         length = len(answer)
     except TypeError:
@@ -62,6 +65,16 @@ def _rows(answer: Any, count: int, what: str = "the model's answer") -> list[Any
 def _give_rows(requests: Sequence[_Request], answer: Any) -> None:
     for request, row in zip(requests, _rows(answer, len(requests))):
         request.end(row)
+
+
+def _ends_task(error: BaseException) -> bool:
+    """A model raises CancelledError without its task being cancelled, if something that it awaits was."""
+    if isinstance(error, asyncio.CancelledError):
+        task = asyncio.current_task() if asyncio._get_running_loop() else None
+        return bool(task and task.cancelling())
+    if isinstance(error, BaseExceptionGroup):
+        return any(map(_ends_task, error.exceptions))
+    return isinstance(error, KeyboardInterrupt | SystemExit | GeneratorExit | anyio.get_cancelled_exc_class())
 
 
 class Batcher:
@@ -111,12 +124,15 @@ class Batcher:
 
     async def __aexit__(self, *_: object) -> None:
         assert self._serving is not None
+        self._close()
+        # The block's own exception is not passed on, as a task group would wrap it.
+        await self._serving.__aexit__(None, None, None)
+
+    def _close(self) -> None:
         with self._lock:
             self._open, left = False, [*self._queue]
         for request in left:
             request.end(error=ClflowError("the batcher is closed"))
-        # The block's own exception is not passed on, as a task group would wrap it.
-        await self._serving.__aexit__(None, None, None)
 
     async def submit(self, inputs: Any) -> Any:
         """This request's row of the model's answer. Raises `Overloaded` at once if `max_queue` others are waiting."""
@@ -192,13 +208,15 @@ class Batcher:
         try:
             await self._answer(requests)
         except BaseException as error:
+            # This ends every task of the batcher, so nothing would serve the others.
+            self._close()
             # A cancelled task's traceback would keep the batch until a collection.
             traceback.clear_frames(error.__traceback__)
             raise
         finally:
             for request in requests:
                 if not request.done.is_set:
-                    request.end(error=ClflowError("the model was cancelled" if self._open else "the batcher is closed"))
+                    request.end(error=ClflowError("the batcher is closed"))
             with self._lock:
                 self._busy -= 1
                 self._news.set()
@@ -246,6 +264,11 @@ class Batcher:
                 except Exception as error:
                     for request in batches.pop(0)[0]:
                         request.end(error=error)
+                except BaseException as error:
+                    if _ends_task(error):
+                        raise
+                    for request in batches.pop(0)[0]:
+                        request.end(error=ClflowError(f"the model raised {error!r}"))
 
     def _call(self, batches: list[tuple[Sequence[_Request], Result]]) -> Awaitable[Any] | None:
         """Answer the batches in turn and take them out, as far as one whose answer must be awaited."""

@@ -193,6 +193,32 @@ async def test_an_answer_without_a_row_each_is_an_error(engine, answer, cause):
         assert [cause in str(error) for error in await gathered(batcher, FILES[:2])] == [True, True]
 
 
+async def test_a_tuple_holds_several_outputs_even_if_it_is_as_long_as_the_batch(engine):
+    async with engine.batcher(SHRINK, lambda rows: (copies(rows), ["a", "b"]), batch=2, max_wait=60) as batcher:
+        for (output, letter), expected in zip(await gathered(batcher, PICTURES[:2]), zip(SHRUNK, "ab")):
+            assert_same(output, expected[0])
+            assert letter == expected[1]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize("kind", [asyncio.CancelledError, BaseException])
+async def test_the_next_batch_goes_on_whatever_the_model_raises(engine, kind, is_async):
+    failures = [kind()]
+
+    def model(result):
+        if failures:
+            raise failures.pop()
+        return copies(result)
+
+    async def awaited(result):
+        return model(result)
+
+    async with engine.batcher(SHRINK, awaited if is_async else model) as batcher, asyncio.timeout(60):
+        with pytest.raises(ClflowError, match=f"the model raised {kind.__name__}"):
+            await batcher.submit(PICTURES[0])
+        assert_same(await batcher.submit(PICTURES[1]), SHRUNK[1])
+
+
 @pytest.mark.parametrize("options", [{"batch": 0}, {"max_wait": -1}, {"max_queue": 0}, {"model": 3}])
 def test_refusals(engine, options):
     with pytest.raises(InputError, match=next(iter(options))):
