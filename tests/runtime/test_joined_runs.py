@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import clflow
-from clflow.runtime.memory import shared_blocks
+from clflow.runtime.memory import host_pool, shared_blocks
 from tests.support import cuda, exactness
 from tests.support.common import assert_same, noise, pipeline
 from tests.support.engines import MODES, TRANSPOSE, assert_balanced, engine_in, gate, leftovers, load, numbered, until
@@ -82,6 +82,17 @@ async def test_a_kept_result_holds_only_its_own_bytes(narrow):
     for number in range(20):
         await narrow.run(TRANSPOSE, numbered(number, (64, 64)))
     assert_same(kept, numbered(11, (64, 64)).T)
+
+
+async def test_keeping_one_result_of_each_batch_does_not_keep_the_batches_memory(narrow, monkeypatch):
+    monkeypatch.setattr(host_pool, "IDLE_ALLOWANCE", 0)
+    frames, kept = [numbered(k, (64, 64)) for k in range(30)], []
+    for _ in range(60):
+        async with meeting(narrow, TRANSPOSE, frames) as tasks:
+            pass
+        kept.append(tasks[17].result()["output"])
+    assert narrow.stats().pinned_bytes < 20 * len(frames) * frames[0].nbytes
+    assert_same(np.stack(kept), [frames[17].T] * 60)
 
 
 async def test_cuda_results_share_a_block_only_while_few_such_blocks_are_kept(monkeypatch):

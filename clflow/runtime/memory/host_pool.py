@@ -149,11 +149,14 @@ class HostPool:
         """The block as several, end to end, each of which comes back by itself. The whole must not be used again."""
         whole, parts = lease_of(block), []
         assert whole is not None
-        chunk, start, whole.end = whole.chunk, whole.start, bool
+        chunk, start = whole.chunk, whole.start
+        # Parts that are kept leave holes too small for the next batch. Once those have bloated the pool, it copies.
+        if lends := chunk.pool and self.nbytes <= IDLE_ALLOWANCE + 4 * self._most_in_use:
+            whole.end = bool
         for nbytes in sizes:
             at, start = start, start + nbytes
-            parts.append(self._lend(chunk, at, start, nbytes) if chunk.pool else chunk.between(at, start).copy())
-        if chunk.pool:
+            parts.append(self._lend(chunk, at, start, nbytes) if lends else chunk.between(at, start).copy())
+        if lends:
             self._returned.append((start, whole.stop, chunk.start))
         return parts
 
