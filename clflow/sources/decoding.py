@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 _MISSING = "some of its data is missing"
 _MOST_HELD = 8
 _B_FRAME = 3
+_MOST_KEPT_BYTES = 32 << 20
 _log = logging.getLogger("clflow")
 
 
@@ -59,7 +60,9 @@ class Decoding:
         start: float | None = None,
         on_loss: Callable[[int], None] | None = None,
         is_wanted: Callable[[], bool] | None = None,
+        advice: str = "",
     ) -> None:
+        self._advice = advice
         self._track, self._live, self._on_loss = track, is_wanted is not None, on_loss
         self._packets = (
             itertools.takewhile(lambda _: is_wanted(), track.packets()) if is_wanted else packets_from(track, start)
@@ -70,6 +73,18 @@ class Decoding:
         # A B-frame is made from a frame that comes after it, so it waits here until that one has proved whole.
         self._held: deque[tuple[av.VideoFrame, float]] = deque()
         self._last: float | None = None
+        # A file's packets since its last key frame, unless they are too many to keep.
+        self._since_key: list[av.Packet[Any]] = []
+        self._room = 0
+
+    def _keep(self, packet: av.Packet[Any]) -> None:
+        if packet.is_keyframe:
+            self._since_key, self._room = [], _MOST_KEPT_BYTES
+        self._room -= packet.size
+        if self._room >= 0:
+            self._since_key.append(packet)
+        else:
+            self._since_key.clear()
 
     def _decoded(self, packet: av.Packet[Any] | None) -> Iterator[av.VideoFrame | _Damage]:
         try:
@@ -100,6 +115,8 @@ class Decoding:
                 self._has_begun |= packet.is_keyframe
                 if self._has_begun:
                     clock.note(packet)
+                if not self._live:
+                    self._keep(packet)
                 yield from self._decoded(packet)
         yield from self._decoded(None)
 
@@ -109,7 +126,8 @@ class Decoding:
         if truncation.lacks_bytes(track):
             return _Damage("the file is cut short")
         # PyAV says nothing of an error among the last frames, and gives only those before it.
-        if clock.pending and track.codec in FRAME_PER_PACKET and not (is_interlaced or clock.goes_by_order):
+        is_owed = track.codec in FRAME_PER_PACKET and not (is_interlaced or clock.goes_by_order)
+        if clock.pending and (is_owed or track.fails_on(self._since_key)):
             return _Damage("its last frames cannot be decoded")
         if claimed := truncation.overstated_duration(track):
             label = track.place.label
@@ -120,7 +138,7 @@ class Decoding:
         place = "at its start" if self._last is None else f"after {self._last:.2f} seconds"
         message = f"{self._track.place.label}: {damage.cause}, {place}"
         if self._on_loss is None:
-            raise InputError(f"{message}; errors='skip' or --errors skip would go on without those frames")
+            raise InputError(message + self._advice)
         _log.warning("%s; skipping to the next key frame", message)
 
     def _release(self, keep: int) -> Iterator[tuple[av.VideoFrame, float]]:
@@ -148,7 +166,7 @@ class Decoding:
                     waits = each.pict_type == _B_FRAME and not self._live and track.decoder.has_b_frames
                     yield from self._release(_MOST_HELD if waits else 0)
                     continue
-                clock.note_loss()
+                clock.note_loss(each)
                 if is_ruined or not self._has_begun:
                     continue
             damage = each if isinstance(each, _Damage) else _Damage("a frame is damaged or incomplete")

@@ -6,6 +6,7 @@ import itertools
 import math
 import numbers
 import time
+from collections import deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     import av
 
 _MICROSECOND = 1e-6
+_MOST_UNSEEN = 256
 # In seconds, how far before its aim each try at a seek goes. A demuxer may land past the key frame that is needed.
 SEEK_MARGINS = (0, 1, 8, 64)
 
@@ -32,6 +34,9 @@ class Clock:
         self._period = 1 / (track.rate or 25)
         # The timestamps of the packets whose frames are still to come.
         self.pending: list[int] = []
+        # Those of the recent packets from which no frame has come, which a frame's place in the order does not tell.
+        self._unseen: deque[int] = deque(maxlen=_MOST_UNSEEN)
+        self._has_lost = False
         self._latest, self._reordered = -math.inf, False
         self._last: float | None = None
         self._first_arrival: float | None = None
@@ -55,14 +60,28 @@ class Clock:
             self._latest = stamp
             if not packet.is_discard:
                 self.pending.append(stamp)
+                self._unseen.append(stamp)
 
-    def note_loss(self) -> None:
+    def note_loss(self, frame: av.VideoFrame | None = None) -> None:
         """Call it for a frame that is left out. Where frames have their own timestamps, the gap will show."""
+        self._has_lost = True
+        if frame is not None:
+            self._note_frame(frame)
         if self.goes_by_order or self._latest == -math.inf:
             self.missed += 1
             del self.pending[:1]
 
+    def _note_frame(self, frame: av.VideoFrame) -> None:
+        """After damage, a decoder may drop frames in silence. Those from before a key frame will never come."""
+        if (own := frame.pts) is None or own not in self._unseen:
+            return
+        if self._has_lost and frame.key_frame and self.goes_by_order:
+            dropped = max(len(self.pending) - sum(stamp >= own for stamp in self._unseen), 0)
+            self.missed, self.pending = self.missed + dropped, self.pending[dropped:]
+        self._unseen.remove(own)
+
     def time_of(self, frame: av.VideoFrame) -> float:
+        self._note_frame(frame)
         stamp = frame.pts
         if stamp is not None and self.pending and self.goes_by_order:
             stamp = self.pending.pop(0)

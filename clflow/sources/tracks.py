@@ -7,7 +7,7 @@ import io
 import itertools
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 # The codecs that give one frame for each packet, unless that is one field of an interlaced frame.
 FRAME_PER_PACKET = {"h264", "hevc", "vp9", "av1", "mpeg1video", "mpeg2video", "mjpeg", "prores", "dnxhd", "ffv1"}
+_SELF_DESCRIBING = {*FRAME_PER_PACKET, "mpeg4", "vp8"}
 # FFmpeg's own decoders leave a WebM file's alpha out.
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 _JPEG_STREAMS = ("mpjpeg", "mjpeg", "jpeg_pipe")
@@ -117,6 +118,20 @@ class Track:
                 cause = "no hardware decoder works here" if has_none else f"the hardware lacks this {self.codec}"
                 _log.warning("%s: it is decoded in software, as %s", self.place.label, cause)
         return frames
+
+    def fails_on(self, packets: Sequence[av.Packet[Any]]) -> bool:
+        """Whether these, from a key frame on, hold an error. A decoder with one thread holds none of those back."""
+        av, own = pyav(), self.stream.codec_context
+        decoder = av.CodecContext.create(own.name, "r")
+        decoder.extradata, decoder.width, decoder.height, decoder.thread_count = own.extradata, own.width, own.height, 1
+        decoded = 0
+        try:
+            for packet in packets:
+                decoded += len(decoder.decode(packet))
+        except av.FFmpegError:
+            # Some codecs need more from their container than this decoder was told, and give nothing at all.
+            return decoded > 0 or self.codec in _SELF_DESCRIBING
+        return False
 
     def packets(self) -> Iterator[av.Packet[Any]]:
         """From where the container stands. An empty packet only says that the frame before stays on show."""

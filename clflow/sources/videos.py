@@ -38,6 +38,9 @@ def _locate(source: str | int | os.PathLike[str]) -> tuple[str, str | None, bool
         if sys.platform == "win32":
             raise InputError("on Windows a camera goes by name: give 'video=NAME' with the demuxer 'dshow'")
         source = f"/dev/video{source}"
+    if not isinstance(source, str | os.PathLike):
+        hint = "; `sources.clip` takes a file's bytes" * isinstance(source, bytes)
+        raise InputError(f"a video is a path, a URL or a camera's number, not {type(source).__name__}{hint}")
     name = os.fspath(source)
     if scheme := re.match(r"([a-zA-Z][a-zA-Z0-9+]*)://", name):
         return name, None, scheme[1].lower() in _LIVE_SCHEMES
@@ -137,7 +140,8 @@ class Video:
         # FFmpeg gives each decoder a thread for every core, which only costs memory and time when many are at work.
         track.start_decoder(self.live, 0 if len(_being_read) < 2 else min(max(cores() // len(_being_read), 2), 16))
         on_loss = self._count_loss if skips else None
-        for frame, seconds in Decoding(track, selection.start, on_loss, self._is_wanted if self.live else None):
+        advice = "; errors='skip' or --errors skip would go on without those frames"
+        for frame, seconds in Decoding(track, selection.start, on_loss, self._is_wanted if self.live else None, advice):
             self._closed |= selection.has_ended(seconds, track.tick)
             wanted = selection.takes(seconds, track.tick) and not self._closed
             yield described(frame, self._reading, seconds, track.aspect) if wanted else None

@@ -163,6 +163,41 @@ def test_damage_is_an_error_in_its_place_or_a_counted_loss(tmp_path, caplog, kin
     assert len(caplog.messages) == 1
 
 
+def with_a_ruined_packet(path, packet):
+    whole, (data, start) = bytearray(path.read_bytes()), clips.packets(path)[packet]
+    at = whole.index(data, start)
+    whole[at : at + 12] = b"\xff" * 12
+    (ruined := path.with_stem("ruined")).write_bytes(whole)
+    return ruined
+
+
+@pytest.mark.parametrize(("name", "codec"), [("a.mp4", "mpeg4"), ("a.webm", "libvpx"), ("a.avi", "libx264")])
+def test_damage_in_the_last_packet_is_reported(tmp_path, name, codec):
+    path = with_a_ruined_packet(clips.write(tmp_path / name, clips.numbered(40), codec), 39)
+    with pytest.raises(InputError, match="cannot be decoded"):
+        list(sources.video(path))
+    with pytest.raises(InputError, match=r"seconds$"):
+        sources.clip(path).decoded()
+    video = sources.video(path, errors="skip")
+    assert len(list(video)) + video.skipped == 40 and video.skipped
+
+
+@pytest.mark.parametrize("packet", [1, 4, 7, 13, 22])
+def test_frames_after_damage_keep_their_times_where_a_file_has_only_their_order(tmp_path, packet):
+    path = clips.write(tmp_path / "a.avi", clips.numbered(40), "mpeg4", options={"g": "10", "bf": "2"})
+    whole, video = clips.lumas(path), sources.video(with_a_ruined_packet(path, packet), errors="skip")
+    kept = list(video)
+    for each in kept:
+        assert_same(clips.luma(each), whole[round(each.time * 25)], each.time)
+    assert len(kept) + video.skipped == 40 and video.skipped
+
+
+@pytest.mark.parametrize("source", [b"bytes", None, io.BytesIO()])
+def test_what_names_no_video_is_refused(source):
+    with pytest.raises(InputError, match="a video is a path, a URL or a camera's number"):
+        sources.video(source)
+
+
 @contextlib.contextmanager
 def http_camera(jpegs):
     def serve(server):
