@@ -128,6 +128,8 @@ class WayBack(NamedTuple):
     lost: str | None
     # The source's height and width; None if nothing was moved.
     source_size: tuple[int, int] | None
+    # A result's pixel's width over its height.
+    aspect: float = 1.0
 
     def matrices(self, items: int, boxes: Mapping[str, Array]) -> Array:
         if self.lost:
@@ -230,7 +232,8 @@ class Origin:
     def way_back(self) -> WayBack:
         links = self.links()
         steps = () if self.lost else tuple(link.step for link in links if link.step)
-        return WayBack(steps, self.lost, next((link.move.size for link in reversed(links) if link.move), None))
+        size = next((link.move.size for link in reversed(links) if link.move), None)
+        return WayBack(steps, self.lost, size, self.aspect)
 
     def mixed_with(self, other: Origin) -> Origin:
         """For a tensor whose pixels come from both. It has a way back only where theirs are the same."""

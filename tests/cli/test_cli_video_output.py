@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -65,6 +66,15 @@ def test_yuv_that_passes_through_keeps_its_tags_and_its_times(cli, tmp_path, nam
     assert (after[0].colorspace, after[0].color_range) == (BT709, FULL)
     assert [frame.time for frame in after] == pytest.approx([frame.time for frame in before], abs=1e-3)
     assert abs(after[-1].to_ndarray(format="rgb24").astype(int) - before[-1].to_ndarray(format="rgb24")).mean() < 4
+
+
+@pytest.mark.parametrize(("stages", "aspect"), [([], 2), ([{"op": "letterbox", "height": 32, "width": 32}], 1)])
+def test_wide_pixels_stay_wide_unless_they_are_resampled(cli, tmp_path, stages, aspect):
+    clip = clips.write(tmp_path / "a.mp4", clips.numbered(3), sample_aspect_ratio=Fraction(2))
+    pipeline([{"op": "convert_color", "to": "rgb"}, *stages], x={"format": "nv12"}).save("p.json")
+    cli("stream", "p.json", clip, "-o", "out.mp4")
+    with av.open("out.mp4") as container:
+        assert container.streams.video[0].sample_aspect_ratio == aspect
 
 
 def test_odd_sides_are_made_even_and_a_change_of_size_keeps_what_came_before(cli, tmp_path, pictures):

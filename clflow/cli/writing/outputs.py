@@ -95,6 +95,11 @@ def output_types(result: Result) -> dict[str, TensorType]:
     return {output.name: output.type for output in result._trail[0][0] if output.name in result}
 
 
+def pixel_aspect(result: Result, name: str) -> float:
+    """A pixel's width over its height."""
+    return float(next(output.way_back.aspect for output in result._trail[0][0] if output.name == name))
+
+
 def item_of(result: Result, item: int, index: int) -> Result:
     """One item of a list that was not joined, as a stream would have given it."""
     own = Result({name: items[item] for name, items in result.items()}, result._trail[item : item + 1])

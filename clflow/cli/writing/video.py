@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from clflow.cli.reading.camera import pinned
-from clflow.cli.writing.outputs import Target, output_types
+from clflow.cli.writing.outputs import Target, output_types, pixel_aspect
 from clflow.cli.writing.preview import history, picture
 from clflow.errors import ClflowError, InputError
 from clflow.frame import Frame
@@ -89,7 +89,7 @@ class VideoFile:
         frame.colorspace, frame.color_range = _MATRIX_CODES["bt709"], _RANGE_CODES["limited"]
         return frame
 
-    def _open(self, like: Any) -> None:
+    def _open(self, like: Any, aspect: float) -> None:
         options = {} if os.fspath(self._path).lower().endswith(".mkv") else _IN_FRAGMENTS
         # An absolute path keeps FFmpeg from taking "12:30.mp4" for a protocol.
         self._container = av.open(os.path.abspath(self._path), "w", container_options=options)
@@ -97,6 +97,7 @@ class VideoFile:
         encoder = self._stream.codec_context
         encoder.width, encoder.height, encoder.pix_fmt = like.width, like.height, like.format.name
         encoder.colorspace, encoder.color_range = like.colorspace, like.color_range
+        encoder.sample_aspect_ratio = Fraction(aspect).limit_denominator(1 << 12)
         encoder.time_base, encoder.thread_type = Fraction(1, _TICKS), "AUTO"
 
     def _time(self, seconds: float) -> int:
@@ -111,7 +112,7 @@ class VideoFile:
         with _as_os_error():
             frame = self._frame(result, source)
             if self._container is None:
-                self._open(frame)
+                self._open(frame, pixel_aspect(result, self._name))
             encoder = self._stream.codec_context
             if any(
                 getattr(frame, field) != getattr(encoder, field)
