@@ -157,7 +157,9 @@ class Blur(Stage):
         description="The window's side, or a pair. Only a box's may be even. A Gaussian's can follow from `sigma`.",
     )
     sigma: _Sigmas | None = Field(
-        None, description="A Gaussian's standard deviation, or a pair. If it is left out or 0, it follows from `size`."
+        None,
+        description="A Gaussian's standard deviation, or a pair. If it is left out or 0, it follows from `size`. "
+        "As in OpenCV, a first 0 takes the second.",
     )
     border: PadMode | None = Field(
         None, description="What lies outside the picture: by default `reflect`, and for a median `edge`."
@@ -188,6 +190,8 @@ class Blur(Stage):
 
     def _gaussian(self, x: Node) -> Node:
         sigmas, border, in_bytes = self.sigma or (0, 0), self.border or "reflect", x.type.dtype == np.uint8
+        if self.convention == "opencv":
+            sigmas = sigmas[0] or sigmas[1], sigmas[1]
         rows, columns = self.size or (round(sigma * (6 if in_bytes else 8) + 1) | 1 for sigma in sigmas)
         if max(rows, columns) > limits.SEPARABLE_FILTER_SIDE:
             limit = limits.SEPARABLE_FILTER_SIDE

@@ -201,3 +201,10 @@ def test_refusals(stage, message):
 @pytest.mark.heavy
 def test_under_oclgrind():
     run_under_oclgrind("tests.support.oclgrind_filters")
+
+
+@pytest.mark.parametrize("sigma", [[0, 3], [3, 0]])
+def test_one_sigma_of_zero_means_what_it_does_in_opencv(engine, sigma):
+    x = noise((30, 40, 3), "uint8")
+    expected = cv2.GaussianBlur(x, (11, 13), sigma[1], sigmaY=sigma[0])
+    assert_same(_run(engine, [{"op": "blur", "size": [13, 11], "sigma": sigma}], x), expected)
