@@ -191,7 +191,7 @@ def arrangement(spec: Input, clip: bool = False) -> tuple[str | None, str]:
     letters, block = split_layout(layout)
     if spec.image or not set("HW") <= set(letters) <= set("NCHW" + "T" * clip):
         form = f"a packed {spec.image} image" if spec.image else layout
-        others = ", a list of pictures, or `clflow.sources.clip(video)`" * (takes_clips(spec) and not clip)
+        others = ", a list of pictures, or a clip of a video" * (takes_clips(spec) and not clip)
         raise InputError(
             f"the input takes {form}, which a {'clip' if clip else 'picture'} is not; give it an array{others}"
         )

@@ -81,6 +81,8 @@ def split_name(given: str, names: Collection[str], kind: str) -> tuple[str | Non
 
     name, equals, rest = given.partition("=")
     if equals and name in names:
+        if not rest:
+            raise InputError(f"{kind} {name!r}: nothing follows the equals sign")
         return name, rest
     if equals and re.fullmatch(r"\w+", name) and not os.path.exists(given):
         hint = suggestion(name, names) or f"; it has {', '.join(names)}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 from typing import Any
 
 from clflow.errors import InputError
@@ -43,7 +44,7 @@ def read_item(value: Any, spec: Input, box_format: str | None = None) -> Any:
         return clips.for_input(value, spec)
     if needs_decoding(value, spec):
         return pictures.for_input(value, spec)
-    if value is None or isinstance(value, dict | Video):
+    if value is None or isinstance(value, dict | set | Iterator | Video):
         hint = "; pass it to `stream`, or take frames with `sources.clip`" * isinstance(value, Video)
         raise InputError(
             f"expected an array, a Frame, a picture, a clip or a list of those, not {type(value).__name__}{hint}"

@@ -77,7 +77,9 @@ def _decoded(source: Any, spec: Input, format: str | None, memory: NewPixels | N
         if is_pil_image(source):
             with being_read.holding(id(source)):
                 picture = pixels.of_callers_image(source, None if format == "labels" else spec.dtype)
-            orientation, is_turned, background = 1, False, spec.background
+            # transformers overlooks an alpha that is only in the palette.
+            is_opaque = spec.opaque_files and source.mode == "P" and "transparency" not in source.info
+            orientation, is_turned, background = 1, False, None if is_opaque else spec.background
         else:
             file = read_bytes(source)
             name, background = file.name, None if spec.opaque_files else spec.background

@@ -49,6 +49,18 @@ def test_a_list_of_numbers_beside_a_list_of_pictures_is_one_for_each(engine, for
         engine.run_sync(GAIN, {"x": [*pictures[:2]], "gain": gains.tolist()})
 
 
+def test_whole_numbers_among_floats_are_floats(engine):
+    photos, untyped = noise((3, 4, 5, 3), "uint8"), pipeline([GAIN.stages[0]], x={"layout": "HWC"}, gain={})
+    found = engine.run_sync(untyped, {"x": [*photos], "gain": [1, 0.5, 2]})["output"]
+    assert_same(found, photos * np.float32([1, 0.5, 2])[:, None, None, None])
+
+
+def test_a_picture_of_another_depth_is_named_by_its_place_in_the_data_set(engine):
+    files = [encoded(np.zeros((9, 9), dtype)) for dtype in ["uint8"] * 5 + ["uint16"]]
+    with pytest.raises(InputError, match=r"item 5 gives uint16.* item 4 gives uint8.* declare the input's dtype"):
+        list(clflow.Loader(files, pipeline([{"op": "flip", "axes": []}], x={"format": "rgb"}), 2, engine=engine))
+
+
 def test_a_list_of_boxes_beside_a_list_of_pictures_is_one_for_each(engine):
     boxes = [[k, 1, k + 4, 6] for k in range(4)]
     result = engine.run_sync(cropping(5, 4), {"x": PICTURES[:4], "boxes": boxes})

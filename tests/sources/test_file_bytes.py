@@ -129,6 +129,9 @@ def test_the_header_bounds_the_memory_of_the_pixels(spec):
 def test_opaque_files_keeps_the_background_for_pil_images():
     clear, spec = Image.new("RGBA", (1, 1), (1, 2, 3, 0)), Input(format="rgb", background=(9, 9, 9), opaque_files=True)
     assert [pictures.for_input(each, spec).ravel().tolist() for each in (encoded(clear), clear)] == [[1, 2, 3], [9] * 3]
+    indexed = Image.new("P", (1, 1))
+    indexed.putpalette([1, 2, 3, 0], "RGBA")
+    assert pictures.for_input(indexed, spec).ravel().tolist() == [1, 2, 3]
 
 
 def test_a_size_is_told_without_decoding():

@@ -257,7 +257,7 @@ def test_torchvisions_boxes_are_read_in_their_own_form(engine):
         engine.run_sync(crops, {"x": RGB, "b": BoundingBoxes([[4.0, 1, 2, 3, 9]], format="XYWHR", canvas_size=(5, 7))})
 
 
-@pytest.mark.parametrize("value", [None, {"height": 4}], ids=["None", "dict"])
+@pytest.mark.parametrize("value", [None, {"height": 4}, {4}, iter([4])], ids=["None", "dict", "set", "iterator"])
 def test_what_is_no_input_at_all_is_told_what_is_taken(engine, value):
     taken = (
         f"input 'image': expected an array, a Frame, a picture, a clip or a list of those, not {type(value).__name__}"

@@ -79,6 +79,9 @@ def _rows(job: Job, inputs: Any) -> Any:
                 f"input {name!r}: the lists of a batch differ in length: it has {len(value)}, "
                 f"but {lists[0]!r} has {count} items{hint}"
             )
+        if isinstance(value, list | tuple) and {*map(type, value)} == {int, float}:
+            # As in an array of them, or the items' results would differ in dtype.
+            given[name] = [*map(float, value)]
     return zip(*[own if isinstance(own, list | tuple) else itertools.repeat(own) for own in given.values()])
 
 

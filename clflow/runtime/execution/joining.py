@@ -63,17 +63,20 @@ class JoinedOutput:
             own = sized.first.outputs[self._at].type
             type, shapes = _with_batch_axis(self.name, own), sized.built.binder.output_shapes[self._at](sized.table)
             if self._first is None:
-                self._first, self._first_place = type, items[0].place
+                self._first, self._first_place = type, self._job.number_of(items[0]) or 0
             if type is not own:
                 shapes = np.hstack([np.ones((len(shapes), 1), np.int64), shapes])
             first, axis = self._first, type.find("N") or 0
             alike = (type.dtype, type.rank, axis) == (first.dtype, first.rank, first.find("N") or 0)
             differs = (shapes != first.shape) & (np.arange(type.rank) != axis) if alike else np.ones((1, 1), bool)
             for row in np.flatnonzero(differs.any(axis=1))[:1]:
+                number, odd_type = self._job.number_of(items[row]), replace(type, shape=tuple(shapes[row].tolist()))
+                advice = "declare the input's dtype"
+                if type.dtype == first.dtype:
+                    advice = "the pipeline must bring a list to one size, or pass join=False"
                 raise InputError(
-                    f"output {self.name!r}: item {items[row].place} gives "
-                    f"{replace(type, shape=tuple(shapes[row].tolist()))}, but item {self._first_place} gives {first}; "
-                    "the pipeline must bring a list to one size, or pass join=False"
+                    f"output {self.name!r}: item {number} gives {odd_type}, but item {self._first_place} gives "
+                    f"{first}; {advice}"
                 )
             counts.append(shapes[:, axis])
             if self._job.one_row_each and (odd := counts[-1][counts[-1] != 1]).size:
