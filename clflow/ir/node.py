@@ -112,6 +112,10 @@ class Node:
     # Whether fusion must end here.
     stored: bool = False
     label: str = ""
+    # Whether it is a mask of ids, from an input whose format is `labels`.
+    ids: bool = False
+    # For a filter: whether it makes a flat picture brighter or darker.
+    scales: bool = False
     # The name of the pipeline input that this is.
     input: str | None = None
     # For a table, such as the taps of boxes or the inverses of matrices.

@@ -19,7 +19,7 @@ from clflow.pipeline.decoded_pictures import from_jpeg, rotated
 from clflow.pipeline.orientation import upright
 from clflow.pipeline.state import Carried
 from clflow.pipeline.state import Reference as Reference
-from clflow.stages import ConvertColor, Letterbox, Resize, Stage, Unletterbox
+from clflow.stages import ConvertColor, Letterbox, Resize, Stage, Unletterbox, ids
 from clflow.stages.base import Draw, retyped
 from clflow.util.gil import yield_gil
 from clflow.util.graphs import children_first
@@ -147,6 +147,7 @@ def build_graph(
             if name in wiring.state and not nodes[name].type.rank:
                 # A plain number would take on the dtype of what it meets, which the state's first value does not.
                 nodes[name] = retyped(nodes[name], nodes[name].type)
+            nodes[name].ids = inputs[name].format == "labels"
             _label(nodes[name], f"input {name!r}")
         except InputError as error:
             raise type(error)(f"input {name!r}: {error}") from None
@@ -290,7 +291,10 @@ def _build(stage: Stage, tensors: Sequence[Node], key: int) -> tuple[Node, tuple
     for tensor in _read(stage, tensors):
         if tensor.yuv and not isinstance(stage, ConvertColor):
             raise Misfit(f"{tensor.input!r} is {tensor.yuv.format}, which must go through convert_color first")
+    has_ids = bool(tensors) and tensors[0].ids
+    stage = ids.with_nearest_samples(stage) if has_ids else stage
     result, drawn = stage.build_random(key, *tensors) if stage.is_random() else (stage.build(*tensors), ())
+    result.ids = has_ids and ids.keeps_ids(stage, result)
     result.stored |= stage.materialize
     result.type.check_limits()
     return result, drawn

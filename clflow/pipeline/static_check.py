@@ -111,7 +111,7 @@ def _input_guesses(name: str, spec: Input) -> list[_Guess]:
             open_shape = ", ".join("?" if axis in axes else str(size) for axis, size in enumerate(shape))
             raise MismatchError(f"input {name!r}: {str(error).replace(str(list(shape)), f'[{open_shape}]')}") from None
         made_up = {_letters(type)[axis] for axis in axes} | (set() if spec.dtype else {DTYPE})
-        guesses.append(_Guess(Node(type, input=name), frozenset(made_up)))
+        guesses.append(_Guess(Node(type, input=name, ids=spec.format == "labels"), frozenset(made_up)))
     if spec.format is None and (spec.shape is None or len(spec.shape) == 2):
         # A Frame may bring a YUV format of its own.
         guesses += _yuv_guesses(name, Input(format="nv12"), DTYPE)[:1]
@@ -193,7 +193,7 @@ class _Checker:
                 continue
             self.tables += table_entries(stage, operands[0].node, node)
             made_up = _made_up_after(stage, operands, node.type)
-            found[node.type, made_up] = _Guess(Node(node.type, origin=node.origin), made_up)
+            found[node.type, made_up] = _Guess(Node(node.type, origin=node.origin, ids=node.ids), made_up)
         if not found:
             raise MismatchError(_most_telling(causes) if len(choices) == 1 else causes[0])
         return list(found.values())

@@ -65,4 +65,6 @@ class Convolve(Stage):
             weights = as_array(self.weights, "float32", "weights")
             shape = weights.shape
         stencil = Stencil({"WEIGHTED": 1}, (shape[0], shape[1]), self.border, weights={"WEIGHTS": weights})
-        return cast(filtered(in_floats(x), stencil), np.dtype(self.dtype or x.type.dtype))
+        sums = filtered(in_floats(x), stencil)
+        sums.scales = isinstance(weights, Node) or not np.isclose(weights.sum(), 1)
+        return cast(sums, np.dtype(self.dtype or x.type.dtype))

@@ -36,9 +36,12 @@ def _moves_pixels(x: Node) -> bool:
 def _pictures(x: Node) -> Sequence[Node]:
     """The sources that the grey comes through. Others, such as a gain or a picture's mean, keep their values."""
     if x.input is not None and x.type.dtype.name in ("uint16", "int16"):
-        raise Misfit(f"{x.input!r} is {x.type.dtype}, in which a grey could pass for a reading; give fill", DTYPE)
+        advice = "declare its dtype as uint8, or " * (x.type.color not in (None, "gray")) + "give fill"
+        raise Misfit(f"{x.input!r} is {x.type.dtype}, in which a grey could pass for a reading; {advice}", DTYPE)
     if x.type.dtype == "uint8":
         return ()
+    if x.scales:
+        raise Misfit("a grey cannot follow the weights of the `convolve` before it; give fill", DTYPE)
     if x.output:
         # Hand-written kernels cannot be run on one pixel. Those that keep a tensor's form are taken to be filters.
         return [y for y in x.sources[0].sources[:1] if (y.type.dtype, y.type.rank) == (x.type.dtype, x.type.rank)]
@@ -46,11 +49,21 @@ def _pictures(x: Node) -> Sequence[Node]:
         return x.sources[:1]
     pictures = [source for source in x.sources if len(_sides(source.type)) == 2]
     varying = [each for each in pictures if not all(same(each.type.shape[axis], 1) for axis in _sides(each.type))]
-    return varying or pictures or x.sources[:1]
+    # Beside a photo, a tensor with no colours is a field of gains, a mask or the like.
+    photos = [each for each in varying if _has_colours(each)] if len(varying) > 1 else []
+    return photos or varying or pictures or x.sources[:1]
+
+
+def _has_colours(x: Node) -> bool:
+    return any(node.type.color for node in children_first([x], lambda node: node.sources) if node.input is not None)
+
+
+def _plain_grey(type: TensorType) -> Fill:
+    return (0, 0, _GREY) if type.color == "hsv" else _GREY
 
 
 def _untouched(x: Node) -> Node:
-    return Node(_one_pixel(x.type), (), filler(x.type, _GREY))
+    return Node(_one_pixel(x.type), (), filler(x.type, _plain_grey(x.type)))
 
 
 def _carried(x: Node, before: Node) -> Node:
@@ -81,6 +94,8 @@ def _computed(x: Node, greys: dict[Node, Node]) -> Node:
 
 def grey(x: Node) -> Fill | Node:
     """As a fill for `window`. The grey enters at the last uint8 tensor, or else at the input."""
+    if x.ids:
+        raise Misfit("a grey would pass for an id of the mask; give fill")
     # A tensor whose grey is still 114 has no entry.
     greys: dict[Node, Node] = {}
     for node in children_first([x], _pictures):
@@ -90,4 +105,4 @@ def grey(x: Node) -> Fill | Node:
             greys[node] = _computed(node, {each: greys.get(each) or _untouched(each) for each in pictures})
         elif before := greys.get(pictures[0]):
             greys[node] = _carried(node, before)
-    return greys.get(x, _GREY)
+    return greys.get(x, _plain_grey(x.type))

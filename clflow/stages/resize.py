@@ -125,6 +125,9 @@ class Resize(Stage):
 
     def _size(self, x: Node) -> tuple[int, int]:
         given, (height, width) = dict(self), display_size(x, self.filter)
+        if self.size_rule == "torchvision":
+            # Only the ratio counts here, and a side that was rounded to whole pixels would cost the result one.
+            height, width = (side * own for side, own in zip(picture_size(x.type, self.filter), x.origin.pixel))
         frames = 1 if x.type.find("T") is None else most(x.type.size("T"), 1)
         size = size_rules.rule_for(given).size(height, width, given, frames)
         if not all(size):
@@ -147,7 +150,7 @@ class Letterbox(Stage):
     fill: Fill | None = Field(
         None,
         description="The padding: a number, or one per channel. By default a grey of 114, which goes through any "
-        "`normalize` or other arithmetic before this stage. 16-bit data has no default.",
+        "`normalize` or other arithmetic before this stage. 16-bit data and `labels` have no default.",
     )
     align: Align = Field("center", description="Where the picture goes.")
     stride: Side | None = Field(None, description="Take the padding modulo this, for the smallest such result.")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from clflow import InputError
+from clflow import ClflowError, InputError
 from clflow.sources import image
 from tests.support.common import assert_same, noise, pipeline
 from tests.support.picture_files import encoded, png, tiff
@@ -68,3 +68,23 @@ def test_one_channel_with_no_format_never_gets_a_mask_as_greys(engine, tmp_path)
     for ambiguous in (WIDE, with_palette([[level] * 3 for level in (0, 80, 160, 240)])):
         with pytest.raises(InputError, match="labels for the ids, or gray for the brightness"):
             run(ambiguous)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int32"])
+def test_ids_are_never_mixed(engine, dtype):
+    def run(*stages):
+        described = pipeline([{"op": "flip", "axes": "W"}, *stages], x={"format": "labels", "dtype": dtype})
+        return engine.run_sync(described, WIDE.astype(dtype))["output"]
+
+    size = {"height": 8, "width": 15}
+    assert_same(run({"op": "resize", **size}), WIDE[:, ::-1].repeat(2, 0).repeat(3, 1).astype(dtype))
+    for stage in [
+        {"op": "resize", **size, "convention": "torch", "antialias": False, "align_corners": True},
+        {"op": "letterbox", **size, "fill": 0},
+        {"op": "warp", "matrix": [[1, 0, 0.3], [0, 1, 0]]},
+        {"op": "random_resized_crop", **size},
+    ]:
+        assert {*run(stage).flat} <= {*WIDE.flat}, stage
+    assert {*run({"op": "cast", "dtype": "float32"}, {"op": "resize", **size}).flat} - {*WIDE.flat}
+    with pytest.raises(ClflowError, match="would pass for an id of the mask; give fill"):
+        run({"op": "letterbox", **size})

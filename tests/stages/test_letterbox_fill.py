@@ -1,5 +1,6 @@
 """The default padding of `letterbox` is a grey that has been through the stages before it."""
 
+import cv2
 import numpy as np
 import pytest
 
@@ -61,3 +62,23 @@ def test_16_bits_need_a_fill(engine, before):
     with pytest.raises(clflow.InputError, match=r"letterbox.*uint16.*give fill"):
         run(engine, [*before, LETTERBOX], depths)
     assert not run(engine, [*before, LETTERBOX | {"fill": 0}], depths)[:3].any()
+
+
+def test_a_field_of_gains_is_not_taken_for_a_picture(engine):
+    stages = [{"op": "map", "input": "x", "expression": "x * gain"}, LETTERBOX]
+    described = pipeline(stages, x={"format": "rgb"}, gain={"layout": "HW"})
+    found = engine.run_sync(described, {"x": PICTURE, "gain": np.full((6, 12), 0.5, "float32")})["output"]
+    assert_same(found, PADDED * np.float32(0.5))
+
+
+def test_the_grey_is_grey_in_hsv(engine):
+    stages = [{"op": "convert_color", "to": "hsv"}, LETTERBOX]
+    found = engine.run_sync(pipeline(stages, x={"format": "rgb"}), PICTURE)["output"]
+    assert_same(found, cv2.cvtColor(PADDED, cv2.COLOR_RGB2HSV))
+
+
+def test_weights_that_change_the_brightness_ask_for_a_fill(engine):
+    mean = {"op": "convolve", "weights": [[0.5, 0.5]], "dtype": "float32"}
+    assert run(engine, [mean, LETTERBOX])[0, 0, 0] == 114
+    with pytest.raises(clflow.ClflowError, match=r"convolve.*give fill"):
+        run(engine, [mean | {"weights": [[1 / 255]]}, LETTERBOX])

@@ -54,3 +54,9 @@ def test_crops_that_keep_their_shape(engine, filter):
     expected = np.pad(opencv_resize(STORED[4:24, 2:22], 6, 12, filter), [(3, 3), (0, 0), (0, 0)])
     assert_close(result["output"][0], expected, opencv_slack(filter))
     np.testing.assert_allclose(result.geometry["output"].to_source([0, 3, 12, 9]), [2, 4, 22, 24])
+
+
+@pytest.mark.parametrize("fields", [{"height": 360}, {"shorter_side": 360}, {"height": 360, "width": 640, "fit": True}])
+def test_a_width_that_is_shown_between_two_pixels_costs_the_result_none(engine, fields):
+    dvd = clflow.Frame(np.zeros((480, 720, 3), "uint8"), format="rgb", height=480, width=720, aspect=32 / 27)
+    assert run(engine, {"op": "resize", **fields}, frame=dvd)["output"].shape == (360, 640, 3)
