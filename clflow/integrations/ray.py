@@ -106,7 +106,9 @@ class PipelineStep:
         self.engine = Engine(**(engine_options or {}))
 
     def __call__(self, batch: Mapping[str, Array]) -> dict[str, Array]:
-        for name, column in self._reads.items():
+        specs = self._pipeline.inputs
+        reads = {name: own for name, own in self._reads.items() if own in batch or specs[name].initial is None}
+        for name, column in reads.items():
             if column not in batch:
                 raise InputError(
                     f"input {name!r}: there is no column {column!r} among {', '.join(batch)}; name one with columns="
@@ -115,8 +117,7 @@ class PipelineStep:
         for name, column in self._writes.items():
             if column in kept:
                 raise InputError(f"output {name!r} would overwrite the column {column!r}; name another with columns=")
-        specs = self._pipeline.inputs
-        cells = {name: _cells(batch[column], specs[name]) for name, column in self._reads.items()}
+        cells = {name: _cells(batch[column], specs[name]) for name, column in reads.items()}
         outputs, failed = self._run(cells)
         for row, error in failed.items():
             _log.warning("skipped row %d of a batch: %s", row, error)
@@ -162,7 +163,9 @@ class PipelineStep:
             axes = {each.name: -1 if each.type.packing else each.type.find("N") for each in plan.outputs}
             unbatched = set() if keeps_n else {name for name, axis in axes.items() if axis == 0}
             stacks = all(name in unbatched or axis is None for name, axis in axes.items())
-            self._forms[ranks] = _Form(unbatched, joins=stacks and not list_pads(self._pipeline))
+            # One row may have no window and another two, which the joined length would not show.
+            varies = list_pads(self._pipeline) or any(stage.op == "windows" for stage in self._pipeline.stages)
+            self._forms[ranks] = _Form(unbatched, joins=stacks and not varies)
         return self._forms[ranks]
 
     def __del__(self) -> None:

@@ -137,3 +137,19 @@ def test_on_a_local_cluster_with_two_actors():
     )
     assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-8000:]
     assert "every row is right" in done.stdout
+
+
+def test_a_row_with_no_window_never_gets_its_neighbours():
+    own = PipelineStep(pipeline([{"op": "windows", "size": 4, "edge": "drop"}], x={"format": "rgb"}))
+    own({"x": noise((2, 4, 4, 3), "uint8")})
+    found = own({"x": ragged([noise((4, 8, 3), "uint8"), noise((2, 2, 3), "uint8")])})
+    assert [len(cell) for cell in found["output"]] == [2, 0]
+
+
+def test_state_needs_no_column():
+    stages = [{"op": "map", "input": "x", "expression": "x + total", "name": "sum"}]
+    described = clflow.Pipeline.load(
+        {"inputs": {"x": {}, "total": {"initial": 5}}, "stages": stages, "state": {"total": "sum"}}
+    )
+    rows = noise((2, 3))
+    assert_same(PipelineStep(described)({"x": rows})["sum"], rows + 5)

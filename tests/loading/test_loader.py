@@ -297,3 +297,24 @@ def test_an_image_folder_with_torchs_samplers(engine, tmp_path):
         assert torch.cat([batch.extra[0] for batch in batches]).tolist() == [k // 10 for k in order]
     subset = torch.utils.data.Subset(dataset, [7, 2])
     assert_same(next(iter(Loader(subset, SHRINK, engine=engine)))["output"], SHRUNK[[7, 2]])
+
+
+def test_items_that_give_other_than_one_row_never_lose_their_labels(engine):
+    windows = pipeline([{"op": "windows", "size": 4, "edge": "drop"}], x={"format": "rgb"})
+    items = [(PICTURES[0][:4, :8], "two"), (PICTURES[0][:2, :2], "none")]
+    with pytest.raises(InputError, match=r"an item gives 2 rows.*join=False"):
+        list(Loader(items, windows, engine=engine))
+    (batch,) = Loader(items, windows, join=False, engine=engine)
+    assert [*zip(map(len, batch["output"]), batch.extra[0])] == [(2, "two"), (0, "none")]
+
+
+def test_a_batch_whose_items_are_all_bad_has_the_form_of_the_others(engine):
+    (batch,) = Loader([(b"no picture", 1)], "imagenet", errors="skip", engine=engine)
+    assert_same(batch["tensor"], np.empty((0, 3, 224, 224), "float32"))
+
+
+def test_an_items_numbers_do_not_depend_on_its_batch(engine):
+    gain = pipeline([{"op": "map", "input": "x", "expression": "x * gain", "dtype": "uint8"}], x={}, gain={})
+    x = np.uint8([200])
+    (batch,) = Loader([(x, 2), (x, 0.5)], gain, engine=engine)
+    assert_same(batch["output"], np.uint8([x * 2, x * 0.5]))

@@ -144,7 +144,7 @@ async def test_a_request_that_cannot_be_joined_fails_no_other(engine):
             if len(x) == 1:
                 assert_same(answer, x[0, :, ::-1])
             else:
-                assert f"the request gives {len(x)} rows" in str(answer)
+                assert f"an item gives {len(x)} rows" in str(answer)
     async with engine.batcher(flip, lambda result: result["output"], join=False) as batcher:
         for x, answer in zip(arrays, await gathered(batcher, arrays)):
             assert_same(answer, x[..., ::-1])

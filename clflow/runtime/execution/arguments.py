@@ -79,10 +79,14 @@ def _rows(job: Job, inputs: Any) -> Any:
                 f"input {name!r}: the lists of a batch differ in length: it has {len(value)}, "
                 f"but {lists[0]!r} has {count} items{hint}"
             )
-        if isinstance(value, list | tuple) and {*map(type, value)} == {int, float}:
-            # As in an array of them, or the items' results would differ in dtype.
+        # As in an array of them. A data set's items must not depend on which others share their batch.
+        if isinstance(value, list | tuple) and job.numbers is None and _mixes_numbers({*map(type, value)}):
             given[name] = [*map(float, value)]
     return zip(*[own if isinstance(own, list | tuple) else itertools.repeat(own) for own in given.values()])
+
+
+def _mixes_numbers(types: set[type]) -> bool:
+    return int in types and len(types) > 1 and all(issubclass(each, float | np.floating) for each in types - {int})
 
 
 def _bind_column(job: Job, items: Sequence[Item], at: int, name: str, spec: Input) -> None:

@@ -10,8 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from clflow.errors import DeviceError, InputError
+from clflow.errors import ClflowError, DeviceError, InputError
+from clflow.inputs import PICTURE_CHANNELS
 from clflow.ir.tensor import Array, TensorType, ceil_div
+from clflow.pipeline.inference import signatures
+from clflow.pipeline.model import graph_for
 from clflow.planner.build import image_shape
 from clflow.planner.destinations import check_destination
 from clflow.runtime.execution.job import Job
@@ -19,6 +22,9 @@ from clflow.runtime.execution.pieces import Piece
 from clflow.runtime.execution.placement import Placement
 from clflow.runtime.execution.run import Sink
 from clflow.runtime.memory.device_pool import Key, coarse_class
+
+# Most patches divide it.
+_USUAL_SIDE = 672
 
 
 def _with_batch_axis(name: str, type: TensorType) -> TensorType:
@@ -30,6 +36,21 @@ def _with_batch_axis(name: str, type: TensorType) -> TensorType:
             f"output {name!r}: a list cannot be joined as {type.describe()}, where N is not the first axis"
         )
     return replace(type, shape=(1, *type.shape), layout=type.layout and f"N{type.layout}") if axis is None else type
+
+
+def _usual_type(job: Job, name: str) -> TensorType | None:
+    """For a list whose items were all skipped: the type that a photo would have given, if that can be told."""
+    specs = {key: spec for key, spec in job.pipeline.inputs.items() if spec.initial is None}
+    photos = {
+        key: (_USUAL_SIDE, _USUAL_SIDE, PICTURE_CHANNELS[spec.format])
+        for key, spec in specs.items()
+        if spec.format in PICTURE_CHANNELS and not spec.shape
+    }
+    try:
+        type = _with_batch_axis(name, graph_for(job.pipeline, signatures(specs, photos)).outputs[name].type)
+    except ClflowError:
+        return None
+    return None if type.packing else type
 
 
 class JoinedOutput:
@@ -81,8 +102,8 @@ class JoinedOutput:
             counts.append(shapes[:, axis])
             if self._job.one_row_each and (odd := counts[-1][counts[-1] != 1]).size:
                 raise InputError(
-                    f"output {self.name!r}: the request gives {odd[0]} rows, so a batch's rows would not match its "
-                    "requests; pass join=False"
+                    f"output {self.name!r}: an item gives {odd[0]} rows, so a batch's rows would not match its "
+                    "items; pass join=False"
                 )
             self.rows += int(counts[-1].sum())
             self._items += len(items)
@@ -160,8 +181,8 @@ class JoinedOutput:
         job, resources = self._job, self._placement.executor.resources
         if self.name in self._placement.targets:
             return self._placement.targets[self.name].owner
+        self._first = self._first or _usual_type(job, self.name)
         if self._first is None:
-            # Every item was skipped, so nothing says what type their rows would have had.
             return np.empty(0, np.float32)
         type = self.type(self.rows)
         if not type.nbytes:
