@@ -21,7 +21,7 @@ from clflow.sources import video
 
 
 def detect(addresses, model, min_score):
-    """Gives the cameras that failed. The others carry on without them."""
+    """Gives the cameras that failed as they were read. The others carry on without them."""
     session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
     (model_input,) = session.get_inputs()
     cameras = {

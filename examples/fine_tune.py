@@ -50,7 +50,8 @@ def fine_tune(folder, name, epochs, batch_size, size):
     mix = v2.RandomChoice([kind(num_classes=len(dataset.classes)) for kind in (v2.MixUp, v2.CutMix)])
     for epoch in range(epochs):
         model.train()
-        for batch in train:
+        # Batch normalization needs two pictures, which a last batch or one with skipped files may lack.
+        for batch in (batch for batch in train if len(batch.members) > 1):
             x, shares = mix(*tensors(batch))
             loss = torch.nn.functional.cross_entropy(model(x), shares)
             optimizer.zero_grad()

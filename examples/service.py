@@ -118,6 +118,9 @@ async def classify(body: Body):
 
 @app.post("/nv12")
 async def nv12(body: Body, height: Side, width: Side):
+    # A Frame may lie in a larger buffer, but here more bytes mean that the sizes are wrong.
+    if len(body) > (size := (height + (height + 1) // 2) * (width + width % 2)):
+        raise HTTPException(422, f"a frame of {height}x{width} has only {size:,} bytes")
     return npy(await app.state.engine.run("camera_nv12", clflow.Frame(body, height=height, width=width)))
 
 

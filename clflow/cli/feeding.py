@@ -175,7 +175,7 @@ class Feeder:
     def _data_set(self, engine: Engine, label: str, data_set: DataSet) -> None:
         recorder, pending, count = self.recorder, deque[Entry](), 0
         sinks = recorder.sinks[label]
-        sinks.has_gaps = self.skips
+        sinks.has_gaps = self.skips or self.overflow == "drop_oldest"
         items = itertools.islice(self._items(data_set, pending), self.limit)
         with closing(self._outcomes(engine, items)) as outcomes:
             for count, outcome in enumerate(outcomes, 1):

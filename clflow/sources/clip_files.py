@@ -40,7 +40,7 @@ class Contents:
     def times(self, track: Track, indices: Sequence[int]) -> list[float]:
         if self.timeline is None:
             return [self._times[index] for index in indices]
-        return [self.timeline.stamp(track, index) * self.tick - self._origin for index in indices]
+        return [self.timeline.stamp(track, index) / track.ticks_a_second - self._origin for index in indices]
 
     def frames(self, track: Track, indices: Sequence[int]) -> list[tuple[av.VideoFrame, float]]:
         """Each comes with its aspect."""

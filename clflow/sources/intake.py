@@ -28,7 +28,11 @@ def needs_decoding(value: object, spec: Input) -> bool:
     """To an input with no colour format, bytes and PIL images are plain arrays."""
     if clips.is_clip(value, spec):
         return True
-    return pictures.is_picture(value) if takes_pictures(spec) else isinstance(value, os.PathLike | str | FileBytes)
+    return (
+        pictures.is_picture(value)
+        if takes_pictures(spec) or spec.format == "hsv"
+        else isinstance(value, os.PathLike | str | FileBytes)
+    )
 
 
 def is_file_or_buffer(value: object) -> bool:

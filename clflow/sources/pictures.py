@@ -99,6 +99,8 @@ def _decoded(source: Any, spec: Input, format: str | None, memory: NewPixels | N
 def _arrangement(spec: Input) -> tuple[str | None, str]:
     if spec.format in YUV_FORMATS:
         raise InputError(f"the input takes {spec.format} frames; for pictures, declare a format such as rgb")
+    if spec.format == "hsv":
+        raise InputError("the input takes arrays of hsv; for pictures, declare rgb and start with convert_color")
     return arrangement(spec)
 
 

@@ -30,7 +30,7 @@ class Clock:
 
     def __init__(self, track: Track) -> None:
         self._track = track
-        self._tick, self._origin = (_MICROSECOND, 0.0) if track.is_jpeg_camera else (track.tick, track.origin)
+        self._ticks, self._origin = (1e6, 0.0) if track.is_jpeg_camera else (track.ticks_a_second, track.origin)
         self._period = 1 / (track.rate or 25)
         # The timestamps of the packets whose frames are still to come.
         self.pending: list[int] = []
@@ -90,7 +90,7 @@ class Clock:
             self.missed += max(len(self.pending) - len(later) - 1, 0)
             self.pending = later
         following = 0.0 if self._last is None else self._last + self._period
-        seconds = following if stamp is None else stamp * self._tick - self._origin
+        seconds = following if stamp is None else stamp / self._ticks - self._origin
         if self._last is not None and seconds <= self._last:
             if self._last - seconds < self._period / 2:
                 seconds = self._last + _MICROSECOND

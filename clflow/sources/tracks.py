@@ -6,6 +6,7 @@ import contextlib
 import io
 import itertools
 import logging
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from types import ModuleType
@@ -75,9 +76,11 @@ class Track:
         self.decoder: Any = stream.codec_context
         self.demuxer, self.codec = container.format.name.partition(",")[0], self.decoder.codec.canonical_name
         self.tick, self.origin = float(stream.time_base or 0), (container.start_time or 0) / 1e6
+        # Dividing by this gives 0.3 where multiplying by a tick gives 0.30000000000000004.
+        self.ticks_a_second = float(1 / stream.time_base) if stream.time_base else math.inf
         # The container's start is rounded to a microsecond.
         if self.stream.start_time is not None and abs(self.stream.start_time * self.tick - self.origin) < 1e-6:
-            self.origin = self.stream.start_time * self.tick
+            self.origin = self.stream.start_time / self.ticks_a_second
         self.rate = float(self.stream.average_rate or self.stream.guessed_rate or 0) or None
         self.may_jump = bool(container.format.flags & _TIMESTAMPS_MAY_JUMP)
         # JPEGs that follow each other with no end carry no times, and FFmpeg would assume 25 a second.

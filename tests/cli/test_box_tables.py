@@ -49,6 +49,7 @@ SAME = {
     "shares beside pixels": "x1_norm,y1_norm,x2_norm,y2_norm," + CLEAN.replace("\n", "\n.1,.2,.3,.4,", 2),
     "from zero": "x0,y0,x1,y1\n" + BARE,
     "corner and size": "x,y,w,h\n10,20.5,100,199.5\n0,5,1300.25,35",
+    "MOTChallenge": "bb_left,bb_top,bb_width,bb_height\n10,20.5,100,199.5\n0,5,1300.25,35",
     "centre and size": "x_center,y_center,width,height\n60,120.25,100,199.5\n650.125,22.5,1300.25,35",
 }
 

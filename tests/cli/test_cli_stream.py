@@ -285,3 +285,9 @@ def test_ctrl_c_ends_a_video_whose_output_pipe_is_full(tmp_path):
         child.send_signal(signal.SIGINT)
         assert child.wait(30) == 130
     assert_opencv_chain(np.load(tmp_path / "a.npy"), clips.decoded(clip)[:1])
+
+
+def test_convert_gives_deep_colour_8_bits(cli, tmp_path):
+    clip = clips.write(tmp_path / "a.mkv", [np.full((16, 16, 3), 200, "uint8")], "ffv1", "yuv420p10le")
+    cli("stream", copier(tmp_path, format="rgb"), clip, "--convert", "-o", tmp_path / "a.npy")
+    assert np.load(tmp_path / "a.npy").dtype == "uint8" and abs(np.load(tmp_path / "a.npy") - 200.0).max() <= 1

@@ -79,12 +79,13 @@ def test_a_raw_frame_equals_the_opencv_chain(port):
         ("/image", b"0\r\n\r\n", {"Transfer-Encoding": "chunked"}, 411, "Content-Length"),
         ("/classify", PHOTO.read_bytes(), {}, 404, "--model"),
         ("/nv12?height=4&width=4", bytes(23), {}, 422, "only 23"),
+        ("/nv12?height=4&width=4", bytes(48), {}, 422, "only 24"),
         ("/nv12?height=4&width=4", b"", {}, 422, "only 0"),
         ("/nv12?height=4", bytes(24), {}, 422, "width"),
         ("/nv12?height=0&width=4", bytes(24), {}, 422, "height"),
         ("/nv12?height=4&width=99999999999", bytes(24), {}, 422, "width"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_bad_upload_is_the_clients_fault(port, path, body, headers, status, words):
     answered, answer = post(port, path, body, headers)

@@ -264,3 +264,10 @@ def test_what_is_no_input_at_all_is_told_what_is_taken(engine, value):
     )
     with pytest.raises(InputError, match=taken):
         engine.run_sync("imagenet", {"image": value})
+
+
+def test_a_picture_is_not_taken_for_hsv(engine, tmp_path):
+    (path := tmp_path / "a.png").write_bytes(encoded(RGB))
+    for picture in (path, encoded(RGB), Image.fromarray(RGB)):
+        with pytest.raises(InputError, match="declare rgb and start with convert_color"):
+            engine.run_sync(pipeline([{"op": "convert_color", "to": "rgb"}], x={"format": "hsv"}), picture)

@@ -258,3 +258,7 @@ def test_pictures_and_archives_are_not_taken_for_video(tmp_path):
             times(tmp_path / name)
     (tmp_path / "a.mjpeg").write_bytes(b"".join(map(jpeg, PICTURES[:3])))
     assert len(times(tmp_path / "a.mjpeg")) == 3
+
+
+def test_a_time_is_the_float_that_is_nearest_to_it(tmp_path):
+    assert times(clips.write(tmp_path / "a.mp4", clips.numbered(10), rate=10)) == [k / 10 for k in range(10)]

@@ -126,8 +126,9 @@ def stream(
     transfer: Annotated[
         str | None, _about_source(metavar="sdr|hlg|pq", help="Overrides the source's; sdr turns tone mapping off.")
     ] = None,
-    # Every pixel format is taken without it.
-    convert: Annotated[bool, typer.Option("--convert", hidden=True)] = False,
+    convert: Annotated[
+        bool, _about_source("--convert", help="Bring deep colour down to 8 bits, where the input declares no dtype.")
+    ] = False,
     upright: Annotated[bool, typer.Option(help="Rotate and mirror a video as players do.")] = True,
     demuxer: Annotated[str | None, _about_source(help="FFmpeg's input format, where it cannot tell.")] = None,
     option: Annotated[
@@ -154,6 +155,10 @@ def stream(
     loaded = load_pipeline(pipeline, allow_kernels)
     # A demuxer may have its own use for an equals sign, as in video=NAME.
     name, sources, files = sort_arguments(loaded, source, inputs or (), may_label=not demuxer)
+    if convert and (spec := loaded.inputs[name]).format in ("rgb", "bgr", "rgba", "bgra") and not spec.dtype:
+        loaded = loaded.model_copy(
+            update={"inputs": {**loaded.inputs, name: spec.model_copy(update={"dtype": "uint8"})}}
+        )
     several = len(sources) > 1
     targets = {label: read_targets(loaded, outputs_of(label, output or (), several), True) for label in sources}
     manifests = {label: manifest_of(label, manifest, several) for label in sources} if manifest else {}

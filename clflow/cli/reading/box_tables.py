@@ -82,7 +82,7 @@ def _split(text: str, separator: str) -> list[_Row]:
 def _name_and_unit(cell: str) -> tuple[str, str | None]:
     unit = next((unit for unit, words in _UNITS.items() if words.search(cell)), None)
     cell = _UNITS[unit].sub("", cell) if unit else cell
-    return re.sub(r"\(.*\)|\[.*\]|^b?box|[\W_]", "", cell), unit
+    return re.sub(r"\(.*\)|\[.*\]|^b?box|^bb(?=[\W_])|[\W_]", "", cell), unit
 
 
 def _names(row: _Row) -> list[tuple[str, str | None]]:
