@@ -8,6 +8,7 @@ import pytest
 
 import clflow
 from clflow.engine import executors_of
+from clflow.runtime.memory import host_pool
 from tests.support.common import assert_same, noise, pipeline
 from tests.support.engines import TRANSPOSE, engine_in, numbered, run_script
 
@@ -75,3 +76,13 @@ def test_the_public_calls_stand_in_for_private_names_that_are_gone():
         print(private.write_buffer.__module__ == private.read_buffer.__module__ == private.__name__)
     """
     assert run_script(script).split() == ["True"] * 3
+
+
+def test_runs_of_one_shape_make_no_new_buffers_over_their_blocks(monkeypatch):
+    made, original = [], host_pool.buffer_over
+    monkeypatch.setattr(host_pool, "buffer_over", lambda *arguments: made.append(0) or original(*arguments))
+    with engine_in("shared") as engine:
+        engine.prepare_sync(TRANSPOSE, numbered(0))
+        for number in range(20):
+            assert_same(engine.run_sync(TRANSPOSE, numbered(number))["output"], numbered(number).T)
+    assert 0 < len(made) <= 4

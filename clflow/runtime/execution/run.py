@@ -21,7 +21,6 @@ from clflow.runtime.memory.device_pool import Key
 from clflow.runtime.memory.host_pool import ALIGNMENT, address_of
 from clflow.runtime.opencl import private, queues
 from clflow.runtime.opencl.handles import Event, Queue
-from clflow.runtime.opencl.memory import buffer_over
 from clflow.runtime.opencl.programs import Launcher
 from clflow.util.workers import before_slow_work
 
@@ -181,7 +180,7 @@ class Run:
                 memories[slot], starts[slot] = place.memory, place.start // plan.feeds[at].itemsize
         for at, slot in built.borrowed_outputs:
             if at in self.blocks:
-                memories[slot] = buffer_over(self.resources.context, self.blocks[at])
+                memories[slot] = self.resources.host.buffer_of(self.blocks[at])
             else:
                 place = self.targets[plan.outputs[at].name]
                 memories[slot], starts[slot] = place.memory, place.start // plan.outputs[at].type.dtype.itemsize

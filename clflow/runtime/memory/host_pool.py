@@ -23,7 +23,7 @@ import numpy as np
 from clflow.ir.tensor import Array
 from clflow.runtime.memory.device_pool import STALE_SWEEPS, retrying, size_class
 from clflow.runtime.opencl.handles import Buffer, Queue
-from clflow.runtime.opencl.memory import new_pinned
+from clflow.runtime.opencl.memory import buffer_over, new_pinned
 from clflow.util.workers import before_slow_work, when_free
 
 _log = logging.getLogger("clflow")
@@ -74,6 +74,8 @@ class Lease:
     stop: int
     # Whether whoever fills it leaves it alone once it is given to a run.
     for_input: bool
+    # By length, the buffer over it. That is slow to make, so it stays with a block that is used again as it is.
+    buffers: dict[int, Buffer]
     end: Callable[[], object] = bool
     # No line of Python runs here: a Ctrl-C that fell in one would be swallowed, and the block lost.
     __del__ = property(attrgetter("end"))
@@ -103,9 +105,9 @@ class HostPool:
         """`largest` is the size of the device's largest buffer."""
         self._queue, self._pinned, self._alignment, self._make_room = queue, pinned, alignment, make_room
         self.context, self.limit, self.largest = queue.context, limit, largest
-        # Where each block that came back starts and stops, and where its chunk starts. The collector can end a lease at
-        # any point, even inside the lock, so any thread may append, or take one out.
-        self._returned: deque[tuple[int, int, int]] = deque()
+        # Where each block that came back starts and stops, where its chunk starts, and its buffers. The collector can
+        # end a lease at any point, even inside the lock, so any thread may append, or take one out.
+        self._returned: deque[tuple[int, int, int, dict[int, Buffer]]] = deque()
         # Held while a chunk is made, so that those who run short together make only one.
         self._growing = threading.Lock()
         # Everything below is under the lock. `in_use` includes what is returned and not yet collected.
@@ -125,25 +127,37 @@ class HostPool:
         # Runs of one shape take the blocks that the last gave back, which need not become holes first.
         for _ in _RECENT:
             try:
-                start, stop, within = place = returned.pop()
+                start, stop, within, buffers = place = returned.pop()
             except IndexError:
                 break
             if stop - start == size and not start % self._alignment and (chunk := self._chunks.get(within)):
-                return self._lend(chunk, start, stop, nbytes, for_input)
+                return self._lend(chunk, start, stop, nbytes, buffers if nbytes in buffers else {}, for_input)
             returned.appendleft(place)
         if (found := self._cut(size)) is None:
             before_slow_work()
             with self._growing:
                 found = self._cut(size) or self._grow(size)
-        return self._lend(*found, found[1] + size, nbytes, for_input)
+        return self._lend(*found, found[1] + size, nbytes, {}, for_input)
 
-    def _lend(self, chunk: Chunk, start: int, stop: int, nbytes: int, for_input: bool = False) -> Array:
+    def _lend(
+        self, chunk: Chunk, start: int, stop: int, nbytes: int, buffers: dict[int, Buffer], for_input: bool = False
+    ) -> Array:
         # The type's size is only nominal, so that a few types serve all blocks.
         lease = _lease_type(nbytes.bit_length()).from_address(start)
         lease.chunk, lease.start, lease.stop, lease.for_input = chunk, start, stop, for_input
+        lease.buffers = buffers
         if chunk.pool:
-            lease.end = partial(self._returned.append, (start, stop, chunk.start))
+            lease.end = partial(self._returned.append, (start, stop, chunk.start, buffers))
         return np.ndarray(nbytes, _BYTE, lease)
+
+    def buffer_of(self, block: Array) -> Buffer:
+        """For a device that shares host memory: a buffer over a block or a part of one. It may not keep that alive."""
+        if not isinstance(lease := block.base, Lease):
+            return buffer_over(self.context, block)
+        if (buffer := lease.buffers.get(nbytes := block.size)) is None:
+            memory = lease.chunk.between(lease.start, lease.start + nbytes)
+            buffer = lease.buffers[nbytes] = buffer_over(self.context, memory)
+        return buffer
 
     def split(self, block: Array, sizes: Sequence[int]) -> list[Array]:
         """The block as several, end to end, each of which comes back by itself. The whole must not be used again."""
@@ -155,9 +169,9 @@ class HostPool:
             whole.end = bool
         for nbytes in sizes:
             at, start = start, start + nbytes
-            parts.append(self._lend(chunk, at, start, nbytes) if lends else chunk.between(at, start).copy())
+            parts.append(self._lend(chunk, at, start, nbytes, {}) if lends else chunk.between(at, start).copy())
         if lends:
-            self._returned.append((start, whole.stop, chunk.start))
+            self._returned.append((start, whole.stop, chunk.start, {}))
         return parts
 
     def _cut(self, size: int) -> tuple[Chunk, int] | None:
@@ -197,7 +211,7 @@ class HostPool:
         """Two chunks may be neighbours in memory, but a hole never spans them."""
         while self._returned:
             try:
-                start, stop, _ = self._returned.popleft()
+                start, stop, *_ = self._returned.popleft()
             except IndexError:
                 return
             self.in_use -= stop - start

@@ -17,7 +17,7 @@ from clflow.runtime.memory.binding import Bound
 from clflow.runtime.memory.copies import Copy
 from clflow.runtime.memory.host_pool import ALIGNMENT, HostPool, Lease, address_of, lease_of
 from clflow.runtime.opencl.handles import Buffer
-from clflow.runtime.opencl.memory import buffer_over, read_only_buffer_at
+from clflow.runtime.opencl.memory import read_only_buffer_at
 from clflow.runtime.opencl.queues import Write
 from clflow.util.workers import before_slow_work
 
@@ -82,7 +82,7 @@ def _new_block(feed: Feed, nbytes: int, pool: HostPool) -> Staged:
     # A write from ordinary memory may not return until it is over.
     if nbytes >= copies.QUICK_BYTES or cast(Lease, block.base).chunk.pool is None:
         before_slow_work()
-    return Staged(block, None if feed.way == "upload" else buffer_over(pool.context, block))
+    return Staged(block, None if feed.way == "upload" else pool.buffer_of(block))
 
 
 def alone(feed: Feed, data: Any, pool: HostPool, others: Mapping[int, Staged], crowded: bool) -> Staged:
