@@ -15,12 +15,11 @@ from typing import TYPE_CHECKING, Any
 
 from clflow.sources import truncation
 from clflow.sources.timing import SEEK_MARGINS
-from clflow.sources.tracks import FRAME_PER_PACKET, Track
+from clflow.sources.tracks import FRAME_PER_PACKET, I_FRAME, Track
 
 if TYPE_CHECKING:
     import av
 
-_I_FRAME = 1
 # An MPEG-4 packet this short may only hold a place, and give no frame.
 _MOST_PLACEHOLDER_BYTES = 8
 # FFmpeg's field orders that do not mean interlaced.
@@ -214,7 +213,7 @@ class Timeline:
                 if frame.pts < key:
                     continue
                 # A key frame that is no I-frame only starts a gradual refresh.
-                if frame.is_corrupt or frame.pts <= shown or (frame.pts == key and frame.pict_type != _I_FRAME):
+                if frame.is_corrupt or frame.pts <= shown or (frame.pts == key and frame.pict_type != I_FRAME):
                     raise Irregular
                 shown = frame.pts
                 if shown in wanted:

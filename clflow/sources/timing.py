@@ -138,16 +138,18 @@ def _latest(seconds: float, tick: float) -> float:
     return seconds + (tick / 2 if tick <= 1e-3 else 0) + 1e-9
 
 
-def _skipped_to(aim: int, packets: Iterator[av.Packet[Any]]) -> Iterator[av.Packet[Any]]:
+def _skipped_to(track: Track, aim: int, packets: Iterator[av.Packet[Any]]) -> Iterator[av.Packet[Any]]:
     """The packets from the last key frame before a timestamp. Those before it are read, but not decoded."""
     kept: list[av.Packet[Any]] = []
-    latest = -math.inf
+    latest, has_skipped = -math.inf, False
     for packet in packets:
         stamp = packet.pts
         if stamp is None or stamp >= aim or (packet.is_keyframe and stamp <= latest):
             return itertools.chain(kept, [packet], packets)
-        if packet.is_keyframe:
-            kept.clear()
+        if packet.is_keyframe and kept:
+            if not has_skipped and track.starts_refresh(packet):
+                return itertools.chain(kept, [packet], packets)
+            kept, has_skipped = [], True
         kept.append(packet)
         latest = max(latest, stamp)
     return iter(kept)
@@ -169,6 +171,6 @@ def packets_from(track: Track, start: float | None) -> Iterator[av.Packet[Any]]:
             packets = track.packets()
             first = list(itertools.islice(packets, 1))
             is_early = first and first[0].is_keyframe and first[0].pts is not None and first[0].pts < aim
-            if is_early or stamp == track.stream.start_time:
-                return _skipped_to(aim, itertools.chain(first, packets))
-    return _skipped_to(aim, track.packets())
+            if stamp == track.stream.start_time or (is_early and not track.starts_refresh(first[0])):
+                return _skipped_to(track, aim, itertools.chain(first, packets))
+    return _skipped_to(track, aim, track.packets())

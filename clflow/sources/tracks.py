@@ -28,6 +28,7 @@ _STILL_BRANDS = ("heic", "heix", "heim", "heis", "mif1", "mif2", "avif")
 # Where the marks of tar and zip files lie. FFmpeg would play the JPEGs in either as a video.
 _ARCHIVES = {b"ustar": 257, b"PK\x03\x04": 0}
 _TIMESTAMPS_MAY_JUMP = 0x200
+I_FRAME = 1
 _log = logging.getLogger("clflow")
 
 
@@ -122,12 +123,27 @@ class Track:
                 _log.warning("%s: it is decoded in software, as %s", self.place.label, cause)
         return frames
 
-    def fails_on(self, packets: Sequence[av.Packet[Any]]) -> bool:
-        """Whether these, from a key frame on, hold an error. A decoder with one thread holds none of those back."""
-        av, own = pyav(), self.stream.codec_context
-        decoder = av.CodecContext.create(own.name, "r")
+    def _spare_decoder(self) -> Any:
+        """It has one thread, and so holds back no error."""
+        own = self.stream.codec_context
+        decoder = pyav().CodecContext.create(own.name, "r")
         decoder.extradata, decoder.width, decoder.height, decoder.thread_count = own.extradata, own.width, own.height, 1
-        decoded = 0
+        return decoder
+
+    def starts_refresh(self, key: av.Packet[Any]) -> bool:
+        """Whether a packet that is marked as a key frame gives no whole picture, but only starts a gradual refresh."""
+        if self.codec not in ("h264", "hevc"):
+            return False
+        decoder = self._spare_decoder()
+        try:
+            frames = [*decoder.decode(key), *decoder.decode(None)]
+        except pyav().FFmpegError:
+            return True
+        return not frames or frames[0].is_corrupt or frames[0].pict_type != I_FRAME
+
+    def fails_on(self, packets: Sequence[av.Packet[Any]]) -> bool:
+        """Whether these, from a key frame on, hold an error."""
+        av, decoder, decoded = pyav(), self._spare_decoder(), 0
         try:
             for packet in packets:
                 decoded += len(decoder.decode(packet))

@@ -262,3 +262,12 @@ def test_pictures_and_archives_are_not_taken_for_video(tmp_path):
 
 def test_a_time_is_the_float_that_is_nearest_to_it(tmp_path):
     assert times(clips.write(tmp_path / "a.mp4", clips.numbered(10), rate=10)) == [k / 10 for k in range(10)]
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.ts"])
+def test_start_loses_no_frame_where_key_frames_only_start_a_refresh(tmp_path, name):
+    options = {"x264-params": "intra-refresh=1:keyint=12:bframes=0"}
+    path = clips.write(tmp_path / name, clips.numbered(38, (96, 128)), options=options)
+    whole = clips.lumas(path)
+    for first in (13, 25, 37):
+        assert_same(np.stack([*map(clips.luma, sources.video(path, start=first / 25))]), whole[first:], first)
