@@ -58,7 +58,7 @@ class Geometry:
 
 def geometry_of(items: Iterable[tuple[WayBack, TensorType, Mapping[str, Array]]]) -> Geometry:
     """From an output's way back, its type and the run's boxes, for each item of a list."""
-    matrices, sizes = [], []
+    matrices, sizes = [np.empty((0, 3, 3))], []
     for way_back, type, boxes in items:
         count = 1 if type.find("N") is None else type.size("N")
         matrices.append(way_back.matrices(count, boxes))

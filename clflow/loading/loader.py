@@ -160,5 +160,6 @@ class Loader:
             job = Job(executors, self.pipeline, inputs, self._on_device, window.job_done)
             job.join, job.skips, job.capacity = self._join, self._skips, self.batch_size
             job.seed, job.epoch, job.numbers, job.label = self._seed, epoch, numbers, "item {} of the data set: "
-            job.one_row_each = True
+            # Among several outputs, one may say how many rows each item has in another.
+            job.one_row_each = len(job.traits.outputs) == 1
             yield Entry(job, (number, rests, job))

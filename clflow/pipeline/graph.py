@@ -294,7 +294,7 @@ def _build(stage: Stage, tensors: Sequence[Node], key: int) -> tuple[Node, tuple
     has_ids = bool(tensors) and tensors[0].ids
     stage = ids.with_nearest_samples(stage) if has_ids else stage
     result, drawn = stage.build_random(key, *tensors) if stage.is_random() else (stage.build(*tensors), ())
-    result.ids = has_ids and ids.keeps_ids(stage, result)
+    result.ids = has_ids and ids.keeps_ids(stage, tensors, result)
     result.stored |= stage.materialize
     result.type.check_limits()
     return result, drawn

@@ -66,5 +66,5 @@ class Convolve(Stage):
             shape = weights.shape
         stencil = Stencil({"WEIGHTED": 1}, (shape[0], shape[1]), self.border, weights={"WEIGHTS": weights})
         sums = filtered(in_floats(x), stencil)
-        sums.scales = isinstance(weights, Node) or not np.isclose(weights.sum(), 1)
+        sums.scales = isinstance(weights, Node) or abs(weights.sum() - 1) > 0.01
         return cast(sums, np.dtype(self.dtype or x.type.dtype))

@@ -51,6 +51,7 @@ def _pictures(x: Node) -> Sequence[Node]:
     varying = [each for each in pictures if not all(same(each.type.shape[axis], 1) for axis in _sides(each.type))]
     # Beside a photo, a tensor with no colours is a field of gains, a mask or the like.
     photos = [each for each in varying if _has_colours(each)] if len(varying) > 1 else []
+    photos = photos or [each for each in varying if each.type.find("C") is not None]
     return photos or varying or pictures or x.sources[:1]
 
 

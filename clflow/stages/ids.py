@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from clflow.ir.node import Node
 from clflow.stages.base import Stage
-
-# Besides those that have a `filter`, the ops whose result holds the ids of their first operand.
-_MOVES = frozenset({
-    "to_layout", "permute", "transpose", "reshape", "rearrange", "repeat", "slice", "pad", "pad_to", "flip", "rotate",
-    "concat", "blit", "cast", "center_crop", "follow", "windows", "random_crop", "random_choice",
-})  # fmt: skip
 
 
 def with_nearest_samples(stage: Stage) -> Stage:
     """As torchvision treats a `Mask`, whatever its transform's interpolation."""
+    if inner := getattr(stage, "stages", None):
+        return stage.model_copy(update={"stages": tuple(map(with_nearest_samples, inner))})
     filter = getattr(stage, "filter", "nearest")
     if filter in ("nearest", "nearest_exact"):
         return stage
@@ -22,5 +20,9 @@ def with_nearest_samples(stage: Stage) -> Stage:
     return stage.model_copy(update={"filter": nearest, **dict.fromkeys(unused, False)})
 
 
-def keeps_ids(stage: Stage, result: Node) -> bool:
-    return result.type.dtype.kind in "iub" and (stage.op in _MOVES or hasattr(stage, "filter"))
+def keeps_ids(stage: Stage, operands: Sequence[Node], result: Node) -> bool:
+    """For a stage whose first operand holds ids. Floats, a palette's colours and a mix with a picture are none."""
+    if result.type.dtype.kind not in "iub" or (stage.op == "lookup" and result.type.rank > operands[0].type.rank):
+        return False
+    only_places = stage.op == "follow" or hasattr(stage, "filter")
+    return only_places or all(each.ids or each.type.find("H") is None for each in operands)

@@ -51,8 +51,10 @@ def _rows(answer: Any, count: int, what: str = "the model's answer") -> list[Any
     if isinstance(answer, Mapping):
         columns = {key: _rows(value, count, f"{what}[{key!r}]") for key, value in answer.items()}
         return [{key: column[row] for key, column in columns.items()} for row in range(count)]
-    if isinstance(answer, tuple) and answer:
-        return [*zip(*(_rows(value, count, f"{what}[{at}]") for at, value in enumerate(answer)))]
+    # A model with several outputs gives a tuple of arrays, which is sometimes as long as the batch.
+    if isinstance(answer, tuple) and (hasattr(answer, "_make") or any(getattr(each, "ndim", 0) for each in answer)):
+        outputs = (_rows(value, count, f"{what}[{at}]") for at, value in enumerate(answer))
+        return [*map(getattr(answer, "_make", tuple), zip(*outputs))]
     try:
         length = len(answer)
     except TypeError:

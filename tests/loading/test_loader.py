@@ -311,6 +311,10 @@ def test_items_that_give_other_than_one_row_never_lose_their_labels(engine):
 def test_a_batch_whose_items_are_all_bad_has_the_form_of_the_others(engine):
     (batch,) = Loader([(b"no picture", 1)], "imagenet", errors="skip", engine=engine)
     assert_same(batch["tensor"], np.empty((0, 3, 224, 224), "float32"))
+    assert batch.geometry["tensor"].to_source(np.empty((0, 4)), item=[]).shape == (0, 4)
+    masks = pipeline([{"op": "resize", "height": 7, "width": 11}], x={"format": "labels"})
+    (batch,) = Loader([b"no picture"], masks, errors="skip", engine=engine)
+    assert_same(batch["output"], np.empty((0, 7, 11), "uint8"))
 
 
 def test_an_items_numbers_do_not_depend_on_its_batch(engine):

@@ -85,6 +85,8 @@ def test_ids_are_never_mixed(engine, dtype):
         {"op": "random_resized_crop", **size},
     ]:
         assert {*run(stage).flat} <= {*WIDE.flat}, stage
+    for renamed in [{"op": "map", "expression": "where(x == 70, 0, x)"}, {"op": "morphology", "kind": "dilate"}]:
+        assert {*run(renamed, {"op": "resize", **size}).flat} <= {*WIDE.flat}, renamed
     assert {*run({"op": "cast", "dtype": "float32"}, {"op": "resize", **size}).flat} - {*WIDE.flat}
     with pytest.raises(ClflowError, match="would pass for an id of the mask; give fill"):
         run({"op": "letterbox", **size})

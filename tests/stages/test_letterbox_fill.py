@@ -64,9 +64,10 @@ def test_16_bits_need_a_fill(engine, before):
     assert not run(engine, [*before, LETTERBOX | {"fill": 0}], depths)[:3].any()
 
 
-def test_a_field_of_gains_is_not_taken_for_a_picture(engine):
+@pytest.mark.parametrize("spec", [{"format": "rgb"}, {"layout": "HWC"}])
+def test_a_field_of_gains_is_not_taken_for_a_picture(engine, spec):
     stages = [{"op": "map", "input": "x", "expression": "x * gain"}, LETTERBOX]
-    described = pipeline(stages, x={"format": "rgb"}, gain={"layout": "HW"})
+    described = pipeline(stages, x=spec, gain={"layout": "HW"})
     found = engine.run_sync(described, {"x": PICTURE, "gain": np.full((6, 12), 0.5, "float32")})["output"]
     assert_same(found, PADDED * np.float32(0.5))
 

@@ -200,6 +200,11 @@ async def test_a_tuple_holds_several_outputs_even_if_it_is_as_long_as_the_batch(
             assert letter == expected[1]
 
 
+async def test_a_tuple_of_words_has_one_for_each_request(engine):
+    async with engine.batcher(SHRINK, lambda _: ("ox", "ai"), batch=2, max_wait=60) as batcher:
+        assert await gathered(batcher, PICTURES[:2]) == ["ox", "ai"]
+
+
 @pytest.mark.parametrize("is_async", [False, True])
 @pytest.mark.parametrize("kind", [asyncio.CancelledError, BaseException])
 async def test_the_next_batch_goes_on_whatever_the_model_raises(engine, kind, is_async):

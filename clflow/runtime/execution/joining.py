@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from clflow.errors import ClflowError, DeviceError, InputError
-from clflow.inputs import PICTURE_CHANNELS
+from clflow.inputs import PICTURE_CHANNELS, arrangement
 from clflow.ir.tensor import Array, TensorType, ceil_div
 from clflow.pipeline.inference import signatures
 from clflow.pipeline.model import graph_for
@@ -41,12 +41,12 @@ def _with_batch_axis(name: str, type: TensorType) -> TensorType:
 def _usual_type(job: Job, name: str) -> TensorType | None:
     """For a list whose items were all skipped: the type that a photo would have given, if that can be told."""
     specs = {key: spec for key, spec in job.pipeline.inputs.items() if spec.initial is None}
-    photos = {
-        key: (_USUAL_SIDE, _USUAL_SIDE, PICTURE_CHANNELS[spec.format])
-        for key, spec in specs.items()
-        if spec.format in PICTURE_CHANNELS and not spec.shape
-    }
     try:
+        photos = {
+            key: tuple({"N": 1, "C": channels}.get(letter, _USUAL_SIDE) for letter in arrangement(spec)[1])
+            for key, spec in specs.items()
+            if (channels := PICTURE_CHANNELS.get(spec.format or "")) and not spec.shape
+        }
         type = _with_batch_axis(name, graph_for(job.pipeline, signatures(specs, photos)).outputs[name].type)
     except ClflowError:
         return None
