@@ -71,11 +71,11 @@ class Readers:
     """What runs for as long as one block lasts. Any thread may start more."""
 
     def __init__(self) -> None:
-        # Only the thread that enters and leaves the block writes these.
+        # Only the thread that enters and leaves the block writes this.
         self._serving: contextlib.AbstractAsyncContextManager[None] | None = None
-        self._at_exit: Callable[[], None] | None = None
         # Everything below is written under the lock.
         self._lock = threading.Lock()
+        self._at_exit: Callable[[], None] | None = None
         self._threads, self._none_left = 0, Flag()
         self._unstarted: deque[tuple[_Task, Flag]] = deque()
         self._news = Flag()
@@ -88,8 +88,10 @@ class Readers:
             stop()
             self.leave()
 
-        self._at_exit = leave
-        atexit.register(leave)
+        with self._lock:
+            # A block that is cancelled as it is entered may have been left already.
+            if not self._closed:
+                self._at_exit = atexit.register(leave)
 
     def start_thread(self, function: Callable[[], None]) -> None:
         def run() -> None:
@@ -134,11 +136,10 @@ class Readers:
             tasks.cancel_scope.cancel()
 
     def _close(self) -> None:
-        if self._at_exit:
-            atexit.unregister(self._at_exit)
-            self._at_exit = None
         with self._lock:
-            self._closed = True
+            if self._at_exit:
+                atexit.unregister(self._at_exit)
+            self._closed, self._at_exit = True, None
             self._unstarted.clear()
             self._news.set()
         self._count_thread(0)

@@ -6,6 +6,7 @@ import inspect
 import itertools
 import threading
 import time
+import weakref
 
 import pyopencl as cl
 import pytest
@@ -216,3 +217,15 @@ async def test_a_consumer_is_not_left_waiting_for_a_run_that_a_cancelled_one_lau
             seen.append(check(result))
         await other
     assert sorted(seen) == list(range(60))
+
+
+async def test_a_block_that_is_cancelled_as_it_is_entered_is_not_kept(engine):
+    stream, go = engine.stream(TRANSPOSE, [numbered(0)]), threading.Event()
+    ready, window = stream._ready, weakref.ref(stream._window)
+    stream._ready = lambda: go.wait() and ready()
+    with pytest.raises(TimeoutError):
+        async with asyncio.timeout(0.05), stream:
+            pass
+    del stream
+    go.set()
+    await until(lambda: gc.collect() >= 0 and window() is None)
