@@ -65,14 +65,14 @@ def samples(paths, count):
 
 def _their_rate(paths, steps, where):
     """Workers hand over bytes, which are normalized a batch at a time. They are started before the clock is."""
-    size, rounds = scaled(BATCH), 2
+    size, rounds = scaled(BATCH), max(2, 8 // CORES)
     batches, dataset = [[at] for at in range(CORES)], Dataset(samples(paths, rounds * CORES * size), *steps)
     options = {"num_workers": CORES, "persistent_workers": True, "pin_memory": where == "cuda"}
     loader = torch.utils.data.DataLoader(dataset, batch_sampler=batches, multiprocessing_context="fork", **options)
     offset, scale = torch_peers.normalizing(where)
     seconds = []
-    # With few workers an epoch is short, and the first is slowed by memory that is new to them.
-    for _ in range(2 if CORES > 4 else 3):
+    # With few workers an epoch is short, and the first ones are slowed by memory that is new to them.
+    for _ in range(2 if CORES > 4 else 1 + scaled(5)):
         start = time.perf_counter()
         for x, _ in loader:
             torch.addcmul(offset, x.to(where, non_blocking=True), scale)[0, 0, 0, 0].item()
