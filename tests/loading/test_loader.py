@@ -107,6 +107,8 @@ def test_by_default_a_bad_item_raises_after_the_batches_before_it(engine, folder
     with pytest.raises(InputError, match=r"item 3 of the data set: input 'x': .*3\.png") as caught:
         next(batches)
     assert caught.value.item == 3
+    # `caught` keeps this frame until the collector runs, and later tests would find the epoch's reader.
+    del batches
 
 
 def test_a_batch_of_only_bad_items_is_empty_and_keeps_its_columns(engine, folder):
