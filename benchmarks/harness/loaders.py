@@ -20,6 +20,8 @@ COLUMNS = ["DataLoader on", "its pictures/s", "pictures/s", "cores busy", "times
 BATCH = 256
 # What clflow may use beside a GPU.
 FEW_CORES = 3
+# The batches of an epoch on a CPU. The DataLoader's is as long, so that starting and ending weigh the same for both.
+_CPU_BATCHES = 8
 
 
 @contextlib.contextmanager
@@ -65,7 +67,7 @@ def samples(paths, count):
 
 def _their_rate(paths, steps, where):
     """Workers hand over bytes, which are normalized a batch at a time. They are started before the clock is."""
-    size, rounds = scaled(BATCH), max(2, 8 // CORES)
+    size, rounds = scaled(BATCH), max(2, _CPU_BATCHES // CORES)
     batches, dataset = [[at] for at in range(CORES)], Dataset(samples(paths, rounds * CORES * size), *steps)
     options = {"num_workers": CORES, "persistent_workers": True, "pin_memory": where == "cuda"}
     loader = torch.utils.data.DataLoader(dataset, batch_sampler=batches, multiprocessing_context="fork", **options)
@@ -112,7 +114,7 @@ def loader(engine, dataset, pipeline, batch_size, seed=0):
 
 
 def epoch_length(device):
-    return scaled(BATCH) * (48 if device.kind == "gpu" else 8)
+    return scaled(BATCH) * (48 if device.kind == "gpu" else _CPU_BATCHES)
 
 
 def _own_cores(device):
