@@ -12,7 +12,10 @@ INLINE bool is_aligned(__global const void *address, const int bytes) { return !
 INLINE uint4 packed(const Values *values, const int count, const int size) {
     uint words[4] = {0, 0, 0, 0};
 #pragma unroll
-    for (int i = 0; i < count; i++) {
+    for (int i = 0; i < 16; i++) {
+        // The loop's own bound is a constant, or a compiler may fail to unroll it, and keep `words` in memory.
+        if (i >= count)
+            continue;
         // Only a negative number has bits set above its own.
         const uint bits = as_uint(values[i]) & ((Cell)-1 < 0 ? ~0u >> (32 - 8 * size) : ~0u);
         words[i * size / 4] |= bits << i * size % 4 * 8;
@@ -29,8 +32,9 @@ INLINE uint4 packed(const Values *values, const int count, const int size) {
 INLINE uint4 packed_share(const Values *values, const int size) {
     Values words[SHARE / 2];
 #pragma unroll
-    for (int at = 0; at < SHARE * size / 4; at++)
-        words[at] = size == 2 ? values[at] : values[2 * at] | values[2 * at + 1] << 8;
+    for (int at = 0; at < SHARE / 2; at++)
+        if (at < SHARE * size / 4)
+            words[at] = size == 2 ? values[at] : values[2 * at] | values[2 * at + 1] << 8;
     return packed(words, SHARE * size / 4, 4);
 }
 #else
@@ -53,23 +57,6 @@ INLINE uint4 packed_share(const Values *values, const int size) {
             *(space uint4 *)(to) = words;                        \
     }
 
-INLINE uint4 read_chunk(PARAMETERS, const Plane plane, const idx y, const idx i) {
-#ifdef X_AT
-    if (BORDER != CONSTANT || y >= 0) {
-        __global const Cell *const from = READ_AT(plane, y, i);
-        if (is_aligned(from, 16))
-            return *(__global const uint4 *)from;
-        if (is_aligned(from, 4))
-            return vload4(0, (__global const uint *)from);
-    }
-#endif
-    Values values[CHUNK];
-#pragma unroll
-    for (int lane = 0; lane < CHUNK; lane++)
-        values[lane] = BORDER == CONSTANT && y < 0 ? (Cell)(OUTSIDE) : READ(plane, y, i + lane);
-    return packed(values, CHUNK, sizeof(Cell));
-}
-
 // The first `rows` rows of a block.
 INLINE void write_block(PARAMETERS, const Plane plane, const idx y, const idx i, const int rows,
                         Values values[DEPTH][SHARE]) {
@@ -91,38 +78,87 @@ INLINE void write_block(PARAMETERS, const Plane plane, const idx y, const idx i,
 
 #define ROW_CHUNKS (PITCH / CHUNK)
 #define TILE_CHUNKS ((TILE_HEIGHT + MOST_ROWS - 1) * ROW_CHUNKS)
+#define SOURCE_ROW(row) bordered(top + (row) - ANCHOR_Y, HEIGHT, BORDER)
+// A task's row in the tile, and its chunk's first element. A task that lies outside repeats the nearest one inside.
+#define ROW_OF(task) MIN((int)((uint)(task) / ROW_CHUNKS), rows - 1)
+#define START_OF(task) clamp((int)((uint)(task) % ROW_CHUNKS) * CHUNK - LEAD, first, last - CHUNK)
+#define CHUNK_OF(task) *(__local uint4 *)(tile + ROW_OF(task) * PITCH + START_OF(task))
+
+#ifdef X_AT
+INLINE uint4 outside_chunk(void) {
+    Values values[CHUNK];
+#pragma unroll
+    for (int lane = 0; lane < CHUNK; lane++)
+        values[lane] = (Cell)(OUTSIDE);
+    return packed(values, CHUNK, sizeof(Cell));
+}
+
 // An item has this many loads in flight before it waits for any.
 #define BURST MIN((TILE_CHUNKS + GROUP - 1) / GROUP, 6)
-#define EACH_IN_BURST                                                                              \
-    _Pragma("unroll") for (int step = 0, row, i; step < BURST; step++)                             \
-        if (row = (uint)(task + step * GROUP) / ROW_CHUNKS,                                        \
-            i = (task + step * GROUP - row * ROW_CHUNKS) * CHUNK - LEAD, row < rows && i >= first && i < last)
+#define EACH_IN_BURST _Pragma("unroll") for (int step = 0, task = first_task; step < BURST; step++, task += GROUP)
+
+// For rows whose chunks start on words, and if they are `wide`, on 16-byte boundaries. No branch lies between two
+// loads, since the second would then wait for the first.
+INLINE void load_in_bursts(PARAMETERS, const Plane plane, const idx top, const idx left, const int rows,
+                           const int first, const int last, const bool wide, __local Cell *tile) {
+#pragma unroll 1
+    for (int first_task = get_local_id(0); first_task < rows * ROW_CHUNKS; first_task += BURST * GROUP) {
+        __global const uint *from[BURST];
+        bool is_outside[BURST];
+        uint4 chunks[BURST];
+        EACH_IN_BURST {
+            const idx y = SOURCE_ROW(ROW_OF(task));
+            is_outside[step] = BORDER == CONSTANT && y < 0;
+            from[step] = (__global const uint *)READ_AT(plane, is_outside[step] ? top : y, left + START_OF(task));
+        }
+        if (wide)
+            EACH_IN_BURST chunks[step] = *(__global const uint4 *)from[step];
+        else
+            EACH_IN_BURST chunks[step] = (uint4)(from[step][0], from[step][1], from[step][2], from[step][3]);
+        EACH_IN_BURST CHUNK_OF(task) = is_outside[step] ? outside_chunk() : chunks[step];
+    }
+}
+#endif
+
+INLINE void load_chunks(PARAMETERS, const Plane plane, const idx top, const idx left, const int rows, const int first,
+                        const int last, __local Cell *tile) {
+#ifdef X_AT
+    const size_t pitch = (READ_AT(plane, 1, 0) - READ_AT(plane, 0, 0)) * sizeof(Cell);
+    const int low_bits = (int)((size_t)READ_AT(plane, top, left + first) | pitch);
+    if (!(low_bits & 3)) {
+        load_in_bursts(ARGUMENTS, plane, top, left, rows, first, last, !(low_bits & 15), tile);
+        return;
+    }
+#endif
+#pragma unroll 1
+    for (int task = get_local_id(0); task < rows * ROW_CHUNKS; task += GROUP) {
+        const idx y = SOURCE_ROW(ROW_OF(task)), i = left + START_OF(task);
+        Values values[CHUNK];
+#pragma unroll
+        for (int lane = 0; lane < CHUNK; lane++)
+            values[lane] = BORDER == CONSTANT && y < 0 ? (Cell)(OUTSIDE) : READ(plane, y, i + lane);
+        CHUNK_OF(task) = packed(values, CHUNK, sizeof(Cell));
+    }
+}
 
 // `tile` is where the element at `left` goes, in the first row of the halo.
 INLINE void load_tile(PARAMETERS, const Plane plane, const idx top, const idx left, __local Cell *tile) {
-    const int item = get_local_id(0), rows = (int)MIN(BOTTOM - top, (idx)TILE_HEIGHT) + ROWS - 1;
+    const int rows = (int)MIN(BOTTOM - top, (idx)TILE_HEIGHT) + ROWS - 1;
     const int start = -BEFORE, stop = (int)MIN(RIGHT - left, (idx)TILE_WIDTH) + AFTER;
     // Chunks take what they can of the part of each row that may be read. Single cells make up the two ends.
     const int may_start = (int)MAX(MAX(LEFT - BEFORE, (idx)0) - left, (idx)-LEAD);
     const int may_stop = (int)MIN(MIN(RIGHT + AFTER, WIDTH * CHANNELS) - left, (idx)(PITCH - LEAD));
     int first = MAX(start & -CHUNK, (may_start + CHUNK - 1) & -CHUNK);
     int last = MIN((stop + CHUNK - 1) & -CHUNK, may_stop & -CHUNK);
-    if (first >= last)
+    if (first < last)
+        load_chunks(ARGUMENTS, plane, top, left, rows, first, last, tile);
+    else
         first = last = start;
     const int at_start = MAX(first - start, 0), at_ends = at_start + MAX(stop - last, 0);
-#define SOURCE_ROW(row) bordered(top + (row) - ANCHOR_Y, HEIGHT, BORDER)
-
-#pragma unroll 1
-    for (int task = item; task - item < rows * ROW_CHUNKS; task += BURST * GROUP) {
-        uint4 chunks[BURST];
-        EACH_IN_BURST chunks[step] = read_chunk(ARGUMENTS, plane, SOURCE_ROW(row), left + i);
-        // The ends are fetched while the first burst is on its way.
-        for (int end = item; task == item && end < rows * at_ends; end += GROUP) {
-            const int row = (uint)end / at_ends, place = end - row * at_ends;
-            const int i = place < at_start ? start + place : last + place - at_start;
-            tile[row * PITCH + i] = bordered_cell(ARGUMENTS, plane, SOURCE_ROW(row), left + i);
-        }
-        EACH_IN_BURST *(__local uint4 *)(tile + row * PITCH + i) = chunks[step];
+    for (int end = get_local_id(0); end < rows * at_ends; end += GROUP) {
+        const int row = (uint)end / at_ends, place = end - row * at_ends;
+        const int i = place < at_start ? start + place : last + place - at_start;
+        tile[row * PITCH + i] = bordered_cell(ARGUMENTS, plane, SOURCE_ROW(row), left + i);
     }
 }
 
@@ -134,7 +170,7 @@ __kernel __attribute__((reqd_work_group_size(GROUP, 1, 1)))
 void stencil(KERNEL_PARAMETERS) {
     READ_RECORD;
     __local uint4 cell_words[TILE_CHUNKS];
-    __local uint4 middle_words[SEPARABLE ? TILE_HEIGHT * PITCH * sizeof(Middle) / 16 : 1];
+    __local uint4 middle_words[SEPARABLE & !FOLDS_OWN ? TILE_HEIGHT * PITCH * sizeof(Middle) / 16 : 1];
     __local Cell *const cells = (__local Cell *)cell_words + LEAD;
     __local Middle *const middles = (__local Middle *)middle_words + LEAD;
 #define PLACE(row, i, lane) ((Place){cells + (row) * PITCH + (i), middles + (row) * PITCH + (i), lane})
@@ -147,7 +183,7 @@ void stencil(KERNEL_PARAMETERS) {
     load_tile(ARGUMENTS, plane, top, left, cells);
     barrier(CLK_LOCAL_MEM_FENCE);
 
-#if SEPARABLE
+#if SEPARABLE && !FOLDS_OWN
     const int start = -BEFORE & -SHARE, blocks = (TILE_WIDTH + AFTER - start + SHARE - 1) / SHARE;
     for (int task = get_local_id(0); task < (rows + DEPTH - 1) / DEPTH * blocks; task += GROUP) {
         const int row = (uint)task / blocks * DEPTH, i = start + (uint)task % blocks * SHARE;
