@@ -6,10 +6,12 @@ A function's text holds generated names and whole numbers alone. Everything else
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import re
+from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -166,11 +168,25 @@ def binder(trace: Trace, template: T) -> Callable[..., T | None]:
 
 
 class Binder:
-    """Binds a template for many items. An item's `row` holds the value of each of the template's symbols."""
+    """Binds a template for many items. An item's `row` holds the value of each of the template's symbols.
 
-    def __init__(self, trace: Trace, template: Any) -> None:
+    A table has those rows, each followed by the `groups` of the template's numbers, which lie at `spans`. So a group is
+    a slice of it. Picking columns would let go of the GIL each time, and a busy process is slow to give that back.
+    """
+
+    def __init__(self, trace: Trace, template: Any, groups: Sequence[Sequence[Any]]) -> None:
         self._trace = trace
         self._places = {symbol: at for at, symbol in enumerate(dict.fromkeys(_symbols_in(template)))}
+        self.row_length, numbers = len(self._places), [*self._places, *itertools.chain(*groups)]
+        self.spans = [
+            *itertools.starmap(
+                slice, itertools.pairwise(itertools.accumulate(map(len, groups), initial=self.row_length))
+            )
+        ]
+        # A table is picked from the symbols' values and, after those, the constants.
+        self._constants = [*{int(each) for each in numbers if not isinstance(each, Symbol)}]
+        constant_at = {each: at for at, each in enumerate(self._constants, self.row_length)}
+        self._picks = np.array([self._places[x] if isinstance(x, Symbol) else constant_at[x] for x in numbers], np.intp)
         self.row: Callable[..., tuple[int, ...] | None] = lru_cache(_ROWS_KEPT)(
             binder(trace, cast(Any, tuple(self._places)))
         )
@@ -178,7 +194,7 @@ class Binder:
         self._columns = _guarded(trace, tuple(self._places), columns=True)
 
     def table(self, inputs: Array) -> tuple[list[int], Array]:
-        """Which items pass the guards, by their places among the rows of `inputs`, and those items' own rows."""
+        """Which items pass the guards, by their places among the rows of `inputs`, and those items' table."""
         if len(inputs) >= _LEAST_FOR_COLUMNS and _distinct_rows(inputs) >= _LEAST_FOR_COLUMNS:
             try:
                 return self._in_numpy(inputs.T.copy())
@@ -187,7 +203,12 @@ class Binder:
         sizes = [*map(tuple, inputs.tolist())]
         rows = {each: self.row(*each) for each in set(sizes)}
         passed = [at for at, each in enumerate(sizes) if rows[each] is not None]
-        return passed, np.array([rows[sizes[at]] for at in passed], np.int64).reshape(len(passed), len(self._places))
+        return passed, self.table_of([cast(Any, rows[sizes[at]]) for at in passed])
+
+    def table_of(self, rows: Sequence[tuple[int, ...]]) -> Array:
+        packed = {row: array("q", (*row, *self._constants)) for row in set(rows)}
+        values = np.frombuffer(b"".join([packed[row] for row in rows]), np.int64)
+        return values.reshape(len(rows), self.row_length + len(self._constants)).take(self._picks, axis=1)
 
     def _in_numpy(self, inputs: Array) -> tuple[list[int], Array]:
         passed = np.arange(inputs.shape[1])
@@ -197,28 +218,14 @@ class Binder:
             while len(passed) and type(found := self._columns(len(passed), *inputs)) is not tuple:
                 good = ~np.broadcast_to(found, len(passed))
                 passed, inputs, found = passed[good], inputs[:, good], ()
-        table = np.empty((len(self._places), len(passed)), np.int64)
+        values = np.empty((self.row_length + len(self._constants), len(passed)), np.int64)
+        values[self.row_length :] = np.array(self._constants, np.int64)[:, None]
         for at, column in enumerate(found):
-            table[at] = column
-        return passed.tolist(), table.T
+            values[at] = column
+        return passed.tolist(), values.take(self._picks, axis=0).T
 
     def reader(self, part: T) -> Callable[[Sequence[int]], T]:
         """A function from a row to a part of the template, with that item's numbers in it."""
         writer = _Writer(self._trace)
         writer.names |= {symbol: f"row[{at}]" for symbol, at in self._places.items()}
         return _function(writer, ["row"], part)
-
-    def selector(self, numbers: Sequence[int]) -> Callable[[Array], Array]:
-        """A function from a table of rows to one with a column for each of these numbers of the template."""
-        given: Sequence[Any] = numbers
-        symbols = [(at, self._places[each]) for at, each in enumerate(given) if isinstance(each, Symbol)]
-        fixed = np.array([0 if isinstance(each, Symbol) else each for each in given], np.int64)
-        return partial(_selected, fixed, *np.array(symbols, np.intp).reshape(-1, 2).T)
-
-
-def _selected(fixed: Array, targets: Array, sources: Array, table: Array) -> Array:
-    # A table lies a column at a time, so this copies whole stretches.
-    columns = np.empty((len(fixed), len(table)), np.int64)
-    columns[:] = fixed[:, None]
-    columns[targets] = table.T[sources]
-    return columns.T

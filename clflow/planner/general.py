@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -88,7 +88,7 @@ class PlanBinder:
                 amounts += [kernel.global_size[0] // group, *(each.length for each in kernel.recorded)]
                 record += [*[0] * (1 + len(kernel.recorded)), *kernel.sizes]
         self._summed = np.array(summed, np.intp)
-        whole = self._whole = Share(
+        whole = Share(
             tuple(record),
             tuple(amounts),
             tuple(slot.nbytes for slot in plan.slots),
@@ -99,8 +99,20 @@ class PlanBinder:
             tuple(_call(step.kernel) for step in plan.steps),
             plan.draws,
         )
-        binder = self._binder = Binder(trace or Trace(), whole)
-        self.row, self.table, self.share = binder.row, binder.table, binder.reader(whole)
+        groups = [whole.record, whole.amounts, [feed.nbytes for feed in whole.feeds], whole.slot_bytes]
+        groups += [whole.output_bytes, *(output.type.shape for output in whole.outputs)]
+        binder = Binder(trace or Trace(), whole, [*groups, *((feed.nbytes, feed.packed) for feed in whole.feeds)])
+        self.row, self.table, self.table_of, self.share = (
+            binder.row,
+            binder.table,
+            binder.table_of,
+            binder.reader(whole),
+        )
+        self.rows_in: Selector = itemgetter(np.s_[:, : binder.row_length])
+        selectors: list[Selector] = [itemgetter(np.s_[:, span]) for span in binder.spans]
+        self._records, self._amounts, self._feed_bytes, self.slot_bytes, self.output_bytes, *others = selectors
+        # For each output, its logical shape. For each feed, its bytes and whether it is packed.
+        self.output_shapes, self.feed_sizes = others[: len(whole.outputs)], others[len(whole.outputs) :]
         self.feed_readers = [binder.reader(feed) for feed in whole.feeds]
         # An image, a device array and a kernel without records each hold one item.
         self.takes_lists = self.is_general and not (
@@ -108,29 +120,6 @@ class PlanBinder:
             or any(whole.images)
             or any(feed.way == "on_device" for feed in plan.feeds)
         )
-
-    @cached_property
-    def slot_bytes(self) -> Selector:
-        return self._binder.selector(self._whole.slot_bytes)
-
-    @cached_property
-    def output_bytes(self) -> Selector:
-        return self._binder.selector(self._whole.output_bytes)
-
-    @cached_property
-    def output_shapes(self) -> list[Selector]:
-        """For each output, its logical shape."""
-        return [self._binder.selector(output.type.shape) for output in self._whole.outputs]
-
-    @cached_property
-    def feed_sizes(self) -> list[Selector]:
-        """For each feed, its bytes and whether it is packed."""
-        return [self._binder.selector((feed.nbytes, feed.packed)) for feed in self._whole.feeds]
-
-    @cached_property
-    def _selectors(self) -> list[Selector]:
-        whole = self._whole
-        return [*map(self._binder.selector, (whole.record, whole.amounts, [feed.nbytes for feed in whole.feeds]))]
 
     def _calls(self, first: Share, amounts: Sequence[int]) -> list[Call]:
         calls: list[Any] = [*first.calls]
@@ -146,13 +135,15 @@ class PlanBinder:
         return Binding(own, own.slot_bytes, feed_bytes, own.output_bytes, self._calls(own, own.amounts), records)
 
     def bind(self, table: Array) -> Binding:
+        row = self.rows_in(table)[0].tolist()
         if len(table) == 1:
-            return self.bind_one(table[0].tolist())
-        first, (records, amounts, feed_bytes) = self.share(table[0].tolist()), (get(table) for get in self._selectors)
-        ends = amounts.cumsum(axis=0)
+            return self.bind_one(row)
+        first, unplaced, ends = self.share(row), self._records(table), self._amounts(table).cumsum(axis=0)
+        words = np.empty(2 + unplaced.size, np.int64)
+        words[:2], records = unplaced.shape, words[2:].reshape(unplaced.shape)
+        records[:] = unplaced
         records[1:, self._summed] = ends[:-1]
         slots, feeds, outputs = (
-            each.sum(axis=0).tolist() for each in (self.slot_bytes(table), feed_bytes, self.output_bytes(table))
+            select(table).sum(axis=0).tolist() for select in (self.slot_bytes, self._feed_bytes, self.output_bytes)
         )
-        words = np.concatenate([records.shape, records.reshape(-1)])
         return Binding(first, slots, feeds, outputs, self._calls(first, ends[-1].tolist()), words)

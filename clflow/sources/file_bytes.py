@@ -12,10 +12,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from clflow.errors import InputError
-from clflow.ir.tensor import Array
 from clflow.util.workers import KeyedLocks
 
 MOST_BYTES = 2 << 30
@@ -83,30 +82,20 @@ def _to_the_end(read: Callable[[int], bytes | None], size: int = 0) -> bytes:
     return b"".join(chunks)
 
 
-def _jpeg_in(room: Array, descriptor: int) -> Array | None:
-    """The start of `room`, if the file is a JPEG that fits there. This leaves the file's position as it was."""
-    try:
-        size = os.preadv(descriptor, [room.data], 0)
-    except OSError:
-        return None
-    # A file that can seek gives less than is asked for only at its end. The marker is a second sign of that.
-    return room[:size] if 2 < size < len(room) and room.item(size - 2) == 0xFF and room.item(size - 1) == 0xD9 else None
-
-
-def read_path(path: os.PathLike[Any], room: Array | None = None) -> Any:
-    """Its `FileBytes`, or else the part of `room` that a JPEG has been read into."""
+def read_path(path: os.PathLike[Any], descriptor: int | None = None) -> FileBytes:
+    """A `descriptor` is one that the caller has opened the file with, and will close."""
     name = None
     try:
+        name = os.fsdecode(path)
         # Each system call gives up the GIL and waits to get it back. `open` and `read` would make twice as many.
-        descriptor = os.open(name := os.fspath(path), _READ_ONLY)
+        own = os.open(name, _READ_ONLY) if descriptor is None else descriptor
         try:
-            if room is not None and (data := _jpeg_in(room, descriptor)) is not None:
-                return data
-            return FileBytes(_to_the_end(partial(os.read, descriptor), os.fstat(descriptor).st_size), os.fsdecode(name))
+            return FileBytes(_to_the_end(partial(os.read, own), os.fstat(own).st_size), name)
         finally:
-            os.close(descriptor)
+            if descriptor is None:
+                os.close(own)
     except (OSError, ValueError, InputError) as error:
-        raise named(error, name and os.fsdecode(name)) from error.__cause__
+        raise named(error, name) from error.__cause__
 
 
 def _read_file(file: Any) -> bytes:
@@ -150,7 +139,7 @@ def read_bytes(source: Any) -> FileBytes:
     if isinstance(source, FileBytes):
         return source
     if isinstance(source, os.PathLike):
-        return cast(FileBytes, read_path(source))
+        return read_path(source)
     if not is_open_file(source):
         return _held(source)
     name = own if isinstance(own := getattr(source, "name", None), str) else None

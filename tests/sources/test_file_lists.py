@@ -1,6 +1,7 @@
 """Lists of paths, which a device across a bus has read straight into the memory that it uploads from."""
 
 import os
+import resource
 import threading
 
 import numpy as np
@@ -35,12 +36,15 @@ def saved(folder, files):
 
 def test_jpegs_are_uploaded_from_where_they_were_read(across_bus, tmp_path, monkeypatch):
     monkeypatch.delattr(staging, "gathered")
+    monkeypatch.delattr(staging, "of_files")
     # Metadata puts this one's frame past the bytes that are looked at first.
     files = [*FILES, jpeg_files.with_segments(FILES[0], jpeg_files.segment(0xFE, bytes(5000)))]
+    # These two leave gaps in the block.
+    files[3:3], files[9:9] = [by_pillow(PIXELS, "PNG")], [by_pillow(PIXELS, progressive=True)]
     before = across_bus.stats().decoded_on_device
     for got, data in zip(across_bus.run_sync(WHOLE, saved(tmp_path, files), join=False)["output"], files, strict=True):
         assert_same(got, pillows_pixels(data))
-    assert across_bus.stats().decoded_on_device == before + len(files)
+    assert across_bus.stats().decoded_on_device == before + len(files) - 2
 
 
 def test_files_of_every_other_kind_may_lie_between_them(across_bus, tmp_path):
@@ -55,6 +59,28 @@ def test_files_of_every_other_kind_may_lie_between_them(across_bus, tmp_path):
     assert [index for index, error in batch.errors.items() if str(paths[index]) in str(error)] == [*range(26, 31)]
     del batch, got
     assert_balanced(across_bus)
+
+
+@pytest.mark.parametrize("as_paths", [False, True])
+def test_a_long_list_is_staged_on_several_threads(across_bus, tmp_path, as_paths):
+    """Comments make the files long and their lengths uneven, while they stay quick to decode."""
+    files = [jpeg_files.with_segments(FILES[n % 20], jpeg_files.segment(0xFE, bytes(30_000 + n))) for n in range(200)]
+    result = across_bus.run_sync(WHOLE, saved(tmp_path, files) if as_paths else files, join=False)
+    for got, data in zip(result["output"], files, strict=True):
+        assert_same(got, pillows_pixels(data))
+
+
+def test_a_process_that_is_short_of_descriptors_reads_every_file(tmp_path):
+    paths, limits = saved(tmp_path, FILES), resource.getrlimit(resource.RLIMIT_NOFILE)
+    spare = [os.open(tmp_path, os.O_RDONLY) for _ in range(3)]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (spare[-1] + 1, limits[1]))
+    try:
+        for descriptor in spare:
+            os.close(descriptor)
+        found = read_many(paths, 1 << 20, lambda nbytes: np.empty(nbytes, np.uint8))
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert [bytes(file) for file in found] == FILES
 
 
 def test_a_pipe_among_the_paths_is_read_to_its_end(tmp_path):

@@ -145,8 +145,8 @@ class _Batch:
                     items[row].on_host = irregular = True
                 continue
             start = 0
-            for item, row in zip(items, sized.table.tolist()):
-                type = sized.built.binder.share(row).outputs[at].type
+            for item, own in zip(items, sized.listed_rows()):
+                type = sized.built.binder.share(own).outputs[at].type
                 item.boxes[name] = np.ndarray(type.shape, type.dtype, b"" if block is None else block, start).copy()
                 start += type.nbytes
         return irregular
@@ -161,7 +161,7 @@ class _Batch:
             if len(items) > 1:
                 shapes, sizes = binder.output_shapes[at](sized.table), binder.output_bytes(sized.table)[:, at]
                 if (shapes != shapes[0]).any():
-                    types = [binder.share(row).outputs[at].type for row in sized.table.tolist()]
+                    types = [binder.share(row).outputs[at].type for row in sized.listed_rows()]
                 if apart and isinstance(memory, np.ndarray):
                     memories = resources.host.split(memory, sizes.tolist())
                 else:

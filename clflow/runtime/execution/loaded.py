@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-import numpy as np
-
 from clflow.ir.symbols import Trace
-from clflow.ir.tensor import Array
+from clflow.ir.tensor import Array, Shape
 from clflow.planner.general import Binding, PlanBinder
 from clflow.planner.parts import Step
 from clflow.planner.plan import Plan
@@ -83,7 +80,7 @@ class BuiltPlan:
         # The most sources of a multiplex that the pools have been filled for.
         self.warmed = 0
 
-    def for_one(self, row: Sequence[int]) -> SizedPlan:
+    def for_one(self, row: Shape) -> SizedPlan:
         return SizedPlan(self, self.binder.bind_one(row), [row], 1)
 
     def for_many(self, table: Array, capacity: int = 0) -> SizedPlan:
@@ -94,7 +91,7 @@ class BuiltPlan:
 class SizedPlan:
     """A built plan with the byte counts, launch sizes, arguments and geometry of some items. Those never change."""
 
-    def __init__(self, built: BuiltPlan, binding: Binding, rows: Array | list[Sequence[int]], spare: float) -> None:
+    def __init__(self, built: BuiltPlan, binding: Binding, rows: Array | list[Shape], spare: float) -> None:
         self.built, self.plan, self.rows = built, built.plan, rows
         self.first, self.slot_bytes, self.feed_bytes, self.output_bytes, self.calls, self.records = binding
         slot_bytes, images, is_general = self.slot_bytes, self.first.images, self.records is not None
@@ -117,7 +114,11 @@ class SizedPlan:
 
     @cached_property
     def table(self) -> Array:
-        return np.asarray(self.rows, np.int64)
+        return self.built.binder.table_of(self.rows) if isinstance(self.rows, list) else self.rows
+
+    def listed_rows(self, start: int = 0, stop: int | None = None) -> list[Shape]:
+        rows = self.rows[start:stop]
+        return rows if isinstance(rows, list) else self.built.binder.rows_in(rows).tolist()
 
     def _rectangles(self, counts_commands: bool) -> dict[int, list[Rectangle]]:
         found = {at: rectangles_of(feed, counts_commands) for at, feed in enumerate(self.first.feeds) if feed.rows}

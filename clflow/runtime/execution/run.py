@@ -89,7 +89,7 @@ class Run:
         sized = self.sized
         if len(self.data) == 1:
             return (sized.first.feeds[at],)
-        return [*map(sized.built.binder.feed_readers[at], sized.table[start:stop].tolist())]
+        return [*map(sized.built.binder.feed_readers[at], sized.listed_rows(start, stop))]
 
     def acquire(self) -> None:
         """Put the inputs where the device can fetch them, and take the memory that the run needs."""
@@ -133,13 +133,17 @@ class Run:
             return staging.alone(feed, self.data[0][place], host, self.staged, crowded=self.job.capacity > 1)
         data = [own[place] for own in self.data]
         sizes = sized.built.binder.feed_sizes[at](sized.table)
-        if self.piece.items[0].signatures[place].jpeg and (found := staging.as_read(data, sizes)):
-            return found
+        # A run that touches the caller's device memory is enqueued under a lock, which no copy should hold.
+        later = not self.touches_device
+        if self.piece.items[0].signatures[place].jpeg:
+            if found := staging.as_read(data, sizes):
+                return found
+            if staging.are_small(sizes):
+                return staging.of_files(data, sizes, feed, host, later)
         may_be_pinned = feed.way == "upload" and not staging.are_small(sizes) and staging.is_pinned(data[0], host)
         if may_be_pinned and (found := staging.pinned(zip(self.feeds(at), data), host)):
             return found
-        # A run that touches the caller's device memory is enqueued under a lock, which no copy should hold.
-        return staging.gathered(data, sizes, partial(self.feeds, at), host, later=not self.touches_device)
+        return staging.gathered(data, sizes, partial(self.feeds, at), host, later)
 
     def _tables(self, at: int) -> list[Any]:
         """The host works them out, for a device that has no doubles even from boxes that are on the device."""

@@ -41,7 +41,7 @@ def set_state(job: Job, state: Mapping[str, Bound]) -> None:
 def keep(sized: SizedPlan, items: Sequence[Item], at: int, memory: Any) -> None:
     """`memory` holds the output at that position: a host block with all the items, or else a buffer for each."""
     start = 0
-    for number, (item, row) in enumerate(zip(items, sized.table.tolist())):
+    for number, (item, row) in enumerate(zip(items, sized.listed_rows())):
         name, type, *_ = sized.built.binder.share(row).outputs[at]
         signature = Signature(type.stored_shape, type.dtype)
         if not type.nbytes:

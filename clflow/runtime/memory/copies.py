@@ -27,9 +27,9 @@ _BYTE = np.dtype("uint8")
 
 
 class Copy(NamedTuple):
-    """`source` is an array, or two lists: starts in `target`, and small buffers. `wanted` picks an array's elements.
+    """`source` is an array, a list of buffers to lay end to end, or two lists: starts in `target`, and small buffers.
 
-    Nothing is written before byte `start` of the block that `target` lies in.
+    `wanted` picks an array's elements. Nothing is written before byte `start` of the block that `target` lies in.
     """
 
     target: Array
@@ -43,6 +43,8 @@ def copy(target: Array, source: Any, wanted: Array | None = None) -> None:
         view = target.data
         for start, part in zip(*source):
             view[start : start + len(part)] = part
+    elif type(source) is list:
+        target[...] = np.frombuffer(b"".join(source), _BYTE)
     elif wanted is not None:
         np.copyto(target, source, where=wanted)
     elif (
@@ -84,7 +86,7 @@ def make(
         before_slow_work()
     if nbytes >= min(QUICK_BYTES, _SHARE_BYTES):
         # Only the copies that let go of the GIL can go side by side.
-        shared = [each.source.nbytes for each in copies if type(each.source) is not tuple]
+        shared = [each.target.nbytes for each in copies if type(each.source) is not tuple]
         threads, are_large = _threads(nbytes, crowded), sum(shared) > max(len(shared) * GIL_BYTES, nbytes // 2)
     if are_large and nbytes >= QUICK_BYTES and current.on_wait and current.waits_on_copies:
         # Another batch may be prepared meanwhile.
@@ -92,7 +94,9 @@ def make(
     if are_large and threads > 1:
         parts, share = list[Copy](), min(_SHARE_BYTES, nbytes // threads)
         for whole in copies:
-            parts += (whole,) if type(whole[1]) is tuple or whole[1].nbytes < 2 * share else _cut_up(whole, share)
+            parts += (
+                (whole,) if type(whole[1]) is not np.ndarray or whole[1].nbytes < 2 * share else _cut_up(whole, share)
+            )
         # Each thread takes out the parts that it has finished.
         left, sender = dict.fromkeys(range(len(parts))), threading.get_ident()
 

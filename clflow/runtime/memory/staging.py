@@ -23,6 +23,8 @@ from clflow.util.workers import before_slow_work
 
 # A copy this small takes less time than one more upload, or than wrapping the array in a buffer.
 _SMALL_BYTES = 128 << 10
+# Python lets go of the GIL to join this many bytes. Each file is padded to a multiple of 16.
+_JOINED_BYTES, _PADDING = 1 << 20, [bytes(-length % 16) for length in range(16)]
 _BITS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 _new = tuple.__new__
 
@@ -109,11 +111,45 @@ def are_small(sizes: Array) -> bool:
 
 
 def as_read(files: Sequence[Any], sizes: Array) -> Staged | None:
-    """For files that were read into one block in this order: that block, unless it has others between them."""
-    before = int(sizes[:-1, 0].sum())
-    if {*map(type, files)} != {np.ndarray} or address_of(files[-1]) - address_of(files[0]) != before:
+    """For files that were read into one block in this order: a write for each stretch that has no others between."""
+    if {*map(type, files)} != {np.ndarray}:
         return None
-    return Staged(np.lib.stride_tricks.as_strided(files[0], (before + len(files[-1]),)))
+    starts, writes, left = [0, *sizes[:, 0].cumsum().tolist()], list[Write](), [(0, len(files) - 1)]
+    while left:
+        first, last = left.pop()
+        if address_of(files[last]) - address_of(files[first]) != starts[last] - starts[first]:
+            left += ((first + last) // 2 + 1, last), (first, (first + last) // 2)
+            continue
+        array, offset = files[first], starts[first]
+        if writes and address_of(array) - address_of(writes[-1].array) == offset - writes[-1].offset:
+            array, offset, *_ = writes.pop()
+        nbytes = starts[last] + len(files[last]) - offset
+        writes.append(Write(np.lib.stride_tricks.as_strided(array, (nbytes,)), offset, nbytes))
+    staged = Staged(files[0])
+    staged.writes = writes
+    return staged
+
+
+def of_files(files: Sequence[bytes], sizes: Array, feed: Feed, pool: HostPool, later: bool) -> Staged:
+    """As `gathered`, for files' bytes. Joining a few MB of those lets go of the GIL once for them all."""
+    ends = sizes[:, 0].cumsum()
+    staged, found, first, start = _new_block(feed, int(ends[-1]), pool), list[Copy](), 0, 0
+    parts: list[bytes] = [b""] * (2 * len(files))
+    parts[::2], parts[1::2] = files, [_PADDING[len(file) & 15] for file in files]
+    while first < len(files):
+        stop = min(int(ends.searchsorted(start + _JOINED_BYTES)) + 1, len(files))
+        end = int(ends[stop - 1])
+        found.append(_new(Copy, (staged.array[start:end], parts[2 * first : 2 * stop], None, start)))
+        first, start = stop, end
+    return _filled(staged, found, later)
+
+
+def _filled(staged: Staged, found: Sequence[Copy], later: bool) -> Staged:
+    if later and staged.buffer is None:
+        staged.copies = found
+    else:
+        copies.make(found, staged.array.size)
+    return staged
 
 
 def gathered(
@@ -134,11 +170,7 @@ def gathered(
         else:
             offsets = (starts[first:stop] - start).tolist()
             found.append(Copy(staged.array[start : starts[stop]], (offsets, data[first:stop]), None, start))
-    if later and staged.buffer is None:
-        staged.copies = found
-    else:
-        copies.make(found, staged.array.size)
-    return staged
+    return _filled(staged, found, later)
 
 
 def of_tables(feed: Feed, tables: Sequence[Any], pool: HostPool) -> Staged:
