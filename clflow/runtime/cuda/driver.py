@@ -84,7 +84,7 @@ class Gpu:
 
     def __init__(self, index: int) -> None:
         cuda = self._cuda = _bindings()
-        self.index = index
+        self.index, self._entered = index, threading.local()
         self._context = _call("cuDevicePrimaryCtxRetain", _call("cuDeviceGet", index))
         self._exportable = cuda.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
         self._properties, self._access = cuda.CUmemAllocationProp(), cuda.CUmemAccessDesc()
@@ -103,14 +103,19 @@ class Gpu:
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        """The thread's own context comes back afterwards."""
+        """The thread's own context comes back afterwards. Each call lets go of the GIL, so an inner block makes none."""
+        if getattr(self._entered, "now", False):
+            yield
+            return
         _call("cuCtxPushCurrent", self._context)
         # In any other mode, a look at an event would spoil a graph that another thread is capturing.
         relaxed = self._cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         mode = _call("cuThreadExchangeStreamCaptureMode", relaxed)
         try:
+            self._entered.now = True
             yield
         finally:
+            self._entered.now = False
             self._cuda.cuThreadExchangeStreamCaptureMode(mode)
             self._cuda.cuCtxPopCurrent()
 
@@ -161,13 +166,13 @@ class Gpu:
 
     def follow(self, stream: int) -> None:
         """Later copies wait for what is now on that stream. 1 is the legacy default stream, and 2 this thread's."""
-        event = self.new_event()
-        try:
-            with self.current():
+        with self.current():
+            event = self.new_event()
+            try:
                 _call("cuEventRecord", event, self._cuda.CUstream(stream))
                 _call("cuStreamWaitEvent", self._stream, event, 0)
-        finally:
-            self.destroy_event(event)
+            finally:
+                self.destroy_event(event)
 
     def start_copies(self, copies: Iterable[Copy]) -> None:
         with self.current():

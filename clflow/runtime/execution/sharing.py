@@ -74,14 +74,15 @@ class SharingRun(Run):
                 copies += [Copy(source, start + target, *rest) for source, target, *rest in own.copies]
                 follows |= own.is_decoded
                 start += feed.nbytes
-        try:
-            if follows:
-                gpu.follow(LEGACY_STREAM)
-            gpu.start_copies(copies)
-        finally:
-            # Even after an error, the blocks must not go back to their pool while they are being written.
-            with long_wait():
-                gpu.finish_copies()
+        with gpu.current():
+            try:
+                if follows:
+                    gpu.follow(LEGACY_STREAM)
+                gpu.start_copies(copies)
+            finally:
+                # Even after an error, the blocks must not go back to their pool while they are being written.
+                with long_wait():
+                    gpu.finish_copies()
 
     def enqueue(self, before: Sequence[Event] = ()) -> None:
         own: list[Any] = [memory for at, memory in enumerate(self.pooled or ()) if at in self._shared]
