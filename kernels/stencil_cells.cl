@@ -80,49 +80,34 @@ typedef VALUE Values;
 #define WORD(type, from, i) ((__local const type *)(from))[(i) >> 2]
 #define HALF(pair, second) ((second) ? (pair).hi : (pair).lo)
 
-// The word that has byte `i`. An item reads its whole share at once, as neighbours would else meet in a memory bank.
-INLINE uint byte_word(__local const void *from, const int i) {
-    if (SHARE == 16)
-        return HALF(HALF(((__local const uint4 *)from)[i >> 4], i & 8), i & 4);
-    return SHARE == 8 ? HALF(((__local const uint2 *)from)[i >> 3], i & 4) : WORD(uint, from, i);
-}
-
-// With FOLDS_OWN, each item goes down all the columns that its windows need, and no middles are stored.
-#define FOLDED(place, i) down(ARGUMENTS, (Place){(place).cells, (place).middles, i})
-
 #if PAIRED
 // A value holds the elements i and i + 2 in its two halves, which halves the arithmetic. Middles are stored so too.
 
 INLINE Values cell(const Place place, const int dy, const int offset) {
     const int i = place.lane + offset;
-    const uint first = byte_word(place.cells + dy * PITCH, i), second = byte_word(place.cells + dy * PITCH, i + 2);
+    const uint first = WORD(uint, place.cells + dy * PITCH, i), second = WORD(uint, place.cells + dy * PITCH, i + 2);
     return (i & 2 ? first >> 16 | second << 16 : first) >> (i & 1) * 8 & 0xff00ffu;
 }
 
-#if FOLDS_OWN
-#define PAIR(place, i) FOLDED(place, (i) & ~2)
-#else
-#define PAIR(place, i) HALF(WORD(uint2, (place).middles, i), (i) & 1)
-#endif
-#define PAIR_AT(place, i) ((i) & 2 ? PAIR(place, i) >> 16 | PAIR(place, (i) + 2) << 16 : PAIR(place, i))
-#define middle(place, i) PAIR_AT(place, (place).lane + (i))
+INLINE Values middle(const Place place, const int offset) {
+    const int i = place.lane + offset;
+    const uint first = HALF(WORD(uint2, place.middles, i), i & 1);
+    const uint second = HALF(WORD(uint2, place.middles, i + 2), i & 1);
+    return i & 2 ? first >> 16 | second << 16 : first;
+}
 
 #else
 
 #define PICK(type, from, i)                                                                      \
     (!UNROLLED           ? (Values)(from)[i]                                                     \
-     : sizeof(type) == 1 ? (Values)(type)(byte_word(from, i) >> ((i) & 3) * 8)                   \
+     : sizeof(type) == 1 ? (Values)(type)(WORD(uint, from, i) >> ((i) & 3) * 8)                  \
      : sizeof(type) == 2 ? (Values)(type)(HALF(WORD(uint2, from, i), (i) & 2) >> ((i) & 1) * 16) \
                          : HALF(HALF(WORD(JOINED(VALUE, 4), from, i), (i) & 2), (i) & 1))
 
 INLINE Values cell(const Place place, const int dy, const int i) {
     return PICK(Cell, place.cells + dy * PITCH, place.lane + i);
 }
-#if FOLDS_OWN
-#define middle(place, i) FOLDED(place, (place).lane + (i))
-#else
 INLINE Values middle(const Place place, const int i) { return PICK(Middle, place.middles, place.lane + i); }
-#endif
 
 #endif
 #endif

@@ -170,7 +170,7 @@ __kernel __attribute__((reqd_work_group_size(GROUP, 1, 1)))
 void stencil(KERNEL_PARAMETERS) {
     READ_RECORD;
     __local uint4 cell_words[TILE_CHUNKS];
-    __local uint4 middle_words[SEPARABLE & !FOLDS_OWN ? TILE_HEIGHT * PITCH * sizeof(Middle) / 16 : 1];
+    __local uint4 middle_words[SEPARABLE ? TILE_HEIGHT * PITCH * sizeof(Middle) / 16 : 1];
     __local Cell *const cells = (__local Cell *)cell_words + LEAD;
     __local Middle *const middles = (__local Middle *)middle_words + LEAD;
 #define PLACE(row, i, lane) ((Place){cells + (row) * PITCH + (i), middles + (row) * PITCH + (i), lane})
@@ -183,7 +183,7 @@ void stencil(KERNEL_PARAMETERS) {
     load_tile(ARGUMENTS, plane, top, left, cells);
     barrier(CLK_LOCAL_MEM_FENCE);
 
-#if SEPARABLE && !FOLDS_OWN
+#if SEPARABLE
     const int start = -BEFORE & -SHARE, blocks = (TILE_WIDTH + AFTER - start + SHARE - 1) / SHARE;
     for (int task = get_local_id(0); task < (rows + DEPTH - 1) / DEPTH * blocks; task += GROUP) {
         const int row = (uint)task / blocks * DEPTH, i = start + (uint)task % blocks * SHARE;

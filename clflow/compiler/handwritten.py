@@ -21,7 +21,7 @@ from clflow.ir import access, values
 from clflow.ir import index as ix
 from clflow.ir.access import Access
 from clflow.ir.expr import Expr
-from clflow.ir.handwritten import Launch, Program
+from clflow.ir.handwritten import Program
 from clflow.ir.index import Index, Indices, Variable
 from clflow.ir.memory import Memory
 from clflow.ir.node import Box, Node
@@ -149,10 +149,3 @@ def kernels(program: Program, operands: Mapping[str, Pointer | Accessor], target
         for function, groups, size in launches
     ]
     return _sharing_record(made) if source.shares_record else made
-
-
-def zeroing(memory: Memory, target: Target) -> Kernel:
-    share, group = (max(16 // memory.itemsize, 1), target.group) if target.kind == "gpu" else (1 << 16, 1)
-    launch = Launch("zero", ceil_div(memory.length, share * group), group)
-    program = Program(["zero"], [launch], defines={"SHARE": share}, numbers={"LENGTH": memory.length})
-    return kernels(program, {"BUFFER": Pointer(memory, memory.type.dtype, written=True)}, target)[0]

@@ -45,7 +45,7 @@ class Launch(NamedTuple):
 
 
 class Scratch(NamedTuple):
-    """A buffer that lives only as long as the launches. Each item's part starts on a 16-byte boundary."""
+    """A buffer for the launches alone, which starts with anything in it. Each item's part is aligned to 16 bytes."""
 
     dtype: str
     length: int
@@ -64,8 +64,6 @@ class Program:
     scratch: Mapping[str, Scratch] = field(default_factory=dict)
     # Constants of any dtype, which all items share.
     tables: Mapping[str, Array] = field(default_factory=dict)
-    # The scratch buffers and the outputs that hold zeros before the first launch. Others hold anything.
-    zeroed: Collection[str] = ()
     # Whether fused operands can also be reached in vectors of 16.
     vectors: bool = False
     # Whether the source uses `double`, and whether it needs float32 division, as `divide(a, b)`, correctly rounded.

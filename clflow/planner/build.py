@@ -32,6 +32,7 @@ from clflow.ir.tensor import TensorType, ceil_div, dense_strides
 from clflow.pipeline.graph import Graph
 from clflow.planner import feeds, schedule
 from clflow.planner.decisions import Decisions, is_users
+from clflow.planner.destinations import is_plain_target
 from clflow.planner.parts import RECORDS_HEADER, Feed, ImageShape, Output, Request, Slot, Step
 from clflow.planner.plan import Plan
 
@@ -191,8 +192,8 @@ class _Builder(Decisions):
 
         chain, axes = fusion.epilogue(y, self.order, self.stored, self.kept, self._is_ready)
         slow = (program.vectors or name in work.merged) and not runs_straight(write())
-        # The caller's own memory may have to be written later than this.
-        if slow or name in program.zeroed or chain[-1] in self.written:
+        target = self.written.get(chain[-1])
+        if slow or (target and not is_plain_target(target.destination)):
             chain, axes = [y], list(range(y.type.rank))
         if chain[-1] in self.boxes:
             self.storages[chain[-1]] = self._allocate(chain[-1])
@@ -216,9 +217,6 @@ class _Builder(Decisions):
             operands[name] = self._scratch(np.dtype(dtype), length, node.label)
         label = ", ".join(dict.fromkeys(member.label for member in members))
         try:
-            for name in program.zeroed:
-                for memory in operands[name].written_memories:
-                    self._add_step(handwritten.zeroing(memory, self.target), node.label, [memory])
             written = [memory for operand in operands.values() for memory in operand.written_memories]
             for kernel in handwritten.kernels(program, operands, self.target):
                 self._add_step(kernel, label, written)

@@ -36,12 +36,18 @@ def _fills_pixels(node: Node, patch: Patch) -> bool:
     return patch.solid and (axis < 0 or patch.fills_blocks(axis, node.type.shape[axis], 4))
 
 
+def is_plain_target(destination: Destination) -> bool:
+    """Whether a hand-written kernel can write it: a dense buffer, which need not wait until an input is done with."""
+    return destination.signature.place != "image" and not (destination.overlaps or destination.signature.strides)
+
+
 def route(destination: Destination, graph: Graph, order: list[Node]) -> tuple[Node, Written]:
     """The node to store in the target: the output itself where that is safe, or else a copy of it."""
     node, patch = graph.outputs[destination.name], graph.outputs[destination.name].patch
     if not destination.overlaps:
-        # A hand-written kernel cannot follow strides, and a user's is never trusted with the caller's memory.
-        direct = node.value is not None
+        # Only what a hand-written kernel stores through a function is safe there. A user's kernel is never trusted.
+        work = node.sources[0].handwritten if node.output is not None else None
+        direct = node.value is not None or (work and node.output in work.fused and is_plain_target(destination))
         return (node if direct else copy_of(node, node.label)), Written(destination, in_place=False)
     into = node.sources[0]
     if patch is None or into.input is None or into.input != destination.same_as:

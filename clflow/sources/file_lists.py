@@ -135,7 +135,8 @@ def _read_into(room: memoryview, places: Iterator[tuple[int, int, int, int]], sh
     """A file that fails, or that does not end as a JPEG does, is noted as `short`. Its position is as it was."""
     for at, descriptor, start, stop in places:
         try:
-            if os.preadv(descriptor, [room[start:stop]], 0) < stop - start or room[stop - 2 : stop] != b"\xff\xd9":
+            count = os.preadv(descriptor, [room[start:stop]], 0)
+            if count < stop - start or room[stop - 2] != 0xFF or room[stop - 1] != 0xD9:
                 short.append(at)
         except OSError:
             short.append(at)

@@ -37,7 +37,6 @@ _GROUP = 128
 _RING_BYTES = 32768
 _ITEM_ELEMENTS = 65536
 _LANES = 64
-KNOBS = {"own": True, "share": 16, "depth": 4, "wide": ()}
 
 
 @dataclass(frozen=True)
@@ -95,12 +94,10 @@ class _Shapes(NamedTuple):
 def _gpu_tile(shapes: _Shapes) -> dict[str, int] | None:
     """The tile that loads the fewest cells for each element that it makes, if any fits."""
     rows, lead = shapes.stencil.largest[0], shapes.lead(16 // shapes.cell_bytes)
-    is_small = max(shapes.stencil.largest) <= 5 and shapes.cell_bytes == 1
-    folds_own = is_small and KNOBS["own"]
     costs = {}
-    for width, height in itertools.product((*KNOBS["wide"], 256, 128, 64, 32, 16), (4, 8, 16, 32, 64, 128)):
+    for width, height in itertools.product((256, 128, 64, 32, 16), (4, 8, 16, 32, 64, 128)):
         cells = (height + rows - 1) * (width + 2 * lead)
-        nbytes = cells * shapes.cell_bytes + height * (width + 2 * lead) * shapes.middle_bytes * (not folds_own)
+        nbytes = cells * shapes.cell_bytes + height * (width + 2 * lead) * shapes.middle_bytes
         if nbytes <= _TILE_BYTES - 64 and width * height <= _TILE_ELEMENTS:
             # Each row costs a few bytes more, as memory is fetched in sectors.
             costs[width, height] = (cells + (height + rows - 1) * 32 // shapes.cell_bytes) / (width * height)
@@ -108,10 +105,10 @@ def _gpu_tile(shapes: _Shapes) -> dict[str, int] | None:
         return None
     width, height = min(costs, key=costs.__getitem__)
     # The deeper a block, the more its windows share, and the more registers it takes.
-    share, depth = (KNOBS["share"], min(KNOBS["depth"], height)) if is_small else (4, 4)
-    share, depth = (share, depth) if shapes.stencil.unrolled("gpu") else (1, 1)
+    depth = min(8 if max(shapes.stencil.largest) <= 5 and shapes.cell_bytes == 1 else 4, height)
+    share, depth = (4, depth) if shapes.stencil.unrolled("gpu") else (1, 1)
     sizes = {"TILE_WIDTH": width, "TILE_HEIGHT": height, "LEAD": lead, "PITCH": width + 2 * lead}
-    return sizes | {"SHARE": share, "DEPTH": depth, "FOLDS_OWN": folds_own}
+    return sizes | {"SHARE": share, "DEPTH": depth}
 
 
 def _cpu_tile(shapes: _Shapes, length: int) -> tuple[dict[str, int], dict[str, int]]:

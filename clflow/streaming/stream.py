@@ -118,7 +118,7 @@ class _FrameIntake:
 
     def _copy_in(self, job: Job) -> None:
         try:
-            self._flow.take_in(job, copy=True)
+            self._flow.take_in(job, copy=True, crowded=True)
         except Exception as error:
             job.fail(self._flow.error_of(job, error))
 

@@ -13,6 +13,11 @@ from clflow.stages.base import handwritten
 from tests.support.common import engine_with
 
 SOURCE = """
+__kernel void clear(KERNEL_PARAMETERS) {
+    READ_RECORD;
+    PARTIAL[WORK_ITEM] = 0;
+}
+
 __kernel void count(KERNEL_PARAMETERS) {
     READ_RECORD;
     const idx y = TOP + WORK_ITEM / WIDTH, x = WORK_ITEM % WIDTH;
@@ -29,7 +34,7 @@ __kernel void count(KERNEL_PARAMETERS) {
 
 __kernel void gather(KERNEL_PARAMETERS) {
     READ_RECORD;
-    COUNTS[WORK_ITEM] += PARTIAL[WORK_ITEM];
+    COUNTS[WORK_ITEM] = PARTIAL[WORK_ITEM];
 }
 """
 DOUBLING = """
@@ -51,12 +56,15 @@ def scaled_and_counts(picture, raw):
         gain = values.from_bits((127 + height % 3) << 23, Type.F32)
         return Program(
             ["example"],
-            [Launch("count", ceil_div(height * width, device.group), device.group), Launch("gather", 1, 4)],
+            [
+                Launch("clear", 1, 4),
+                Launch("count", ceil_div(height * width, device.group), device.group),
+                Launch("gather", 1, 4),
+            ],
             numbers={"TOP": top, "BOTTOM": bottom, "WIDTH": width, "AREA": height * width, "GAIN": gain},
             defines={"WHOLE_ROWS": "SCALED" in needed and needed["SCALED"][1] == (0, width)},
             scratch={"PARTIAL": Scratch("uint32", 4)},
             tables={"OFFSETS": OFFSETS},
-            zeroed=["PARTIAL", "COUNTS"],
         )
 
     def needs(needed):
@@ -118,7 +126,7 @@ def pictures():
 def test_a_list_takes_the_launches_of_one_item(own_engine):
     items, before = pictures(), own_engine.stats().kernel_launches
     result = own_engine.run_sync(example(["scaled", "counts"]), items, join=False)
-    assert own_engine.stats().kernel_launches - before == 4
+    assert own_engine.stats().kernel_launches - before == 3
     for x, got, counts in zip(items, result["scaled"], result["counts"], strict=True):
         np.testing.assert_array_equal(got, scaled(x))
         np.testing.assert_array_equal(counts, np.bincount(x.ravel() % 4))
@@ -127,7 +135,7 @@ def test_a_list_takes_the_launches_of_one_item(own_engine):
 def test_elementwise_stages_are_fused_into_the_writer(own_engine):
     after = [{"op": "cast", "dtype": "int16"}, {"op": "permute", "axes": [1, 0], "name": "y"}]
     pipeline, x = example(["y"], *after), pictures()[0]
-    assert own_engine.prepare_sync(pipeline, x).explain().startswith("4 kernels")
+    assert own_engine.prepare_sync(pipeline, x).explain().startswith("3 kernels")
     for given in (x, x[::2, ::-1]):
         np.testing.assert_array_equal(own_engine.run_sync(pipeline, given)["y"], scaled(given).astype(np.int16).T)
 
@@ -135,7 +143,7 @@ def test_elementwise_stages_are_fused_into_the_writer(own_engine):
 def test_a_fused_stage_may_read_another_tensor(own_engine):
     total = {"op": "map", "expression": "scaled - wide", "name": "y"}
     pipeline, x = example(["y"], total), pictures()[0]
-    assert own_engine.prepare_sync(pipeline, x).explain().startswith("4 kernels")
+    assert own_engine.prepare_sync(pipeline, x).explain().startswith("3 kernels")
     np.testing.assert_array_equal(own_engine.run_sync(pipeline, x)["y"], scaled(x) - x)
 
 

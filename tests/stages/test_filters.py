@@ -6,7 +6,7 @@ import pytest
 from PIL import Image, ImageOps
 
 import clflow
-from tests.support.common import assert_same, noise, pick, pipeline
+from tests.support.common import assert_same, noise, pick, pipeline, to_device
 from tests.support.filters import BORDERS, FILTERS, by_opencv, picture
 from tests.support.generate import random_graph
 from tests.support.oclgrind import run_under_oclgrind
@@ -121,6 +121,27 @@ def test_a_list_of_many_sizes_takes_one_launch_with_its_neighbours(either):
     assert either.stats().kernel_launches - before.kernel_launches == 1
     for x, result in zip(pictures, results):
         assert_same(result, by_opencv(stages[1], np.uint8(x > 128) * 255).astype("float32"))
+
+
+@pytest.mark.parametrize("after", [[], [{"op": "cast", "dtype": "float32"}]])
+def test_a_filter_writes_straight_into_a_target(either, after):
+    blur, dtype = {"op": "blur", "size": 5}, "float32" if after else "uint8"
+    x, described = noise((37, 101, 3), "uint8"), pipeline([blur, *after], x={"layout": "HWC"})
+    whole, expected = to_device(either, np.full((3, *x.shape), 7, dtype)), np.full((3, *x.shape), 7, dtype)
+    before = either.stats().kernel_launches
+    either.run_sync(described, x, out={"output": whole[1]})
+    expected[1] = by_opencv(blur, x)
+    assert_same(whole.get(), expected)
+    assert either.stats().kernel_launches == before + 1
+
+
+def test_a_filter_may_write_over_its_input_or_into_a_strided_target(either):
+    x, blur = noise((64, 64), "uint8"), {"op": "blur", "size": 7}
+    there, other, described = to_device(either, x), to_device(either, x), pipeline([blur], x={"layout": "HW"})
+    either.run_sync(described, there, out={"output": other.T})
+    either.run_sync(described, there, out={"output": there})
+    assert_same(there.get(), by_opencv(blur, x))
+    assert_same(other.get(), by_opencv(blur, x).T.copy())
 
 
 def test_only_the_part_that_is_cropped_is_needed(either):

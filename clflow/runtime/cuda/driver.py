@@ -103,7 +103,7 @@ class Gpu:
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        """The thread's own context comes back afterwards. Each call lets go of the GIL, so an inner block makes none."""
+        """The thread's own context comes back after it. An inner block makes no call, as each lets go of the GIL."""
         if getattr(self._entered, "now", False):
             yield
             return

@@ -22,10 +22,10 @@ from clflow.util.workers import before_slow_work
 _ROWS_FROM_BYTES = 256 << 10
 
 
-def take_in(job: Job, copy: bool, decode: bool = False) -> None:
+def take_in(job: Job, copy: bool, decode: bool = False, crowded: bool = False) -> None:
     """Read a job's items, and with `copy` make them its own. With `decode`, no picture is left encoded.
 
-    On an event loop it may raise WouldBlock, and can then be called again.
+    It is `crowded` if other threads copy frames too. On an event loop it may raise WouldBlock, and be called again.
     """
     job.executor = job.executor or least_loaded(job.executors)
     if job.items is None:
@@ -35,8 +35,7 @@ def take_in(job: Job, copy: bool, decode: bool = False) -> None:
     for item in (job.items or ()) if job.has_pictures and (copy or decode) else ():
         _decode(job, item, decode)
     if copy and not (len(items := job.items or []) == 1 and _is_left_alone(items[0].values or [])):
-        # Only a multiplex decodes here, and its other sources are copying too.
-        _copy(job, crowded=decode)
+        _copy(job, crowded)
 
 
 def _is_left_alone(values: Sequence[Any]) -> bool:

@@ -69,6 +69,8 @@ def _cut_up(whole: Copy, share: int) -> Iterator[Copy]:
 
 
 def _threads(nbytes: int, crowded: bool) -> int:
+    if nbytes < _SHARE_BYTES:
+        return 1
     for_frame = 0 if crowded else min(2 * nbytes // _SHARE_BYTES, cores() // 2, _FRAME_THREADS)
     return max(min(nbytes // _SHARE_BYTES, cores(), _MOST_THREADS), for_frame, 1)
 
@@ -85,9 +87,10 @@ def make(
     if nbytes >= QUICK_BYTES:
         before_slow_work()
     if nbytes >= min(QUICK_BYTES, _SHARE_BYTES):
-        # Only the copies that let go of the GIL can go side by side.
+        # Only the copies that let go of the GIL can go side by side. One that picks rows leaves out about half.
         shared = [each.target.nbytes for each in copies if type(each.source) is not tuple]
-        threads, are_large = _threads(nbytes, crowded), sum(shared) > max(len(shared) * GIL_BYTES, nbytes // 2)
+        moved = nbytes // 2 if copies and copies[0].wanted is not None else nbytes
+        threads, are_large = _threads(moved, crowded), sum(shared) > max(len(shared) * GIL_BYTES, nbytes // 2)
     if are_large and nbytes >= QUICK_BYTES and current.on_wait and current.waits_on_copies:
         # Another batch may be prepared meanwhile.
         current.on_wait()
