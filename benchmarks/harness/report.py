@@ -48,7 +48,7 @@ _HEADLINES = {
     "`camera_nv12` from 1080p, times OpenCV": ["camera_nv12 from 1080x1920 / OpenCV"],
     "the same in kernel time, times torch.compile": ["camera_nv12 kernels / torch.compile"],
     "a stream of pinned 1080p frames, as a share of what the bus moves": ["pinned stream / transfers alone"],
-    "64 cameras, 99th percentile of latency, ms": ["64 cameras, 99th percentile of latency, ms"],
+    "64 cameras, 99th percentile of latency, ms": ["multiplex, from threads, 99th percentile of latency, ms"],
     "**Filters, detections and layouts**": [],
     "motion detection from 1080p, at 640x360, times OpenCV": ["motion at 640x360, area / OpenCV"],
     "a Gaussian blur of 1080p RGB, at its worst size, times OpenCV": ["gaussian of 3 channels / OpenCV, worst size"],

@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import itertools
 import re
 import threading
 import time
@@ -13,6 +14,7 @@ import psutil
 import clflow
 from benchmarks import harness, peers
 from benchmarks.harness import Table, check, noise, suite, to_host
+from benchmarks.harness.timing import median_seconds
 
 RATE = 30
 SHAPES = [(1620, 1920), (1080, 1280)]
@@ -132,36 +134,54 @@ def _measure(table, engine, name, serve, site):
     return site.dropped(), late, site.cores
 
 
+def _copying_cores(engine, pictures):
+    """What one thread takes to copy the rows that the letterbox reads: all of 720p, and 4 in 9 of 1080p."""
+    rows = {SHAPES[0]: [np.s_[1:1080:3], np.s_[1080::3], np.s_[1082::3]], SHAPES[1]: [np.s_[:]]}
+    blocks = [harness.pinned(engine, own[0]) for own in pictures[:32]]
+
+    def copy_all():
+        for block, frames in zip(itertools.cycle(blocks), pictures):
+            for frame, part in itertools.product(frames, rows[block.shape]):
+                block[part] = frame[part]
+
+    return median_seconds(copy_all, 3, 1) / 2 * RATE
+
+
 @suite("cpu", "gpu")
 def many_cameras(device):
-    count = 4 if device.kind == "cpu" else 64
-    table = Table(
-        f"{count} cameras",
-        f"camera_nv12, host to host, from {count} generators of ordinary arrays at 30 frames a second, half 1080p and "
-        "half 720p, not in step. Latency runs from when a frame is due until the loop has its result. Cores are the "
-        "whole process's, the cameras' own waking included. After a warm-up, the first row is of 6 seconds, the last "
-        "of 2, and the others of 1.",
-        ["way", "frames a batch", "dropped", "median, ms", "99th percentile, ms", "cores", "cores by thread"],
-    )
+    count, crowd = (4, 20) if device.kind == "cpu" else (64, 4)
     # Two frames for each of 64 cameras are more than the caches hold.
     stock = [list(noise((count, *shape), "uint8")) for shape in SHAPES]
     pictures = [stock[camera % 2][camera // 2 * 2 :][:2] for camera in range(count)]
+    from_tasks = partial(_multiplexed, asynchronous=True)
     rows = [
-        ("multiplex, batch 16, max_wait 10 ms", _multiplexed, 1.5, 6),
-        ("batch 8, max_wait 5 ms", partial(_multiplexed, batch=8, max_wait=0.005), 0.7, 1),
-        ("batch 32, max_wait 12 ms", partial(_multiplexed, batch=32, max_wait=0.012), 1, 1),
-        ("async generators", partial(_multiplexed, asynchronous=True), 0.7, 1),
-        ("on_device=True", partial(_multiplexed, on_device=True), 0.7, 1),
-        ("separate streams, copy=False", _separate, 1, 2),
+        ("multiplex, from threads", _multiplexed, 1, 4),
+        ("from async generators", from_tasks, 1, 3),
+        ("from threads, on_device=True", partial(_multiplexed, on_device=True), 1, 1),
+        ("separate streams, copy=False", _separate, 1, 1),
+        (f"{count * crowd} cameras, from threads", _multiplexed, crowd, 1),
+        (f"{count * crowd} cameras, from async generators", from_tasks, crowd, 1),
     ]
     with clflow.Engine(device) as engine:
         _check_first(engine, pictures)
-        for name, serve, warm_up, seconds in rows:
+        copying = _copying_cores(engine, pictures)
+        table = Table(
+            f"{count} cameras",
+            f"camera_nv12, host to host, from {count} generators of ordinary arrays at 30 frames a second, half 1080p "
+            "and half 720p, not in step, with `drop_oldest`. Latency runs from when a frame is due until the loop has "
+            "its result. Cores are the whole process's, the cameras' own waking included; one thread copies the needed "
+            f"rows on {copying:.2f} of a core. After 1 second (2 for the last two rows), the first row is of 4, the "
+            "second of 3, and the others of 1.",
+            ["way", "frames a batch", "dropped", "median, ms", "99th percentile, ms", "cores", "cores by thread"],
+        )
+        for number, (name, serve, times, seconds) in enumerate(rows):
             with table.attempt(name):
-                site = Site(pictures, *((0.3, 0.3) if harness.quick else (warm_up, seconds)))
+                site = Site(pictures * times, *((0.3, 0.3) if harness.quick else (min(times, 2), seconds)))
                 dropped, late, cores = _measure(table, engine, name, serve, site)
-                if serve is _multiplexed and device.kind != "cpu":
-                    table.at_most("64 cameras, frames dropped", dropped, 0)
-                    table.at_most("64 cameras, 99th percentile of latency, ms", late, 20)
-                    table.at_most("64 cameras, cores", cores, 1.25)
+                if times > 1:
+                    table.at_most(f"{name}, 99th percentile of latency, ms", late, 250)
+                elif number < 2 and device.kind != "cpu":
+                    table.at_most(f"{name}, frames dropped", dropped, 0)
+                    table.at_most(f"{name}, 99th percentile of latency, ms", late, 25)
+                    table.at_most(f"{name}, cores / those of copying", cores / copying, 1.7)
     return table

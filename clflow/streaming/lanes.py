@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
 import threading
-import traceback
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Sequence
 from time import monotonic
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from clflow.errors import ClflowError, DeviceError, InputError
+from clflow.errors import InputError
 from clflow.result import Member, Result
+from clflow.streaming.failures import all_failed, log_failure, without_traceback
 from clflow.streaming.relay import Relay
 from clflow.streaming.window import Entry, Window
 from clflow.util.event_loop import Flag
@@ -25,11 +26,10 @@ _log = logging.getLogger("clflow")
 
 # Where frames are dropped to keep results fresh, more batches than this would go stale ahead of a slow consumer.
 _FRESH_BATCHES = 2
-_MOST_NAMED = 4
 
 
 class Lane:
-    """One source. Its fields are written under the lock of its `Lanes`."""
+    """One source. Its fields are written under the lock of its `Lanes`, except by `skip`."""
 
     def __init__(self, name: str, drops: bool) -> None:
         self.name, self.drops = name, drops
@@ -41,6 +41,12 @@ class Lane:
         self.read = 0
         # Whether the device has yet to read a frame in the source's own memory.
         self.lent = False
+        # The frames that were dropped as they came, and are not yet counted. Only its reader writes it.
+        self.skips = 0
+
+    def skip(self) -> None:
+        """It takes no lock, as hundreds of readers may be at it."""
+        self.read, self.skips = self.read + 1, self.skips + 1
 
 
 class Queued(NamedTuple):
@@ -62,15 +68,6 @@ class _Batch(NamedTuple):
     lenders: list[Lane]
     # For a pipeline with state, each frame's lane and relay.
     relays: list[tuple[Lane, Relay]]
-
-
-def _all_failed(errors: dict[str, BaseException]) -> ClflowError:
-    kinds = [kind for kind in (InputError, DeviceError) if all(isinstance(each, kind) for each in errors.values())]
-    causes = [f"{name!r}: {str(error) or type(error).__name__}" for name, error in errors.items()]
-    causes[_MOST_NAMED:] = [f"and {len(causes) - _MOST_NAMED} more"] * (len(causes) > _MOST_NAMED)
-    error = (*kinds, ClflowError)[0](f"every source has failed: {'; '.join(causes)}")
-    error.__cause__ = next(iter(errors.values()))
-    return error
 
 
 class Lanes(Window):
@@ -97,7 +94,7 @@ class Lanes(Window):
         self._errors: dict[str, BaseException] = {}
         self._dropped: dict[str, int] = {}
         # A log's handler may do anything, so none is called under the lock.
-        self._unlogged: deque[tuple[Lane, BaseException]] = deque()
+        self._unlogged: deque[tuple[str, BaseException]] = deque()
         self._raised = self._any_drops = False
 
     def errors(self) -> dict[str, BaseException]:
@@ -106,11 +103,16 @@ class Lanes(Window):
 
     def dropped(self) -> dict[str, int]:
         with when_free(self._lock):
-            return dict(self._dropped)
+            return self._dropped | {name: self._dropped[name] + lane.skips for name, lane in self._named.items()}
 
     @property
     def count(self) -> int:
         return len(self._live)
+
+    @property
+    def is_backed_up(self) -> bool:
+        """Whether more sources have frames waiting than one batch takes."""
+        return len(self._turns) > self._size
 
     def open(self, name: str, drops: bool) -> Lane:
         with when_free(self._lock):
@@ -142,14 +144,15 @@ class Lanes(Window):
     def end(self, lane: Lane, error: BaseException | None = None, lost: int = 0) -> None:
         """The source has no more, or has failed with `lost` frames read in vain. Those before them still arrive."""
         with when_free(self._lock):
-            self._dropped[lane.name] += lost
+            self._dropped[lane.name] += lost + lane.skips
+            lane.skips = 0
             if lane not in self._live:
                 return
             if error is not None:
-                self._errors[lane.name] = _alone(error)
+                self._errors[lane.name] = without_traceback(error)
             self._stop(lane)
         if error is not None:
-            _log_failure(lane, error)
+            log_failure(lane.name, error)
 
     def _stop(self, lane: Lane) -> None:
         self._live.discard(lane)
@@ -159,12 +162,15 @@ class Lanes(Window):
         self._wake_all()
 
     def _empty(self, lane: Lane) -> None:
-        self._dropped[lane.name] += len(lane.frames)
-        self._queued -= len(lane.frames)
+        self._drop_oldest(lane, len(lane.frames))
         self._turns.pop(lane, None)
-        while lane.frames:
-            lane.frames.pop().job.let_go()
         self._wake_readers()
+
+    def _drop_oldest(self, lane: Lane, count: int) -> None:
+        self._dropped[lane.name] += count
+        self._queued -= count
+        for _ in range(count):
+            lane.frames.popleft().job.let_go()
 
     def _closing(self, abandoned: deque[Entry]) -> None:
         self._live.clear()
@@ -194,20 +200,23 @@ class Lanes(Window):
                 lane.relay = self.new_relay()
             queued = Queued(lane, Member(lane.name, lane.read, source), job, kind, since, lane.relay)
             lane.read += 1
-            stale = queued if lane.stop.is_set else None
-            if stale is None:
-                stale = lane.frames.popleft() if lane.drops and self._is_full(lane) else None
+            stale = [queued]
+            if not lane.stop.is_set:
+                # Frames from before a skip are too old to keep.
+                excess = len(lane.frames) if lane.skips else lane.drops and self._is_full(lane)
+                stale = [lane.frames.popleft() for _ in range(excess)]
                 lane.frames.append(queued)
                 lane.lent, self._turns[lane] = borrows, None
-                self._queued += stale is None
+                self._queued += 1 - excess
                 # The first frame starts the batcher's clock.
                 if self._queued in (1, self._size) or lane.lent or lane.relay:
                     self._batcher.notify()
-            self._dropped[lane.name] += stale is not None
-        if stale:
-            stale.job.let_go()
-            _log.debug("source %r dropped frame %d", lane.name, stale.member.index)
-        return stale is not None
+            self._dropped[lane.name] += len(stale) + lane.skips
+            lane.skips = 0
+        for frame in stale:
+            frame.job.let_go()
+            _log.debug("source %r dropped frame %d", lane.name, frame.member.index)
+        return bool(stale)
 
     def _is_full(self, lane: Lane) -> bool:
         """A source may go past its own share to fill a batch, so that one that stalls slows no other.
@@ -221,6 +230,8 @@ class Lanes(Window):
 
     def room(self, lane: Lane) -> Flag | None:
         """What to wait for, if anything, before the source is read again."""
+        if lane.drops and not lane.lent:
+            return None
         with when_free(self._lock):
             return self._readers.setdefault(lane, Flag()) if self._holds_back(lane) else None
 
@@ -265,6 +276,10 @@ class Lanes(Window):
     def _take_turns(self) -> list[Queued]:
         """A frame from each lane in turn. One whose results cannot join the first's keeps its turn for the next."""
         taken, lanes = list[Queued](), deque(self._ready())
+        # A source that overflows while others wait would else stay a whole lane's length behind.
+        for lane in itertools.islice(lanes, self._size if self.is_backed_up else 0):
+            if lane.drops and (lane.skips or len(lane.frames) >= self.depth):
+                self._drop_oldest(lane, len(lane.frames) - 1)
         kind = lanes[0].frames[0].kind
         while lanes and len(taken) < self._size:
             if (lane := lanes.popleft()).frames[0].kind == kind:
@@ -313,10 +328,10 @@ class Lanes(Window):
         """A frame did not fit its source's state, which ends that source. The frames behind it are not run."""
         self._dropped[lane.name] += 1
         if self._named.get(lane.name) is lane:
-            self._errors[lane.name] = _alone(error)
+            self._errors[lane.name] = without_traceback(error)
             self._stop(lane)
             self._empty(lane)
-        self._unlogged.append((lane, error))
+        self._unlogged.append((lane.name, error))
 
     def take(self) -> Result | Flag | None:
         # A batch may have lost all its frames.
@@ -324,7 +339,7 @@ class Lanes(Window):
             pass
         with contextlib.suppress(IndexError):
             while self._unlogged:
-                _log_failure(*self._unlogged.popleft())
+                log_failure(*self._unlogged.popleft())
         return found
 
     def _finished(self, job: Job) -> list[Job]:
@@ -349,24 +364,5 @@ class Lanes(Window):
             return True
         if self._named and self._named.keys() <= self._errors.keys() and not self._raised:
             self._raised = True
-            raise _all_failed({name: self._errors[name] for name in self._named})
+            raise all_failed({name: self._errors[name] for name in self._named})
         return False
-
-
-def _alone(error: BaseException) -> BaseException:
-    """The error is kept for long, and its traceback would keep the source's frames. So that becomes a note."""
-    seen: set[int] = set()
-    left: list[BaseException | None] = [error]
-    while left:
-        if (each := left.pop()) is not None and id(each) not in seen:
-            seen.add(id(each))
-            if each.__traceback__ and not isinstance(each, ClflowError):
-                each.add_note("It was raised at:\n" + "".join(traceback.format_tb(each.__traceback__)).rstrip())
-            each.__traceback__ = None
-            left += [each.__cause__, each.__context__, *getattr(each, "exceptions", ())]
-    return error
-
-
-def _log_failure(lane: Lane, error: BaseException) -> None:
-    named = "" if isinstance(error, ClflowError) else f"{type(error).__name__}: "
-    _log.warning("source %r has failed: %s%s", lane.name, named, str(error))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
 import zlib
@@ -14,6 +15,7 @@ import numpy as np
 from clflow.errors import InputError
 from clflow.pipeline.model import Pipeline
 from clflow.streaming.lanes import Lane, Lanes
+from clflow.streaming.overload import Pace, Turnstile
 from clflow.streaming.readers import Source, check_source, drops
 from clflow.streaming.relay import Relay
 from clflow.streaming.results import Ready, Results
@@ -77,7 +79,7 @@ class Multiplex(Results):
         self._ready, self._window = ready, Lanes(int(batch), float(max_wait), keep_open)
         # By the signatures of a frame that fits, its kind. Any thread adds to it, under that key's lock.
         self._kinds: dict[Hashable, Hashable] = {}
-        self._learning = KeyedLocks()
+        self._learning, self._turnstile = KeyedLocks(), Turnstile()
         self._lock = threading.Lock()
         # Under the lock: the sources that wait for the block to be entered, or None once it is.
         self._unread: list[tuple[Lane, Source]] | None = []
@@ -173,31 +175,46 @@ class _Camera:
 
     def __init__(self, multiplex: Multiplex, lane: Lane) -> None:
         self._multiplex, self._lanes, self._lane, self.stop = multiplex, multiplex._window, lane, lane.stop
-        self._last_put = 0.0
+        self._pace, self._last_put = Pace(multiplex._turnstile), 0.0
 
-    def note(self, item: Any) -> tuple[Job, Any, float]:
-        own = self._multiplex
+    def note(self, item: Any) -> tuple[Job | None, Any, float]:
+        """It gives no job for a frame that there is no time to copy."""
+        own, now = self._multiplex, time.monotonic()
+        if self._lane.drops and not self._pace.admits(now - self._last_put, self._lanes.is_backed_up):
+            return None, None, now
         job = own._flow.Job(own._executors, own._pipeline, item, own._on_device)
         job.seed, job.index, job.counted = own._seed, self._lane.read, False
         job.epoch = zlib.crc32(str(self._lane.name).encode(errors="replace")) if job.traits.is_random else 0
-        return job, item if own._keep_source else None, time.monotonic()
+        return job, item if own._keep_source else None, now
 
-    def put(self, noted: tuple[Job, Any, float]) -> None:
+    def put(self, noted: tuple[Job | None, Any, float]) -> None:
         job, source, since = noted
-        try:
-            kind = None if self.stop.is_set else self._multiplex._take_in(job)
-        except Exception as error:
-            self._lanes.end(self._lane, self._multiplex._flow.error_of(job, error), lost=1)
-            return
-        borrows = job.borrows and self._multiplex._copy
-        dropped = self._lanes.put(self._lane, job, kind, source, since, borrows)
+        if job is None:
+            self._lane.skip()
+        # Skipping is so quick that a few in a row need no pause.
+        dropped = self._take_in(job, source, since) if job else self._lane.skips % 16 == 0
         if dropped and not current.on_loop and since - self._last_put < _UNBLOCKED_SECONDS:
             # A source that never blocks would keep the GIL from the threads that deliver results.
             time.sleep(0)
         self._last_put = time.monotonic()
 
+    def _take_in(self, job: Job, source: Any, since: float) -> bool:
+        """Gives whether a frame was dropped."""
+        own, lane = self._multiplex, self._lane
+        try:
+            with own._turnstile.turn() if lane.drops else contextlib.nullcontext():
+                # `max_wait` counts from here, or a crowd's frames would all be overdue, and go in ones and twos.
+                begun = time.monotonic()
+                kind = None if self.stop.is_set else own._take_in(job)
+        except Exception as error:
+            self._lanes.end(lane, own._flow.error_of(job, error), lost=1)
+            return False
+        self._pace.leave(time.monotonic() - since)
+        return self._lanes.put(lane, job, kind, source, begun, job.borrows and own._copy)
+
     def room(self) -> Flag | None:
         return self._lanes.room(self._lane)
 
     def end(self, error: BaseException | None) -> None:
+        self._pace.leave()
         self._lanes.end(self._lane, error)

@@ -5,6 +5,7 @@ import collections
 import itertools
 import math
 import threading
+import time
 
 import anyio
 import numpy as np
@@ -12,6 +13,8 @@ import pyopencl.array as cla
 import pytest
 
 import clflow
+from clflow.runtime.memory import copies
+from clflow.streaming import overload
 from tests.support import multiplexing
 from tests.support.common import assert_same, noise, pipeline
 from tests.support.engines import SLOW_COPY, TRANSPOSE, as_async, engine_in, numbered
@@ -256,3 +259,28 @@ def test_each_source_overflows_in_its_own_way(engine):
     assert seen["100"] == list(range(200)) and results.dropped["100"] == 0
     assert seen["500"] == sorted(set(seen["500"])) and seen["500"][-1] == 199
     assert len(seen["500"]) + results.dropped["500"] == 200 and len(seen["500"]) < 30
+
+
+async def test_frames_that_the_host_has_no_time_to_copy_are_dropped_before_the_copy(discrete, monkeypatch, kind):
+    """Two slow copies go at once, and eight cameras have all their frames ready."""
+    make, lock, counts = copies.make, threading.Lock(), collections.Counter()
+
+    def slowly(*arguments, **options):
+        if options.get("crowded"):
+            copies.before_slow_work()
+            with lock:
+                counts.update(made=1, now=1)
+                counts["most"] = max(counts["most"], counts["now"])
+            time.sleep(0.02)
+            with lock:
+                counts["now"] -= 1
+        make(*arguments, **options)
+
+    monkeypatch.setattr(overload, "cores", lambda: 2)
+    monkeypatch.setattr(copies, "make", slowly)
+    sources = {str(base): kind(frames(base, 40)) for base in range(100, 900, 100)}
+    async with discrete.multiplex(TRANSPOSE, sources, overflow="drop_oldest") as results:
+        seen = by_name([checked(result) async for result in results])
+    assert counts["most"] <= 2 and counts["made"] < 8 * 40 // 2
+    for name in sources:
+        assert seen[name] == sorted(set(seen[name])) and len(seen[name]) + results.dropped[name] == 40

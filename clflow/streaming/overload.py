@@ -1,0 +1,79 @@
+"""Keeps a multiplex's sources up to date when the host cannot copy all their frames.
+
+A reader that spends longer on a frame than its camera takes to send the next falls ever further behind, however many
+frames are dropped after their copy. So under such a load, some are dropped before it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Iterator
+
+from clflow.util.event_loop import Flag
+from clflow.util.workers import before_slow_work, cores, current, when_free
+
+# How much longer a reader may take over its frames than it has waited for them. That sees it through a brief stall.
+_ALLOWANCE_SECONDS = 0.1
+
+
+class Turnstile:
+    """Lets a frame for each core be copied at once. More threads would only keep the GIL from the one that batches."""
+
+    def __init__(self) -> None:
+        self.size, self._lock = max(cores(), 2), threading.Lock()
+        # Under the lock. A turn passes straight to whoever has waited longest.
+        self._free, self._line = self.size, deque[Flag]()
+        # Those that have read a frame, and not yet put it in their lane.
+        self.crowd: set[Pace] = set()
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        """It is given up at the start of a long wait, as for a file."""
+        with when_free(self._lock):
+            if must_wait := not self._free:
+                before_slow_work()
+                self._line.append(called := Flag())
+            else:
+                self._free -= 1
+        if must_wait:
+            called.block()
+        held, outer = [self._pass_on], (current.on_wait, current.waits_on_copies)
+
+        def give_up() -> None:
+            while held:
+                held.pop()()
+
+        try:
+            current.on_wait, current.waits_on_copies = give_up, False
+            yield
+        finally:
+            current.on_wait, current.waits_on_copies = outer
+            give_up()
+
+    def _pass_on(self) -> None:
+        with when_free(self._lock):
+            if self._line:
+                self._line.popleft().set()
+            else:
+                self._free += 1
+
+
+class Pace:
+    """One reader's balance of time: what it has waited for its source, less what its frames have taken."""
+
+    def __init__(self, turnstile: Turnstile) -> None:
+        self._turnstile, self._balance = turnstile, _ALLOWANCE_SECONDS
+
+    def admits(self, waited: float, is_backed_up: bool) -> bool:
+        """Whether to take in a frame that came after so many seconds. If so, `leave` must follow."""
+        self._balance, turnstile = min(self._balance + waited, _ALLOWANCE_SECONDS), self._turnstile
+        if self._balance < 0 and (is_backed_up or len(turnstile.crowd) >= turnstile.size):
+            return False
+        turnstile.crowd.add(self)
+        return True
+
+    def leave(self, spent: float = 0) -> None:
+        self._turnstile.crowd.discard(self)
+        self._balance = max(self._balance - spent, -_ALLOWANCE_SECONDS)
