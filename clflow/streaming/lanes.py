@@ -109,11 +109,6 @@ class Lanes(Window):
     def count(self) -> int:
         return len(self._live)
 
-    @property
-    def is_backed_up(self) -> bool:
-        """Whether more sources have frames waiting than one batch takes."""
-        return len(self._turns) > self._size
-
     def open(self, name: str, drops: bool) -> Lane:
         with when_free(self._lock):
             if self.closed:
@@ -277,7 +272,7 @@ class Lanes(Window):
         """A frame from each lane in turn. One whose results cannot join the first's keeps its turn for the next."""
         taken, lanes = list[Queued](), deque(self._ready())
         # A source that overflows while others wait would else stay a whole lane's length behind.
-        for lane in itertools.islice(lanes, self._size if self.is_backed_up else 0):
+        for lane in itertools.islice(lanes, self._size if len(self._turns) > self._size else 0):
             if lane.drops and (lane.skips or len(lane.frames) >= self.depth):
                 self._drop_oldest(lane, len(lane.frames) - 1)
         kind = lanes[0].frames[0].kind

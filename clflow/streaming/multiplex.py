@@ -180,7 +180,7 @@ class _Camera:
     def note(self, item: Any) -> tuple[Job | None, Any, float]:
         """It gives no job for a frame that there is no time to copy."""
         own, now = self._multiplex, time.monotonic()
-        if self._lane.drops and not self._pace.admits(now - self._last_put, self._lanes.is_backed_up):
+        if self._lane.drops and not self._pace.admits(now - self._last_put):
             return None, None, now
         job = own._flow.Job(own._executors, own._pipeline, item, own._on_device)
         job.seed, job.index, job.counted = own._seed, self._lane.read, False

@@ -16,6 +16,8 @@ from clflow.util.workers import before_slow_work, cores, current, when_free
 
 # How much longer a reader may take over its frames than it has waited for them. That sees it through a brief stall.
 _ALLOWANCE_SECONDS = 0.1
+# A skipped frame may turn out to be its source's last. So none is, until this many more have met a crowd than have not.
+_LASTING_FRAMES = 1000
 
 
 class Turnstile:
@@ -27,6 +29,14 @@ class Turnstile:
         self._free, self._line = self.size, deque[Flag]()
         # Those that have read a frame, and not yet put it in their lane.
         self.crowd: set[Pace] = set()
+        # Any reader writes it. A lost update only moves the start of skipping by a frame.
+        self._pressure = 0
+
+    def is_overloaded(self) -> bool:
+        """Asked once for each frame that comes."""
+        is_crowded = len(self.crowd) >= self.size
+        self._pressure = min(self._pressure + 1, 2 * _LASTING_FRAMES) if is_crowded else max(self._pressure - 1, 0)
+        return is_crowded and self._pressure > _LASTING_FRAMES
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
@@ -66,10 +76,10 @@ class Pace:
     def __init__(self, turnstile: Turnstile) -> None:
         self._turnstile, self._balance = turnstile, _ALLOWANCE_SECONDS
 
-    def admits(self, waited: float, is_backed_up: bool) -> bool:
+    def admits(self, waited: float) -> bool:
         """Whether to take in a frame that came after so many seconds. If so, `leave` must follow."""
         self._balance, turnstile = min(self._balance + waited, _ALLOWANCE_SECONDS), self._turnstile
-        if self._balance < 0 and (is_backed_up or len(turnstile.crowd) >= turnstile.size):
+        if turnstile.is_overloaded() and self._balance < 0:
             return False
         turnstile.crowd.add(self)
         return True

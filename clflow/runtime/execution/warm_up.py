@@ -122,7 +122,7 @@ def for_multiplex(job: Job, capacity: int, sources: int, join: bool) -> Hashable
             # Pinning holds the GIL, so memory that is pinned later makes a backlog, which needs yet more.
             one.built.warmed, count, depth = sources, min(capacity, sources), executor.scheduler.depth
             blocks = [size * count for size in host_blocks(one)] * (depth + 2)
-            blocks += [input_bytes(item.signatures)] * (sources + depth * count)
+            blocks += [input_bytes(item.signatures)] * (2 * sources + depth * count)
             with contextlib.suppress(ClflowError):
                 fill_pools(executor, one.built.for_many(one.table, count), depth, blocks, job.on_device == "cuda")
     finally:
