@@ -13,6 +13,7 @@ import random
 import statistics
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -22,6 +23,7 @@ import psutil
 import clflow
 from benchmarks.soaks.pictures import CROP_AND_FLIP, SHRINK, Pictures
 from clflow.engine import executors_of
+from clflow.util import workers
 
 PIPELINE = clflow.Pipeline.load(
     {
@@ -45,7 +47,7 @@ WITH_STATE = clflow.Pipeline.load(
 STATE_SHAPES = (12, 20), (33, 17)
 SAMPLES, WARM_UP_FRAMES = 20, 10_000
 # How far each figure may rise from just after the warm-up to the end: a share of itself, and an amount.
-# Worker threads start on demand up to a fixed number, and a pool's 512 idle items vary with the recent sizes.
+# A worker that waits is replaced for a while, and a pool's 512 idle items vary with the recent sizes.
 ALLOWED = {
     "rss_kb": (0.02, 2048),
     "threads": (0, 2),
@@ -279,9 +281,19 @@ def growth(samples):
     return found
 
 
+def _start_every_thread():
+    """Pools start their threads on demand, which on a host with many cores could go on long past the warm-up."""
+    for pool in (workers._workers, workers._helpers):
+        meeting = threading.Barrier(pool._count + 1)
+        for _ in range(pool._count):
+            pool.submit(meeting.wait)
+        meeting.wait()
+
+
 async def soak(engines, pictures, frames=None, seconds=None, seed=0):
     """Prints a row per sample, and returns what went wrong."""
     state, samples = Soak(engines, pictures, seed), []
+    _start_every_thread()
     await state.warm_up()
     start = time.monotonic()
     print("".join(f"{name:>11}" for name in ("seconds", "checked", "cancelled", "wrong", *ALLOWED)))

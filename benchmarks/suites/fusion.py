@@ -88,6 +88,16 @@ def _prepared(engine, pipeline, frame):
     return engine.run_sync(pipeline, given)["output"], partial(kernel_seconds, engine, pipeline, given, None)
 
 
+def _compared(fused, unfused, seed):
+    pipeline, frame = random_case(seed)
+    outputs, clocks = zip(*(_prepared(engine, pipeline, frame) for engine in (fused, unfused)))
+    check(f"pipeline {seed}", *outputs)
+    together, apart = (clock() for clock in clocks)
+    if together > apart:
+        together, apart = np.median([[clock() for clock in clocks] for _ in range(scaled(7))], axis=0).tolist()
+    return described(pipeline), str(frame.shape), together * 1e3, apart * 1e3, together / apart
+
+
 @suite("cpu", "gpu")
 def fusion(device):
     table = Table(
@@ -97,16 +107,8 @@ def fusion(device):
         "rounds. The five worst are listed.",
         ["pipeline", "frame", "fused, ms", "unfused, ms", "fused / unfused"],
     )
-    rows = []
     with clflow.Engine(device, profile=True) as fused, clflow.Engine(device, profile=True, fuse=False) as unfused:
-        for seed in range(scaled(300, 3)):
-            pipeline, frame = random_case(seed)
-            outputs, clocks = zip(*(_prepared(engine, pipeline, frame) for engine in (fused, unfused)))
-            check(f"pipeline {seed}", *outputs)
-            together, apart = (clock() for clock in clocks)
-            if together > apart:
-                together, apart = np.median([[clock() for clock in clocks] for _ in range(scaled(7))], axis=0).tolist()
-            rows.append((described(pipeline), str(frame.shape), together * 1e3, apart * 1e3, together / apart))
+        rows = [_compared(fused, unfused, seed) for seed in range(scaled(300, 3))]
     for row in sorted(rows, key=lambda row: -row[-1])[:5]:
         table.add(*row)
     table.at_most("fused / unfused, worst case", max(row[-1] for row in rows), 1.2)

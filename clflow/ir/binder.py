@@ -195,7 +195,9 @@ class Binder:
 
     def table(self, inputs: Array) -> tuple[list[int], Array]:
         """Which items pass the guards, by their places among the rows of `inputs`, and those items' table."""
-        if len(inputs) >= _LEAST_FOR_COLUMNS and _distinct_rows(inputs) >= _LEAST_FOR_COLUMNS:
+        # The first few mostly settle it.
+        samples = (inputs[: 2 * _LEAST_FOR_COLUMNS], inputs) if len(inputs) >= _LEAST_FOR_COLUMNS else ()
+        if any(_distinct_rows(sample) >= _LEAST_FOR_COLUMNS for sample in samples):
             try:
                 return self._in_numpy(inputs.T.copy())
             except OverflowError:

@@ -19,6 +19,7 @@ from clflow.ir.signature import Signature
 from clflow.ir.tensor import Array, Shape
 from clflow.planner.outline import OpenSizes, outline
 
+_LONG_LIST = 16
 ANY_JPEG = Signature((16,), np.dtype("uint8"), jpeg=(1,) * len(jpeg.FACT_BOUNDS))
 
 
@@ -56,8 +57,28 @@ class Group(Generic[T]):
         return [items[at] for at in places] if left else items
 
 
+def _shapes_alone(items: Sequence[Described], rules: Sequence[OpenSizes]) -> list[Shape] | None:
+    """For each axis of each input, the items' sizes, if they are dense arrays of one outline."""
+    columns = []
+    for signatures, rule in zip(zip(*[item.signatures for item in items]), rules):
+        if (first := signatures[0]).strides or first.frame or first.jpeg or first.orientation != 1:
+            return None
+        shapes, *others = zip(*signatures)
+        if any(field.count(field[0]) < len(items) for field in others) or len({*map(len, shapes)}) > 1:
+            return None
+        axes = [*zip(*shapes)]
+        # An axis is open for them all, or else has one size.
+        if any(min(axis) < least and len({*axis}) > 1 for axis, least in zip(axes, rule[len(axes)])):
+            return None
+        columns += axes
+    return columns
+
+
 def by_outline(items: Sequence[T], rules: Sequence[OpenSizes], shared: Shape) -> dict[tuple[Any, ...], Group[T]]:
     """`shared` are the numbers that follow the inputs' in every row."""
+    if len(items) >= _LONG_LIST and (sizes := _shapes_alone(items, rules)) is not None:
+        columns = [*sizes, *[(number,) * len(items) for number in shared], [item.key for item in items]]
+        return {outline(items[0].signatures, rules)[0]: Group([*items], np.array(columns, np.int64).T)}
     # Neighbours that have the same signatures share a row, which is repeated for them.
     found: dict[tuple[Any, ...], tuple[list[T], list[Shape], list[int]]] = {}
     for signatures, alike in itertools.groupby(items, attrgetter("signatures")):

@@ -238,3 +238,12 @@ def test_draws_follow_from_the_seed_and_the_place_alone(engine, discrete):
     assert streamed == flags.tolist() and fewer.tolist() == streamed[:20] != other.tolist() and 5 < sum(flags) < 27
     fresh = [next(iter(engine.run_sync(flip, items, join=False).draws["flip"].values())).tolist() for _ in range(2)]
     assert fresh[0] != fresh[1]
+
+
+@pytest.mark.parametrize("odd", [None, ((7, 9, 2), "uint8"), ((7, 9, 3), "int16"), ((7, 9), "uint8")], ids=str)
+def test_one_item_of_a_long_list_may_need_another_plan(engine, odd):
+    items = [noise((9 + k, 40 - k, 3), "uint8", k) for k in range(24)]
+    items[17:18] = [noise(*odd)] if odd else []
+    result = engine.run_sync(pipeline([{"op": "flip", "axes": [1]}]), items, join=False)
+    for got, item in zip(result["output"], items, strict=True):
+        assert_same(got, item[:, ::-1])

@@ -129,9 +129,8 @@ class Executor:
             with contextlib.nullcontext() if built.launched else long_wait():
                 self._writers.enqueue(run) if run.touches_device else run.enqueue(run.wait_for)
         # A blocked caller loses nothing by waiting for the device itself, but for a moment's deafness to Ctrl-C.
-        if job.caller == threading.get_ident() and (
-            is_short if current.on_loop else run.nbytes <= _SHORT_BYTES and not (job.is_list or run.touches_device)
-        ):
+        is_brief = (is_short or run.nbytes <= _SHORT_BYTES) and not (job.is_list or run.touches_device)
+        if job.caller == threading.get_ident() and (is_short if current.on_loop else is_brief):
             job.polled = self, run
             self._polled[run] = run.watched = True
             if self.scheduler.refusal:
@@ -209,7 +208,7 @@ class Executor:
 
     def _finish(self, run: Run) -> bool:
         """Wait for the device and end the run, or else note its failure and give False."""
-        naps = run.job.capacity and len(run.data) > 1 and self.resources.across_bus
+        naps = len(run.data) > 1 and self.resources.across_bus and (run.job.capacity or run.job.index is not None)
         try:
             # Even after polling: only a wait promises that the host sees what the device wrote.
             for at in run.tails:
