@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _MISSING = "some of its data is missing"
 _MOST_HELD = 8
+_MOST_IN_DECODER = 48
 _B_FRAME = 3
 _MOST_KEPT_BYTES = 32 << 20
 _log = logging.getLogger("clflow")
@@ -69,13 +70,15 @@ class Decoding:
         )
         self._clock, self._error = Clock(track), pyav().FFmpegError
         # A stream that was joined midway cannot be decoded before its first key frame, which is no damage.
-        self._has_begun, self._has_sent_key = track.demuxer == "mov", False
+        self._has_begun = track.demuxer == "mov"
         # A B-frame is made from a frame that comes after it, so it waits here until that one has proved whole.
         self._held: deque[tuple[av.VideoFrame, float]] = deque()
         self._last: float | None = None
         # A file's packets since its last key frame, unless they are too many to keep.
         self._since_key: list[av.Packet[Any]] = []
         self._room = 0
+        # The last packets that the decoder was given. It may still hold as many as it has threads and reorders.
+        self._sent: deque[av.Packet[Any]] = deque(maxlen=_MOST_IN_DECODER)
 
     def _keep(self, packet: av.Packet[Any]) -> None:
         if packet.is_keyframe:
@@ -87,6 +90,7 @@ class Decoding:
             self._since_key.clear()
 
     def _decoded(self, packet: av.Packet[Any] | None) -> Iterator[av.VideoFrame | _Damage]:
+        self._sent.extend([packet] if packet is not None else [])
         try:
             frames = self._track.decode(packet)
         except self._error as error:
@@ -94,16 +98,33 @@ class Decoding:
                 raise
             if self._has_begun:
                 self._clock.note_loss()
-                held = self._track.decoder.reorder_depth if self._has_sent_key else 0
+                earlier = [*self._sent][: -1 - self._track.delay]
+                held = self._track.decoder.reorder_depth if any(each.is_keyframe for each in earlier) else 0
                 yield _Damage(f"it cannot be decoded: {error.strerror}", held=held)
         else:
-            yield from frames
+            held = 0 if packet is None else self._track.delay + self._track.decoder.reorder_depth
+            for place, frame in enumerate(frames, 1):
+                self._clock.to_come = held + len(frames) - place
+                yield frame
+
+    def _drained(self) -> Iterator[av.VideoFrame | _Damage]:
+        """The frames that the decoder holds. PyAV stops at an error among them, so any key frame past it goes again."""
+        yield from self._decoded(None)
+        left = [*self._sent][-self._track.delay :] if self._track.delay else []
+        while left := [*itertools.dropwhile(lambda each: not (each.is_keyframe and self._clock.awaits(each)), left)]:
+            self._clock.note_loss()
+            yield _Damage("it cannot be decoded")
+            self._track.decoder.flush_buffers()
+            self._sent.clear()
+            for packet in (*left, None):
+                yield from self._decoded(packet)
+            del left[0]
 
     def _frames_and_damage(self) -> Iterator[av.VideoFrame | _Damage]:
         track, clock, awaits_key = self._track, self._clock, False
         for packet in _checked(track, self._packets):
             if isinstance(packet, _Damage):
-                yield from self._decoded(None)
+                yield from self._drained()
                 track.decoder.flush_buffers()
                 awaits_key = True
                 yield packet
@@ -111,14 +132,13 @@ class Decoding:
                 clock.missed += 1
             else:
                 awaits_key = False
-                self._has_sent_key |= packet.is_keyframe
                 self._has_begun |= packet.is_keyframe
                 if self._has_begun:
                     clock.note(packet)
                 if not self._live:
                     self._keep(packet)
                 yield from self._decoded(packet)
-        yield from self._decoded(None)
+        yield from self._drained()
 
     def _ending(self, is_interlaced: bool) -> _Damage | None:
         """What is wrong with the end of a file."""

@@ -41,6 +41,8 @@ class Clock:
         self._last: float | None = None
         self._first_arrival: float | None = None
         self.missed = 0
+        # The most frames that can follow the present one from the packets so far, if the decoding says.
+        self.to_come = _MOST_UNSEEN
 
     @property
     def goes_by_order(self) -> bool:
@@ -62,6 +64,10 @@ class Clock:
                 self.pending.append(stamp)
                 self._unseen.append(stamp)
 
+    def awaits(self, packet: av.Packet[Any]) -> bool:
+        """Whether a packet that was noted has given no frame, and no later frame has come."""
+        return packet.pts in self.pending and packet.pts in self._unseen
+
     def note_loss(self, frame: av.VideoFrame | None = None) -> None:
         """Call it for a frame that is left out. Where frames have their own timestamps, the gap will show."""
         self._has_lost = True
@@ -76,7 +82,8 @@ class Clock:
         if (own := frame.pts) is None or own not in self._unseen:
             return
         if self._has_lost and frame.key_frame and self.goes_by_order:
-            dropped = max(len(self.pending) - sum(stamp >= own for stamp in self._unseen), 0)
+            # Nor will B-frames that are shown just before it, though their packets follow its own.
+            dropped = max(len(self.pending) - min(sum(stamp >= own for stamp in self._unseen), self.to_come + 1), 0)
             self.missed, self.pending = self.missed + dropped, self.pending[dropped:]
         self._unseen.remove(own)
 

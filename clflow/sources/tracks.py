@@ -111,6 +111,13 @@ class Track:
             self.decoder.options = {**self.decoder.options, "err_detect": "explode"}
         self.decoder.open()
 
+    @property
+    def delay(self) -> int:
+        """How many more packets the decoder's threads take before they report on one."""
+        decoder = self.decoder
+        has_threads = decoder.codec.capabilities & pyav().codec.Capabilities.frame_threads
+        return max(decoder.thread_count - 1, 0) if has_threads and decoder.thread_type.name == "AUTO" else 0
+
     def decode(self, packet: av.Packet[Any] | None) -> list[av.VideoFrame]:
         """With no packet, it gives the frames that the decoder still holds."""
         frames: list[av.VideoFrame] = self.decoder.decode(packet)

@@ -197,7 +197,9 @@ def test_kernels_need_leave(cli):
 
 
 def test_explain(cli):
-    text = cli("explain", "mobile_gpu_input", PHOTO).out
+    # For a JPEG, a GPU's plan would also have the decoder's kernels.
+    Image.open(PHOTO).save("a.png")
+    text = cli("explain", "mobile_gpu_input", "a.png").out
     assert all(words in text for words in ("1 kernel,", "normalize", "cast", "to_image", "uint8[300, 451, 3]"))
     assert "3 kernels," in cli("explain", "mobile_gpu_input", "--shape", "image=4,5,3", "--no-fuse").out
 

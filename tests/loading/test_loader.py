@@ -4,6 +4,7 @@ import asyncio
 import gc
 import itertools
 import logging
+import os
 import pathlib
 import signal
 import struct
@@ -17,9 +18,8 @@ import pytest
 
 import clflow
 from clflow import InputError, Loader
-from clflow.sources import file_lists
 from tests.support.common import assert_same, noise, pipeline
-from tests.support.engines import assert_balanced, finish_script, start_script
+from tests.support.engines import assert_balanced, engine_in, finish_script, start_script
 from tests.support.picture_files import encoded
 from tests.support.pictures import opencv_resize, resizing
 
@@ -170,16 +170,19 @@ def test_a_sampler_may_repeat_items_and_hears_of_the_epoch(engine, folder):
     assert_same(second["output"][0], SHRUNK[6])
 
 
-def test_slow_files_are_read_on_several_threads(engine, folder, monkeypatch):
-    threads, read = set(), file_lists.read_path
+@pytest.mark.parametrize("decode", ["host", "device"])
+def test_slow_files_are_read_on_several_threads(folder, monkeypatch, decode):
+    threads, real = set(), os.open
 
-    def slowly(*arguments):
-        threads.add(threading.get_ident())
-        time.sleep(0.01)
-        return read(*arguments)
+    def slowly(path, *arguments, **options):
+        if pathlib.Path(path).parent == folder[0][0].parent:
+            threads.add(threading.get_ident())
+            time.sleep(0.01)
+        return real(path, *arguments, **options)
 
-    monkeypatch.setattr(file_lists, "read_path", slowly)
-    (batch,) = Loader(folder, SHRINK, errors="skip", engine=engine)
+    monkeypatch.setattr(os, "open", slowly)
+    with engine_in("device", decode=decode) as engine:
+        (batch,) = Loader(folder, SHRINK, errors="skip", engine=engine)
     assert_same(batch["output"], SHRUNK[indices([batch])])
     assert batch.errors.keys() == BAD.keys()
     assert len(threads) > 2

@@ -129,6 +129,15 @@ def test_sound_that_turns_up_late_in_a_pipe(tmp_path):
     assert found == pytest.approx(np.arange(193) / 25)
 
 
+@pytest.fixture(params=[1, 3, 16])
+def decoder_threads(request, monkeypatch):
+    """FFmpeg reports an error as many packets late as it has threads, which follow the host's cores."""
+    start = tracks.Track.start_decoder
+    monkeypatch.setattr(
+        tracks.Track, "start_decoder", lambda own, live=False, threads=0: start(own, live, request.param)
+    )
+
+
 def with_a_hole(path, frame, whole):
     """Take a frame's transport packets, or one of them, out of an MPEG-TS file."""
     data, starts = path.read_bytes(), [start for _, start in clips.packets(path)]
@@ -139,12 +148,12 @@ def with_a_hole(path, frame, whole):
 @pytest.mark.parametrize(
     ("kind", "frame"),
     [
-        *(("undecodable", frame) for frame in (0, 12, 13, 17, 23, 41, 46, 47)),
+        *(("undecodable", frame) for frame in (0, 1, 12, 13, 17, 23, 35, 36, 41, 46, 47)),
         *(("concealed", frame) for frame in (12, 13, 17, 41, 47)),
         *(("missing", frame) for frame in (12, 13, 17, 41)),
     ],
 )
-def test_damage_is_an_error_in_its_place_or_a_counted_loss(tmp_path, caplog, kind, frame):
+def test_damage_is_an_error_in_its_place_or_a_counted_loss(tmp_path, caplog, decoder_threads, kind, frame):
     pictures = [noise((48, 64, 3), "uint8", seed) for seed in range(48)]
     path = clips.write(
         tmp_path / f"a.{'mp4' if kind == 'undecodable' else 'ts'}", pictures, options=clips.x264("qp=25")
@@ -172,7 +181,7 @@ def with_a_ruined_packet(path, packet):
 
 
 @pytest.mark.parametrize(("name", "codec"), [("a.mp4", "mpeg4"), ("a.webm", "libvpx"), ("a.avi", "libx264")])
-def test_damage_in_the_last_packet_is_reported(tmp_path, name, codec):
+def test_damage_in_the_last_packet_is_reported(tmp_path, decoder_threads, name, codec):
     path = with_a_ruined_packet(clips.write(tmp_path / name, clips.numbered(40), codec), 39)
     with pytest.raises(InputError, match="cannot be decoded"):
         list(sources.video(path))
@@ -182,8 +191,8 @@ def test_damage_in_the_last_packet_is_reported(tmp_path, name, codec):
     assert len(list(video)) + video.skipped == 40 and video.skipped
 
 
-@pytest.mark.parametrize("packet", [1, 4, 7, 13, 22])
-def test_frames_after_damage_keep_their_times_where_a_file_has_only_their_order(tmp_path, packet):
+@pytest.mark.parametrize("packet", [1, 4, 7, 13, 22, 25, 31])
+def test_frames_after_damage_keep_their_times_where_a_file_has_only_their_order(tmp_path, decoder_threads, packet):
     path = clips.write(tmp_path / "a.avi", clips.numbered(40), "mpeg4", options={"g": "10", "bf": "2"})
     whole, video = clips.lumas(path), sources.video(with_a_ruined_packet(path, packet), errors="skip")
     kept = list(video)
