@@ -83,6 +83,8 @@ INLINE void write_block(PARAMETERS, const Plane plane, const idx y, const idx i,
 #define ROW_OF(task) MIN((int)((uint)(task) / ROW_CHUNKS), rows - 1)
 #define START_OF(task) clamp((int)((uint)(task) % ROW_CHUNKS) * CHUNK - LEAD, first, last - CHUNK)
 #define CHUNK_OF(task) *(__local uint4 *)(tile + ROW_OF(task) * PITCH + START_OF(task))
+// An item has this many loads in flight before it waits for any.
+#define BURST MIN((TILE_CHUNKS + GROUP - 1) / GROUP, 6)
 
 #ifdef X_AT
 INLINE uint4 outside_chunk(void) {
@@ -93,51 +95,53 @@ INLINE uint4 outside_chunk(void) {
     return packed(values, CHUNK, sizeof(Cell));
 }
 
-// An item has this many loads in flight before it waits for any.
-#define BURST MIN((TILE_CHUNKS + GROUP - 1) / GROUP, 6)
 #define EACH_IN_BURST _Pragma("unroll") for (int step = 0, task = first_task; step < BURST; step++, task += GROUP)
 
-// For rows whose chunks start on words, and if they are `wide`, on 16-byte boundaries. No branch lies between two
-// loads, since the second would then wait for the first.
-INLINE void load_in_bursts(PARAMETERS, const Plane plane, const idx top, const idx left, const int rows,
-                           const int first, const int last, const bool wide, __local Cell *tile) {
-#pragma unroll 1
-    for (int first_task = get_local_id(0); first_task < rows * ROW_CHUNKS; first_task += BURST * GROUP) {
-        __global const uint *from[BURST];
-        bool is_outside[BURST];
-        uint4 chunks[BURST];
-        EACH_IN_BURST {
-            const idx y = SOURCE_ROW(ROW_OF(task));
-            is_outside[step] = BORDER == CONSTANT && y < 0;
-            from[step] = (__global const uint *)READ_AT(plane, is_outside[step] ? top : y, left + START_OF(task));
-        }
-        if (wide)
-            EACH_IN_BURST chunks[step] = *(__global const uint4 *)from[step];
-        else
-            EACH_IN_BURST chunks[step] = (uint4)(from[step][0], from[step][1], from[step][2], from[step][3]);
-        EACH_IN_BURST CHUNK_OF(task) = is_outside[step] ? outside_chunk() : chunks[step];
+// Gives false, and loads nothing, unless all its chunks start on words. Each is looked at, as stages that were fused in
+// may put the rows anywhere. No branch lies between two loads, since the second would then wait for the first.
+INLINE bool load_burst(PARAMETERS, const Plane plane, const idx top, const idx left, const int rows, const int first,
+                       const int last, const int first_task, __local Cell *tile) {
+    __global const Cell *from[BURST];
+    bool is_outside[BURST];
+    int low_bits = 0;
+    EACH_IN_BURST {
+        const idx y = SOURCE_ROW(ROW_OF(task));
+        is_outside[step] = BORDER == CONSTANT && y < 0;
+        from[step] = READ_AT(plane, is_outside[step] ? top : y, left + START_OF(task));
+        low_bits |= (int)(size_t)from[step];
     }
+    if (low_bits & 3)
+        return false;
+    uint4 chunks[BURST];
+    if (low_bits & 15) {
+        EACH_IN_BURST {
+            __global const uint *const words = (__global const uint *)from[step];
+            chunks[step] = (uint4)(words[0], words[1], words[2], words[3]);
+        }
+    } else
+        EACH_IN_BURST chunks[step] = *(__global const uint4 *)from[step];
+    EACH_IN_BURST CHUNK_OF(task) = is_outside[step] ? outside_chunk() : chunks[step];
+    return true;
 }
 #endif
 
 INLINE void load_chunks(PARAMETERS, const Plane plane, const idx top, const idx left, const int rows, const int first,
                         const int last, __local Cell *tile) {
+#pragma unroll 1
+    for (int first_task = get_local_id(0); first_task < rows * ROW_CHUNKS; first_task += BURST * GROUP) {
 #ifdef X_AT
-    const size_t pitch = (READ_AT(plane, 1, 0) - READ_AT(plane, 0, 0)) * sizeof(Cell);
-    const int low_bits = (int)((size_t)READ_AT(plane, top, left + first) | pitch);
-    if (!(low_bits & 3)) {
-        load_in_bursts(ARGUMENTS, plane, top, left, rows, first, last, !(low_bits & 15), tile);
-        return;
-    }
+        if (load_burst(ARGUMENTS, plane, top, left, rows, first, last, first_task, tile))
+            continue;
 #endif
 #pragma unroll 1
-    for (int task = get_local_id(0); task < rows * ROW_CHUNKS; task += GROUP) {
-        const idx y = SOURCE_ROW(ROW_OF(task)), i = left + START_OF(task);
-        Values values[CHUNK];
+        for (int task = first_task; task < MIN(first_task + BURST * GROUP, rows * ROW_CHUNKS); task += GROUP) {
+            const idx y = SOURCE_ROW(ROW_OF(task)), i = left + START_OF(task);
+            Values values[CHUNK];
 #pragma unroll
-        for (int lane = 0; lane < CHUNK; lane++)
-            values[lane] = BORDER == CONSTANT && y < 0 ? (Cell)(OUTSIDE) : READ(plane, y, i + lane);
-        CHUNK_OF(task) = packed(values, CHUNK, sizeof(Cell));
+            for (int lane = 0; lane < CHUNK; lane++)
+                values[lane] = BORDER == CONSTANT && y < 0 ? (Cell)(OUTSIDE) : READ(plane, y, i + lane);
+            CHUNK_OF(task) = packed(values, CHUNK, sizeof(Cell));
+        }
     }
 }
 

@@ -8,9 +8,9 @@ import numpy as np
 from tests.stages.test_filters import check_case, check_random_pipeline
 from tests.stages.test_histogram import check_histogram
 from tests.stages.test_ranking import check_nms, check_top_k
-from tests.support.common import engine_with, noise
+from tests.support.common import assert_same, engine_with, noise, pipeline
 from tests.support.detections import rows_of
-from tests.support.filters import FILTERS
+from tests.support.filters import FILTERS, by_opencv
 
 
 def _check(engine, seeds):
@@ -18,6 +18,11 @@ def _check(engine, seeds):
         for kind in FILTERS:
             check_case(engine, kind, seed, 1, sides=[3, 9, 24])
         check_random_pipeline(engine, seed)
+    # Repeated rows lie at no one pitch, so some are aligned and others not.
+    x, blur = noise((5, 17, 3), "uint8"), {"op": "blur", "size": [3, 1]}
+    repeat = {"op": "repeat", "pattern": "h w c -> (h 2) w c", "layout": "HWC"}
+    result = engine.run_sync(pipeline([repeat, blur], x={"layout": "HWC"}), x)
+    assert_same(result["output"], by_opencv(blur, x.repeat(2, axis=0)))
     check_histogram(engine, noise((5, 140, 3), "uint8"), "HWC")
     check_top_k(engine, noise((1, 700)), 5)
     check_nms(engine, rows_of(np.random.default_rng(0), 90, 2), box_format="cxcywh", max_boxes=40)
