@@ -256,3 +256,10 @@ def test_timms_resnet_gives_the_same_logits(transformers, accelerate, engine):
     assert actual.argmax() in range(281, 286)
     assert_alike(actual, expected)
     assert_alike(accelerate(wrapper.from_pretrained(name))(photo)["pixel_values"], own)
+
+
+def test_lanczos_is_cubic_where_torchvision_lacks_it(transformers, accelerate, engine, monkeypatch):
+    monkeypatch.setattr("torchvision.__version__", "0.26.0+cu130")
+    monkeypatch.setattr("transformers.image_processing_backends.is_torchvision_greater_or_equal", lambda version: False)
+    original = transformers.CLIPImageProcessor(resample=1, size=40, crop_size=40)
+    assert_alike(accelerate(original, engine)([WIDE], return_tensors="pt"), original([WIDE], return_tensors="pt"))

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 from clflow.errors import PipelineError
@@ -23,6 +24,12 @@ def _convention(backend: str, loaded: bool) -> str:
     return imported_pillow() if loaded else "pillow"
 
 
+def _is_old_torchvision() -> bool:
+    """Before 0.27 it has no Lanczos filter, and a loaded processor takes the cubic one instead."""
+    version = getattr(sys.modules.get("torchvision"), "__version__", "1.0")
+    return [*map(int, version.split(".")[:2])] < [0, 27]
+
+
 def describe_processor(source: Any, backend: str | None = None, overrides: Config | None = None) -> dict[str, Any]:
     """The fields of a pipeline that does what the processor does. Raises PipelineError for what it cannot match."""
     if backend not in (None, "pil", "torchvision"):
@@ -36,7 +43,8 @@ def describe_processor(source: Any, backend: str | None = None, overrides: Confi
     backend = backend or own_backend or row.backends[0]
     if backend not in row.backends:
         raise PipelineError(f"{name} has no {backend} back end; it has {row.backends[0]}")
-    options = Options(name, row.options(name, config if own_backend else row.on_load(config), plain(overrides or {})))
+    given = row.options(name, config if own_backend else row.on_load(config), plain(overrides or {}))
+    options = Options(name, given, lacks_lanczos=own_backend == backend == "torchvision" and _is_old_torchvision())
     chain = Chain(options, backend, _convention(backend, bool(own_backend)))
     for step in row.steps:
         step(chain)

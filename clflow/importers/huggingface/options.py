@@ -45,8 +45,8 @@ def _is_number(value: Any) -> bool:
 class Options:
     """As in transformers, null does not bring a default back: it is false."""
 
-    def __init__(self, name: str, given: Config) -> None:
-        self.name, self._given, self._read = name, given, set[str]()
+    def __init__(self, name: str, given: Config, lacks_lanczos: bool = False) -> None:
+        self.name, self._given, self._read, self._lacks_lanczos = name, given, set[str](), lacks_lanczos
 
     def __getitem__(self, field: str) -> Any:
         self._read.add(field)
@@ -95,7 +95,7 @@ class Options:
         if isinstance(value, bool) or not isinstance(value, int | str) or value not in known:
             listed = ", ".join(f"{number} ({name})" for number, name in known.items() if number != name)
             raise PipelineError(f"{field} = {value!r} is not supported; in the {backend} back end, these are: {listed}")
-        return known[value]
+        return "cubic" if known[value] == "lanczos" and self._lacks_lanczos else known[value]
 
     def size(self, field: str = "size") -> Size:
         """A size in its long form, whichever way it was written."""
