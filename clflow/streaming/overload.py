@@ -12,19 +12,20 @@ from collections import deque
 from collections.abc import Iterator
 
 from clflow.util.event_loop import Flag
-from clflow.util.workers import before_slow_work, cores, current, when_free
+from clflow.util.workers import before_slow_work, current, when_free
 
 # How much longer a reader may take over its frames than it has waited for them. That sees it through a brief stall.
 _ALLOWANCE_SECONDS = 0.1
+_TURNS = 3
 # A skipped frame may turn out to be its source's last. So none is, until this many more have met a crowd than have not.
 _LASTING_FRAMES = 1000
 
 
 class Turnstile:
-    """Lets a frame for each core be copied at once. More threads would only keep the GIL from the one that batches."""
+    """Lets a few frames be copied at once. More threads would only keep the GIL from the one that batches."""
 
     def __init__(self) -> None:
-        self.size, self._lock = max(cores(), 2), threading.Lock()
+        self.size, self._lock = _TURNS, threading.Lock()
         # Under the lock. A turn passes straight to whoever has waited longest.
         self._free, self._line = self.size, deque[Flag]()
         # Those that have read a frame, and not yet put it in their lane.
@@ -40,7 +41,7 @@ class Turnstile:
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
-        """It is given up at the start of a long wait, as for a file."""
+        """It is given up at the start of a long wait, as for a file or for decoding."""
         with when_free(self._lock):
             if must_wait := not self._free:
                 before_slow_work()
