@@ -159,6 +159,15 @@ def test_a_shape_that_repeats_is_specialised_aside_and_sizes_that_cycle_are_not(
         assert (before.plans, engine.stats().kernel_launches - before.kernel_launches) == (2, 1)
 
 
+def test_the_first_two_large_shapes_get_plans_of_their_own_at_once():
+    with clflow.Engine() as engine:
+        counts = []
+        for side in range(1100, 1105):
+            assert_same(engine.run_sync(TRANSPOSE, x := noise((side, 1000), "int32"))["output"], x.T)
+            counts.append(engine.stats().plans)
+        assert counts == [1, 2, 3, 3, 3]
+
+
 def test_a_shape_that_cannot_be_specialised_stays_on_its_general_plan(monkeypatch):
     tries = []
 

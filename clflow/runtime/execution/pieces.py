@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from clflow.planner.grouping import Group, by_outline, full_signatures
 from clflow.planner.parts import Destination, Request
 from clflow.runtime.execution.job import Item, Job
 from clflow.runtime.execution.loaded import BuiltPlan, SizedPlan
-from clflow.runtime.execution.plan_cache import Plans, may_vary
+from clflow.runtime.execution.plan_cache import Plans, input_bytes, may_vary
 
 # A list up to the first size is one run. A longer one goes in pieces of the second, whose transfers overlap.
 _WHOLE_BYTES, _PIECE_BYTES = 1 << 30, 128 << 20
@@ -31,10 +30,6 @@ class Piece(NamedTuple):
 def alone_bytes(plans: Plans) -> int:
     """From this size an item gains less from sharing a launch than from a plan of its own, or from not being copied."""
     return 4 << 20 if plans.compiler.target.memory == "device" else 1 << 20
-
-
-def input_bytes(signatures: Sequence[Any]) -> int:
-    return sum([math.prod(each.shape) * each.dtype.itemsize for each in signatures if not each.jpeg])
 
 
 def request_of(item: Item, destinations: tuple[Destination, ...] = (), largest: Shape = ()) -> Request:

@@ -8,15 +8,17 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 from clflow.compiler.target import Tuning
 from clflow.errors import ClflowError
 from clflow.ir.binder import binder
 from clflow.ir.symbols import NeedsNumbers, Trace
 from clflow.ir.tensor import Shape
-from clflow.pipeline.model import Pipeline
+from clflow.pipeline.model import Pipeline, resamples
 from clflow.planner.outline import has_open_sizes, request_outline, with_symbols
 from clflow.planner.parts import Request
 from clflow.runtime.execution.compiling import Compiler, sizes_to_pad
@@ -28,7 +30,7 @@ from clflow.util.workers import KeyedLocks, hand_over, long_wait
 _log = logging.getLogger("clflow")
 MOST_PLANS = 256
 _MOST_TABLE_BYTES = 256 << 20
-# The general plans of one outline, and the shapes of it that are specialised because a stream starts with them.
+# The general plans of one outline, and the shapes of it that are specialised for being large, or a stream's first.
 _MOST_VARIANTS, _MOST_EXPECTED = 8, 2
 # A shape repeats if it keeps coming back before this many others have.
 _RECENT = 16
@@ -61,6 +63,15 @@ class Family:
 def _varies_by_value(pipeline: Pipeline, request: Request) -> bool:
     """Whether a specialised plan would hold one item's draws, or one file's header."""
     return traits_of(pipeline).is_random or any(signature.jpeg for _, signature in request.signatures)
+
+
+def input_bytes(signatures: Sequence[Any]) -> int:
+    return sum([math.prod(each.shape) * each.dtype.itemsize for each in signatures if not each.jpeg])
+
+
+def _large_bytes(pipeline: Pipeline) -> int:
+    """From this size, tuned kernels are worth waiting for. A resize is a sign that other sizes will follow."""
+    return 16 << 20 if resamples(pipeline) else 4 << 20
 
 
 def may_vary(pipeline: Pipeline, request: Request) -> bool:
@@ -101,6 +112,14 @@ class Plans:
 
     def find(self, pipeline: Pipeline, request: Request) -> SizedPlan:
         """The plan for one item."""
+        if sized := self.own(traits_of(pipeline).key, request):
+            return sized
+        if input_bytes([signature for _, signature in request.signatures]) >= _large_bytes(pipeline):
+            return self.expect(pipeline, request)
+        return self._shared(pipeline, request)
+
+    def _shared(self, pipeline: Pipeline, request: Request) -> SizedPlan:
+        """A general plan, if one suits the request."""
         if sized := self.own(traits_of(pipeline).key, request) or self.ready(pipeline, request):
             return sized
         found = self.general(pipeline, request) if may_vary(pipeline, request) else None
@@ -156,7 +175,7 @@ class Plans:
         family = self.family(pipeline, request_outline(request, traits.open_sizes)[0])
         due = always or (family.expected < _MOST_EXPECTED and not traits.has_boxes)
         if self.own(traits.key, request) or _varies_by_value(pipeline, request) or not due:
-            return self.find(pipeline, request)
+            return self._shared(pipeline, request)
         sized = self.specialised(pipeline, request)
         family.expected += not always
         return sized

@@ -11,12 +11,13 @@ from clflow.errors import InputError
 from clflow.planner.parts import Feed
 from clflow.runtime.execution import arguments, decoding
 from clflow.runtime.execution.job import Item, Job
-from clflow.runtime.execution.pieces import input_bytes, request_of
+from clflow.runtime.execution.pieces import request_of
 from clflow.runtime.execution.placement import least_loaded
+from clflow.runtime.execution.plan_cache import input_bytes
 from clflow.runtime.memory import copies, staging
 from clflow.runtime.memory.binding import Bound
 from clflow.sources import intake
-from clflow.util.workers import before_slow_work
+from clflow.util.workers import before_slow_work, long_wait
 
 # Finding the rows that are read takes a specialised plan, which a smaller frame is not worth.
 _ROWS_FROM_BYTES = 256 << 10
@@ -46,9 +47,9 @@ def _decode(job: Job, item: Item, encoded_too: bool) -> None:
     """A PIL image may be drawn on again, so its pixels are taken now."""
     for at, value in enumerate(values := item.values or []):
         if type(value) is not Bound and (encoded_too or type(value) not in intake.ENCODED):
-            before_slow_work()
             try:
-                values[at] = decoding.decode(job, value, job.traits.specs[at], job.executor)
+                with long_wait():
+                    values[at] = decoding.decode(job, value, job.traits.specs[at], job.executor)
             except InputError as error:
                 job.reject(item, arguments.named(error, job.traits.names[at]))
                 return

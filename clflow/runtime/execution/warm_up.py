@@ -11,8 +11,9 @@ from clflow.runtime.execution import arguments
 from clflow.runtime.execution.executor import Executor
 from clflow.runtime.execution.job import Item, Job
 from clflow.runtime.execution.loaded import SizedPlan
-from clflow.runtime.execution.pieces import JOINED_BYTES, Piece, input_bytes, request_of
+from clflow.runtime.execution.pieces import JOINED_BYTES, Piece, request_of
 from clflow.runtime.execution.placement import Placement
+from clflow.runtime.execution.plan_cache import input_bytes
 from clflow.runtime.memory import staging
 from clflow.runtime.memory.device_pool import SHARE_A_MARKER, Allocation
 from clflow.util.event_loop import Flag
