@@ -28,7 +28,8 @@ def _keep_freed_memory():
 
 
 def _setup(device):
-    installed = {dist.name.lower(): dist.version for dist in metadata.distributions()}
+    # Of two versions of a package, the first on the path is the one that is imported.
+    installed = {dist.name.lower(): dist.version for dist in reversed([*metadata.distributions()])}
     names = ["numpy", "opencv-python-headless", "opencv-python", "pillow", "torch", "torchvision", "pyopencl"]
     versions = ", ".join(f"{name} {installed[name]}" for name in names if name in installed)
     return f"driver {device.driver}, {harness.CORES} host cores; {versions}"
