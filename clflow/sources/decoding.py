@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 
 _MISSING = "some of its data is missing"
 _MOST_HELD = 8
-_MOST_IN_DECODER = 48
 _B_FRAME = 3
 _MOST_KEPT_BYTES = 32 << 20
 _log = logging.getLogger("clflow")
@@ -77,8 +76,9 @@ class Decoding:
         # A file's packets since its last key frame, unless they are too many to keep.
         self._since_key: list[av.Packet[Any]] = []
         self._room = 0
-        # The last packets that the decoder was given. It may still hold as many as it has threads and reorders.
-        self._sent: deque[av.Packet[Any]] = deque(maxlen=_MOST_IN_DECODER)
+        # The packets that the decoder's threads have yet to report on, and whether a key frame came before those.
+        self._unreported: deque[av.Packet[Any]] = deque()
+        self._has_reported_key, self._delay = False, track.delay
 
     def _keep(self, packet: av.Packet[Any]) -> None:
         if packet.is_keyframe:
@@ -90,7 +90,10 @@ class Decoding:
             self._since_key.clear()
 
     def _decoded(self, packet: av.Packet[Any] | None) -> Iterator[av.VideoFrame | _Damage]:
-        self._sent.extend([packet] if packet is not None else [])
+        follows_key, delay = self._has_reported_key, self._delay
+        self._unreported += [] if packet is None else [packet]
+        if len(self._unreported) > delay:
+            self._has_reported_key |= self._unreported.popleft().is_keyframe
         try:
             frames = self._track.decode(packet)
         except self._error as error:
@@ -98,11 +101,10 @@ class Decoding:
                 raise
             if self._has_begun:
                 self._clock.note_loss()
-                earlier = [*self._sent][: -1 - self._track.delay]
-                held = self._track.decoder.reorder_depth if any(each.is_keyframe for each in earlier) else 0
+                held = self._track.decoder.reorder_depth if follows_key else 0
                 yield _Damage(f"it cannot be decoded: {error.strerror}", held=held)
         else:
-            held = 0 if packet is None else self._track.delay + self._track.decoder.reorder_depth
+            held = 0 if packet is None else delay + self._track.decoder.reorder_depth
             for place, frame in enumerate(frames, 1):
                 self._clock.to_come = held + len(frames) - place
                 yield frame
@@ -110,15 +112,16 @@ class Decoding:
     def _drained(self) -> Iterator[av.VideoFrame | _Damage]:
         """The frames that the decoder holds. PyAV stops at an error among them, so any key frame past it goes again."""
         yield from self._decoded(None)
-        left = [*self._sent][-self._track.delay :] if self._track.delay else []
+        left = [*self._unreported]
         while left := [*itertools.dropwhile(lambda each: not (each.is_keyframe and self._clock.awaits(each)), left)]:
             self._clock.note_loss()
             yield _Damage("it cannot be decoded")
             self._track.decoder.flush_buffers()
-            self._sent.clear()
+            self._unreported.clear()
             for packet in (*left, None):
                 yield from self._decoded(packet)
             del left[0]
+        self._unreported.clear()
 
     def _frames_and_damage(self) -> Iterator[av.VideoFrame | _Damage]:
         track, clock, awaits_key = self._track, self._clock, False
