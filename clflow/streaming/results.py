@@ -192,4 +192,8 @@ class Results:
                 raise
         if found is None:
             raise StopAsyncIteration
-        return found
+        try:
+            return found
+        finally:
+            # A later frame that was launched from here may fail, and its error's traceback would then keep this result.
+            del found

@@ -158,6 +158,20 @@ def test_a_fault_at_each_call_in_turn_leaves_the_pools_balanced_and_the_next_run
     assert errors >= 6
 
 
+def test_a_streams_error_keeps_no_other_frames_result(faults):
+    kept = []
+    with engine_with({"memory": "device", "specialise_after": 0}, depth=2) as engine:
+        run_stream(engine, 0)
+        for position in range(30):
+            faults.arm(functools.partial(nth, position, cl.status_code.OUT_OF_RESOURCES))
+            try:
+                run_stream(engine, position)
+            except clflow.DeviceError as error:
+                kept.append(error)
+        assert kept
+        assert_balanced(engine)
+
+
 @pytest.mark.parametrize("call", ["_build", "Kernel", "get_work_group_info", "_set_arg_buf"])
 def test_a_failed_build_is_a_device_error_and_is_not_remembered(call, faults):
     with clflow.Engine() as engine:
