@@ -34,7 +34,7 @@ _WORTH_FOR_ANY_SIZE = 250
 # A general plan serves sizes down to the first of these if it has the cut, and up to the second if it has not.
 _TOLERATED = 70, 300
 # How many times as long a scattered read takes where its neighbours lie down a column.
-_ACROSS_ROWS = 3
+_ACROSS_ROWS = {"cpu": 3, "gpu": 5}
 # A cut may take this many times the memory that its kernel reads and writes, or else this many bytes.
 _MOST_GROWTH, _ALWAYS_FITS = 4, 32 << 20
 
@@ -53,21 +53,21 @@ def _storage(node: Node) -> BufferStorage:
     return BufferStorage.dense(replace(node.type, block=0, packing=None), memory)
 
 
-def _work(root: Node, stored: Stored, boxes: Mapping[Node, Box]) -> cost.Work:
+def _work(root: Node, stored: Stored, boxes: Mapping[Node, Box], target: Target) -> cost.Work:
     fuser, loops = Fuser(stored, boxes), [ix.variable(stop - start) for start, stop in boxes[root]]
     value = fuser.compute(root, tuple(ix.of(loop) + start for loop, (start, _) in zip(loops, boxes[root])))
     members = fuser.members(root)
     work = cost.work(value, loops[::-1], root.type.dtype.itemsize, _bytes(_leaves(members, stored, boxes), boxes))
     # A warp's reads follow no pattern that shows, but they mostly go along rows, unless a rotation is fused with it.
     if example(work.scattered) and not example(work.transposed) and sum(map(transposes, members)) % 2:
-        return work._replace(scattered=_ACROSS_ROWS * work.scattered, crossed=work.crossed + 1)
+        return work._replace(scattered=_ACROSS_ROWS[target.kind] * work.scattered, crossed=work.crossed + 1)
     return work
 
 
 def _candidates(root: Node, stored: Stored, boxes: Mapping[Node, Box], target: Target) -> list[Node]:
     """Between stages that each read one element in its place, a cut could only lose."""
     members = Fuser(stored, boxes).members(root)
-    crosses = len(members) > 1 and example(_work(root, stored, boxes).crossed)
+    crosses = len(members) > 1 and example(_work(root, stored, boxes, target).crossed)
     uneven = [node for node in members if crosses or node.resamples or node.filters]
     found = {each for node in uneven for each in (*node.sources, node) if not (each.type.block or each.type.packing)}
     touched = example(_bytes([root, *_leaves(members, stored, boxes)], boxes))
@@ -105,13 +105,14 @@ def cuts_by_cost(
     storages = {node: _storage(node) for node in stored}
 
     def time(root: Node, *cut: Node) -> int:
-        return cost.time(_work(root, ChainMap({node: _storage(node) for node in cut}, storages), boxes), target.kind)
+        with_cut = ChainMap({node: _storage(node) for node in cut}, storages)
+        return cost.time(_work(root, with_cut, boxes, target), target.kind)
 
     for root in (node for node in reversed(order) if node in boxes and node.value):
         while root in storages and (candidates := _candidates(root, storages, boxes, target)):
             apart = {node: time(root, node) + time(node) for node in candidates}
             best = min(apart, key=lambda node: example(apart[node]))
-            fused = _work(root, storages, boxes)
+            fused = _work(root, storages, boxes, target)
             worth = _WORTH_IF_SCATTERED if target.kind == "cpu" and example(fused.scattered) else _WORTH
             if not _pays(100 * cost.time(fused, target.kind), apart[best], is_known(*root.type.shape), guarded, worth):
                 break

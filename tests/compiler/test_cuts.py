@@ -51,6 +51,11 @@ def test_a_gpu_rotates_before_a_long_filter_reads_across_rows():
     assert stages_by_kernel([ROTATE, resize(480, 270, "cubic", "pillow")], (2160, 3840, 3), "gpu") == ["0", "1", "1"]
 
 
+def test_a_gpu_rotates_before_a_warp():
+    warp = {"op": "warp", "matrix": [[0.9, -0.2, 100], [0.2, 0.9, -100]]}
+    assert stages_by_kernel([ROTATE, warp], (1080, 1920, 3), "gpu") == ["0", "1"]
+
+
 def test_a_filter_before_an_enlargement_is_stored_and_not_the_enlargements_first_half():
     stages = [resize(720, 1280, "linear"), resize(1536, 2731, "linear")]
     assert stages_by_kernel(stages, (1080, 1920, 3), "gpu") == ["0", "1"]

@@ -122,6 +122,18 @@ def test_other_layouts(engine, convention, spec, store, last):
     assert_close(actual, store(expected), OPENCV_SLACK if convention == "opencv" else 0)
 
 
+@pytest.mark.parametrize(("convention", "filter"), [("pillow", "cubic"), ("pillow", "linear"), ("opencv", "linear")])
+def test_a_gpus_second_pass_into_rows_of_an_odd_length(convention, filter):
+    picture = pictures.photo(60, 90)
+    chain = pipeline(
+        [{"op": "resize", "height": 701, "width": 1001, "filter": filter, "convention": convention}],
+        x={"layout": "HWC"},
+    )
+    with engine_with({"kind": "gpu"}) as gpu:
+        gpu.prepare_sync(chain, picture)
+        assert_same(gpu.run_sync(chain, picture)["output"], RESIZE[convention](picture, 701, 1001, filter))
+
+
 def test_gpu_kernels_with_real_uploads_and_unfused_stages():
     picture = pictures.photo(131, 157)
     with engine_with({"kind": "gpu", "memory": "device"}) as gpu, engine_with({}, fuse=False) as unfused:

@@ -203,13 +203,18 @@ def _filter_shape(nest: Nest, crossing: Variable, row: Variable | None) -> list[
     return None
 
 
+def _gathers_along(nest: Nest, loop: Variable) -> bool:
+    """A resize's second pass looks up only rows, so the elements of one row share that work."""
+    return any(expr.op is Op.POSITION and loop in expr.variables for expr in nest.expressions)
+
+
 def _lay_out(nest: Nest, target: Target) -> tuple[Nest, list[Digit]]:
     """The nest's final loops, and the shape of a work-group within them."""
     first, crossing = nest.loops[0], crossing_loop(nest)
     row = _row_loop(nest, (first, crossing))
     if crossing and (shape := _filter_shape(nest, crossing, row)):
         return nest, shape
-    in_order = not nest.gathers and (crossing is None or first.extent <= 16)
+    in_order = not _gathers_along(nest, first) and (crossing is None or first.extent <= 16)
     if in_order and is_ragged(nest) and (ragged := _in_ragged_rows(nest)):
         return ragged, []
     # An image is written fastest in its own blocks, so its loops are flattened unless they fit those anyway.
