@@ -10,6 +10,7 @@ import pytest
 
 import clflow
 from benchmarks.peers import opencv_camera
+from clflow.runtime.cuda import driver
 from tests.support.common import assert_same, noise, pipeline
 from tests.support.engines import TRANSPOSE, assert_balanced, numbered
 
@@ -145,6 +146,16 @@ def test_a_decoders_surface_with_a_pitch(engine, torch):
     nv12 = torch.from_numpy(surface).cuda()[:, :10]
     for given in (nv12, clflow.Frame(nv12, height=8, width=10), clflow.Frame((nv12[:8], nv12[8:]), height=8, width=10)):
         assert_same(engine.run_sync(TO_RGB, given)["output"], expected)
+
+
+@pytest.mark.parametrize("newer_driver", [True, False])
+def test_many_copies_with_and_without_a_pitch(engine, torch, monkeypatch, newer_driver):
+    if not newer_driver:
+        monkeypatch.setattr(driver.open_gpu(0), "_takes_batches", False)
+    surfaces = [noise((12, width), "uint8") for width in (10, 50, 10, 64, 11)]
+    expected = [cv2.cvtColor(each[:, :10].copy(), cv2.COLOR_YUV2RGB_NV12) for each in surfaces]
+    given = [torch.from_numpy(each).cuda()[:, :10] for each in surfaces]
+    assert_same(engine.run_sync(TO_RGB, given)["output"], np.stack(expected))
 
 
 def test_targets_with_gaps_and_of_lists(engine, torch):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -12,6 +12,8 @@ from clflow.errors import DeviceError
 
 # As CUDA counts versions. This one brought events that stand for a whole context.
 _LEAST_VERSION = 12050
+# And this one takes many copies in one call.
+_BATCH_VERSION = 12080
 _LARGEST_PITCH = (1 << 31) - 1
 _OUT_OF_MEMORY, _NOT_READY = 2, 600
 
@@ -29,6 +31,14 @@ class Copy(NamedTuple):
     rows: int = 1
     source_pitch: int = 0
     target_pitch: int = 0
+
+
+def _within_pitch(copy: Copy) -> list[Copy]:
+    """The copy, or each of its rows if they lie too far apart for the driver."""
+    source, target, nbytes, rows, source_pitch, target_pitch = copy
+    if max(source_pitch, target_pitch) <= _LARGEST_PITCH:
+        return [copy]
+    return [Copy(source + row * source_pitch, target + row * target_pitch, nbytes) for row in range(rows)]
 
 
 @cache
@@ -100,6 +110,7 @@ class Gpu:
             self.grain = int(_call("cuMemGetAllocationGranularity", self._properties, least))
             self._stream = _call("cuStreamCreate", int(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING))
         self.stream = int(self._stream)
+        self._takes_batches = _call("cuDriverGetVersion") >= _BATCH_VERSION
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
@@ -174,15 +185,29 @@ class Gpu:
             finally:
                 self.destroy_event(event)
 
-    def start_copies(self, copies: Iterable[Copy]) -> None:
+    def start_copies(self, copies: Sequence[Copy]) -> None:
+        """They may run in any order. Each call lets go of the GIL, so they go in one where the driver allows."""
+        copies = [part for copy in copies for part in _within_pitch(copy)]
         with self.current():
+            if len(copies) > 1 and self._takes_batches:
+                _call("cuMemcpy3DBatchAsync", len(copies), [*map(self._batched, copies)], 0, self._stream)
+                return
             for copy in copies:
-                if copy.rows > 1 and max(copy.source_pitch, copy.target_pitch) <= _LARGEST_PITCH:
+                if copy.rows > 1:
                     _call("cuMemcpy2DAsync", self._rectangle(copy), self._stream)
-                    continue
-                for row in range(copy.rows):
-                    target, source = copy.target + row * copy.target_pitch, copy.source + row * copy.source_pitch
-                    _call("cuMemcpyAsync", target, source, copy.nbytes, self._stream)
+                else:
+                    _call("cuMemcpyAsync", copy.target, copy.source, copy.nbytes, self._stream)
+
+    def _batched(self, copy: Copy) -> Any:
+        cuda, each = self._cuda, self._cuda.CUDA_MEMCPY3D_BATCH_OP()
+        each.srcAccessOrder = cuda.CUmemcpySrcAccessOrder.CU_MEMCPY_SRC_ACCESS_ORDER_STREAM
+        each.src.type = each.dst.type = cuda.CUmemcpy3DOperandType.CU_MEMCPY_OPERAND_TYPE_POINTER
+        source, target, extent = each.src.op.ptr, each.dst.op.ptr, each.extent
+        source.ptr, target.ptr = copy.source, copy.target
+        extent.width, extent.height, extent.depth = copy.nbytes, copy.rows, 1
+        if copy.rows > 1:
+            source.rowLength, target.rowLength = copy.source_pitch, copy.target_pitch
+        return each
 
     def _rectangle(self, copy: Copy) -> Any:
         rectangle = self._cuda.CUDA_MEMCPY2D()
