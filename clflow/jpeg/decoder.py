@@ -42,11 +42,11 @@ _DEFINES: dict[str, int | str] = {
     "QUICK_BITS": _QUICK_BITS,
     "BAND": _BAND,
     # The time that segments get to fall into step, within their work-groups and then across them. It is counted in
-    # steps of a decoder that follow one another; an H100 makes about 7,000 in a millisecond. A file that needs more
-    # goes to the host. The budgets come to about ten times what a photo takes, so a larger file gets more.
+    # steps of a decoder that follow one another; an H100 makes 5,000 to 7,000 in a millisecond. A file that needs more
+    # goes to the host. The budgets stay under ten times what a photo takes, so a larger file gets more.
     "GROUP_BUDGET": 3_000,
-    "PICTURE_BUDGET": 12_000,
-    "BUDGET_PER_GROUP": 384,
+    "PICTURE_BUDGET": 8_500,
+    "BUDGET_PER_GROUP": 224,
     "ZIGZAG": ", ".join(map(str, ZIGZAG)),
     "STANDARD_TABLES": ", ".join(map(str, b"".join(STANDARD_HUFFMAN))),
     "STANDARD_TABLE_BYTES": len(STANDARD_HUFFMAN[0]),
