@@ -21,7 +21,7 @@ from clflow.streaming.relay import Relay
 from clflow.streaming.results import Ready, Results
 from clflow.util.event_loop import Flag
 from clflow.util.spelling import suggestion
-from clflow.util.workers import KeyedLocks, current, hand_over, long_wait
+from clflow.util.workers import KeyedLocks, current, hand_over, hand_to_copier, long_wait
 
 if TYPE_CHECKING:
     from clflow.runtime.execution.executor import Executor
@@ -129,7 +129,7 @@ class Multiplex(Results):
 
     def _start_reading(self, lane: Lane, source: Source) -> None:
         if not lane.stop.is_set:
-            self._read(source, _Camera(self, lane))
+            self._read(source, _Camera(self, lane), hand_to_copier if lane.drops else hand_over)
 
     def _take_in(self, job: Job) -> Hashable:
         """Check a frame and copy it, so that a bad one fails alone. Gives its kind."""

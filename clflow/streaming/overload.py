@@ -12,22 +12,21 @@ from collections import deque
 from collections.abc import Iterator
 
 from clflow.util.event_loop import Flag
-from clflow.util.workers import before_slow_work, current, when_free
+from clflow.util.workers import COPIERS, before_slow_work, current, when_free
 
 # How much longer a reader may take over its frames than it has waited for them. That sees it through a brief stall.
 _ALLOWANCE_SECONDS = 0.1
-_TURNS = 3
 # A skipped frame may turn out to be its source's last. So none is, until this many more have met a crowd than have not.
 _LASTING_FRAMES = 1000
 
 
 class Turnstile:
-    """Lets a few frames be copied at once. More threads would only keep the GIL from the one that batches."""
+    """Lets only a few readers copy a frame at once."""
 
     def __init__(self) -> None:
-        self.size, self._lock = _TURNS, threading.Lock()
+        self._lock = threading.Lock()
         # Under the lock. A turn passes straight to whoever has waited longest.
-        self._free, self._line = self.size, deque[Flag]()
+        self._free, self._line = COPIERS, deque[Flag]()
         # Those that have read a frame, and not yet put it in their lane.
         self.crowd: set[Pace] = set()
         # Any reader writes it. A lost update only moves the start of skipping by a frame.
@@ -35,7 +34,7 @@ class Turnstile:
 
     def is_overloaded(self) -> bool:
         """Asked once for each frame that comes."""
-        is_crowded = len(self.crowd) >= self.size
+        is_crowded = len(self.crowd) >= COPIERS
         self._pressure = min(self._pressure + 1, 2 * _LASTING_FRAMES) if is_crowded else max(self._pressure - 1, 0)
         return is_crowded and self._pressure > _LASTING_FRAMES
 

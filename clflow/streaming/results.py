@@ -14,6 +14,7 @@ from clflow.result import Result
 from clflow.streaming.readers import Readers, Source, opened, opened_async, until_cancelled
 from clflow.streaming.window import Window
 from clflow.util.event_loop import Flag, if_quick, in_worker, next_turn
+from clflow.util.workers import hand_over
 
 if TYPE_CHECKING:
     from clflow.runtime.execution.executor import Executor
@@ -58,7 +59,8 @@ def read_on_thread(source: Source, intake: Intake) -> None:
     intake.end(failure)
 
 
-async def read_on_loop(source: Source, intake: Intake) -> None:
+async def read_on_loop(source: Source, intake: Intake, hand: Callable[..., None] = hand_over) -> None:
+    """What is too slow for the loop goes to a worker by `hand`."""
     turn_due = 0.0
     try:
         async with opened_async(source) as items:
@@ -66,7 +68,7 @@ async def read_on_loop(source: Source, intake: Intake) -> None:
                 noted = intake.note(item)
                 del item
                 if not if_quick(intake.put, noted):
-                    await in_worker(partial(intake.put, noted))
+                    await in_worker(partial(intake.put, noted), hand)
                 elif time.perf_counter() > turn_due:
                     await next_turn()
                     turn_due = time.perf_counter() + _TURN_SECONDS
@@ -102,10 +104,10 @@ class Results:
         """Start reading. It may block."""
         raise NotImplementedError
 
-    def _read(self, source: Source, intake: Intake) -> None:
+    def _read(self, source: Source, intake: Intake, hand: Callable[..., None] = hand_over) -> None:
         try:
             if isinstance(source, AsyncIterable):
-                self._readers.start_task(partial(read_on_loop, source, intake), intake.stop)
+                self._readers.start_task(partial(read_on_loop, source, intake, hand), intake.stop)
             else:
                 self._readers.start_thread(partial(read_on_thread, source, intake))
         except RuntimeError as error:

@@ -14,7 +14,7 @@ from clflow.streaming.relay import Relay
 from clflow.streaming.results import Ready, Results
 from clflow.streaming.window import Entry
 from clflow.util.event_loop import if_quick
-from clflow.util.workers import current, hand_over
+from clflow.util.workers import current, hand_over, hand_to_copier
 
 if TYPE_CHECKING:
     from clflow.runtime.execution.executor import Executor
@@ -106,7 +106,7 @@ class _FrameIntake:
             self._start(job)
         else:
             # Across a bus a frame needs one copy anyway. Workers make several at once, and leave the rest to consumers.
-            hand_over(self._copy_and_start, job)
+            hand_to_copier(self._copy_and_start, job)
 
     def _warm_up(self, job: Job) -> None:
         self._flow.take_in(job, copy=False)

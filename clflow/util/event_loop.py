@@ -125,7 +125,7 @@ async def alongside(function: Callable[[], Coroutine[Any, Any, None]]) -> AsyncI
             await asyncio.wait([task])
 
 
-async def in_worker(function: Callable[[], T]) -> T:
+async def in_worker(function: Callable[[], T], hand: Callable[[Callable[[], None]], None] = hand_over) -> T:
     """Cancelling returns at once, and the function finishes by itself."""
     done, left, calls, values, errors = Flag(), Flag(), [function], list[T](), list[BaseException]()
 
@@ -140,7 +140,7 @@ async def in_worker(function: Callable[[], T]) -> T:
             errors.clear()
 
     del function
-    hand_over(call)
+    hand(call)
     try:
         await done.wait()
     except BaseException:

@@ -16,6 +16,8 @@ _log = logging.getLogger("clflow")
 # The most threads of a pool that are replaced while they wait.
 _MOST_WAITING = 256
 _LOCK_NAP_SECONDS = 20e-6
+# The frames that are copied at once. More threads would only keep the GIL from the one that launches runs.
+COPIERS = 3
 
 
 class WouldBlock(BaseException):
@@ -153,13 +155,15 @@ class WorkerPool:
 
 
 def _make_pools() -> None:
-    """Workers prepare batches and compile. Helpers join in the copies and the decoding of others."""
-    global _workers, _helpers
+    """Workers prepare batches and compile, and a few copy frames. Helpers join in others' copies and decoding."""
+    global _workers, _copiers, _helpers
     _workers = WorkerPool("clflow-worker", min(cores() + 4, 16))
+    _copiers = WorkerPool("clflow-worker", COPIERS)
     _helpers = WorkerPool("clflow-helper", min(cores(), 32))
 
 
 _workers: WorkerPool
+_copiers: WorkerPool
 _helpers: WorkerPool
 _make_pools()
 if hasattr(os, "register_at_fork"):
@@ -171,8 +175,13 @@ def hand_over(function: Callable[..., object], *arguments: object) -> None:
     _workers.submit(partial(function, *arguments))
 
 
+def hand_to_copier(function: Callable[..., object], *arguments: object) -> None:
+    """As `hand_over`, for the copy of a frame. Under load those few workers never sleep, so none has to be woken."""
+    _copiers.submit(partial(function, *arguments))
+
+
 def drain(timeout: float) -> None:
-    for pool in (_workers, _helpers):
+    for pool in (_copiers, _workers, _helpers):
         pool.drain(timeout)
 
 
