@@ -109,7 +109,7 @@ def training_steps(device):
             resident = [torch.as_tensor(each).cuda().clone() for each in next(_pairs(loader))]
             alone, fed = _step_seconds(step, [resident] * count), _step_seconds(step, _pairs(loader))
             table.add(name, alone * 1e3, fed * 1e3, alone / fed)
-            table.at_least(f"ResNet-50 with {name} / alone", alone / fed, 0.9)
+            table.at_least(f"ResNet-50, {name} / alone", alone / fed, 0.9)
     return table
 
 

@@ -90,9 +90,9 @@ class Decoding:
             self._since_key.clear()
 
     def _decoded(self, packet: av.Packet[Any] | None) -> Iterator[av.VideoFrame | _Damage]:
-        follows_key, delay = self._has_reported_key, self._delay
+        follows_key = self._has_reported_key
         self._unreported += [] if packet is None else [packet]
-        if len(self._unreported) > delay:
+        if len(self._unreported) > self._delay:
             self._has_reported_key |= self._unreported.popleft().is_keyframe
         try:
             frames = self._track.decode(packet)
@@ -104,7 +104,7 @@ class Decoding:
                 held = self._track.decoder.reorder_depth if follows_key else 0
                 yield _Damage(f"it cannot be decoded: {error.strerror}", held=held)
         else:
-            held = 0 if packet is None else delay + self._track.decoder.reorder_depth
+            held = 0 if packet is None else self._delay + self._track.decoder.reorder_depth
             for place, frame in enumerate(frames, 1):
                 self._clock.to_come = held + len(frames) - place
                 yield frame

@@ -112,15 +112,13 @@ class Plans:
 
     def find(self, pipeline: Pipeline, request: Request) -> SizedPlan:
         """The plan for one item."""
-        if sized := self.own(traits_of(pipeline).key, request):
-            return sized
         if input_bytes([signature for _, signature in request.signatures]) >= _large_bytes(pipeline):
             return self.expect(pipeline, request)
-        return self._shared(pipeline, request)
+        return self.own(traits_of(pipeline).key, request) or self._shared(pipeline, request)
 
     def _shared(self, pipeline: Pipeline, request: Request) -> SizedPlan:
         """A general plan, if one suits the request."""
-        if sized := self.own(traits_of(pipeline).key, request) or self.ready(pipeline, request):
+        if sized := self.ready(pipeline, request):
             return sized
         found = self.general(pipeline, request) if may_vary(pipeline, request) else None
         return found[0].for_one(found[1]) if found else self.specialised(pipeline, request)
@@ -172,9 +170,11 @@ class Plans:
     def expect(self, pipeline: Pipeline, request: Request, always: bool = False) -> SizedPlan:
         """The plan for a shape that is likely to come again. The number of boxes changes from frame to frame."""
         traits = traits_of(pipeline)
+        if sized := self.own(traits.key, request):
+            return sized
         family = self.family(pipeline, request_outline(request, traits.open_sizes)[0])
         due = always or (family.expected < _MOST_EXPECTED and not traits.has_boxes)
-        if self.own(traits.key, request) or _varies_by_value(pipeline, request) or not due:
+        if _varies_by_value(pipeline, request) or not due:
             return self._shared(pipeline, request)
         sized = self.specialised(pipeline, request)
         family.expected += not always
