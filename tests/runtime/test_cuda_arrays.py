@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 import clflow
-from benchmarks.harness import pinned
 from benchmarks.peers import opencv_camera
 from clflow.runtime.cuda import dlpack, driver
 from clflow.runtime.opencl import external
@@ -201,10 +200,10 @@ def test_a_list_of_cuda_arrays_of_many_sizes_is_one_launch(engine, gpu):
         assert_same(consume(actual), given.T)
 
 
-@pytest.mark.parametrize("place", ["cuda", "pinned"])
+@pytest.mark.parametrize("place", ["cuda", "host"])
 def test_a_list_of_large_frames_is_one_launch_though_they_have_a_plan_of_their_own(engine, gpu, place):
-    frames = noise((3, 1620, 1920), "uint8")
-    given = [Tensor(gpu, each) if place == "cuda" else pinned(engine, each) for each in frames]
+    frames = noise((3, 2430 if place == "cuda" else 1620, 1920), "uint8")
+    given = [Tensor(gpu, each) if place == "cuda" else each for each in frames]
     engine.prepare_sync(TRANSPOSE, given[0], on_device="cuda")
     launches = engine.stats().kernel_launches
     result = engine.run_sync(TRANSPOSE, given, on_device="cuda")

@@ -14,7 +14,6 @@ from clflow.planner.parts import Destination, Request
 from clflow.runtime.execution.job import Item, Job
 from clflow.runtime.execution.loaded import BuiltPlan, SizedPlan
 from clflow.runtime.execution.plan_cache import Plans, input_bytes, may_vary
-from clflow.runtime.memory import staging
 
 # A list up to the first size is one run. A longer one goes in pieces of the second, whose transfers overlap.
 _WHOLE_BYTES, _PIECE_BYTES = 1 << 30, 128 << 20
@@ -97,12 +96,9 @@ class Planner:
         """Sizes that never repeat are not worth a look each, so only the first item's and the last's are tried."""
         plans, job, found = self._plans, self._job, []
         for signatures, sample in {item.signatures: item for item in (items[0], items[-1])}.items():
-            # A plan of its own may leave rows out, which pays sooner where they are still to be copied.
-            is_copied = job.is_list and not (job.capacity or all(map(staging.is_left_alone, sample.data or ())))
-            least = min(alone_bytes(plans), 2 << 20) if is_copied else alone_bytes(plans)
             # For each run that reads CUDA's memory, the GPU has to switch to CUDA and back.
             in_cuda = any(signature.place == "cuda" for signature in signatures)
-            if input_bytes(signatures) >= least and not (self.largest or in_cuda):
+            if input_bytes(signatures) >= alone_bytes(plans) and not (self.largest or in_cuda):
                 if plans.own(job.traits.key, request := request_of(sample)):
                     found += [item for item in items if item.signatures == signatures]
                 else:

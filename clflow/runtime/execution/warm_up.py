@@ -21,6 +21,8 @@ from clflow.util.workers import before_slow_work, long_wait
 
 # Beside those of its runs, a stream has blocks for the frame that waits its turn and the results that change hands.
 _SPARES = 3
+# The frames outside a multiplex's batches that memory is pinned for. Each takes milliseconds, which all cameras wait.
+_MOST_WAITING = 96
 
 
 def first_launch(job: Job, item: Item, sized: SizedPlan) -> None:
@@ -123,7 +125,7 @@ def for_multiplex(job: Job, capacity: int, sources: int, join: bool) -> Hashable
             # Pinning holds the GIL, so memory that is pinned later makes a backlog, which needs yet more.
             one.built.warmed, count, depth = sources, min(capacity, sources), executor.scheduler.depth
             blocks = [size * count for size in host_blocks(one)] * (depth + 2)
-            blocks += [input_bytes(item.signatures)] * (2 * sources + depth * count)
+            blocks += [input_bytes(item.signatures)] * (min(2 * sources, _MOST_WAITING) + depth * count)
             with contextlib.suppress(ClflowError):
                 fill_pools(executor, one.built.for_many(one.table, count), depth, blocks, job.on_device == "cuda")
     finally:
