@@ -33,9 +33,9 @@ def _decode_all(path, on_gpu, threads):
         return sum(pool.map(lambda _: _decode_alone(path, on_gpu, threads), range(FILES)))
 
 
-def _multiplex(engine, path, on_gpu, look=lambda result: None):
+def _multiplex(engine, path, on_gpu, look=lambda result: None, **options):
     files, count = {str(number): sources.video(path, hardware=on_gpu) for number in range(FILES)}, 0
-    with engine.multiplex("camera_nv12", files, on_device="cuda", copy=False) as results:
+    with engine.multiplex("camera_nv12", files, on_device="cuda", copy=False, **options) as results:
         for result in results:
             count += len(result.members)
             look(result)
@@ -49,7 +49,7 @@ def _rate(work):
     return count / (time.perf_counter() - start), (time.process_time() - used) / count * 1e3
 
 
-def _check_frames(engine, path, on_gpu):
+def _check_frames(engine, path, on_gpu, options):
     with av.open(str(path)) as container:
         planes = (frame.reformat(format="nv12").to_ndarray() for frame in container.decode(video=0))
         expected = {at: peers.opencv_camera(nv12) for at, nv12 in enumerate(planes) if at % 40 == 1}
@@ -60,7 +60,7 @@ def _check_frames(engine, path, on_gpu):
                 actual = torch.from_dlpack(result["tensor"])[row, None].cpu().numpy()
                 check("camera_nv12", actual, expected[member.index], 1e-5)
 
-    _multiplex(engine, path, on_gpu, look)
+    _multiplex(engine, path, on_gpu, look, **options)
 
 
 @suite("gpu")
@@ -76,20 +76,22 @@ def video_files(device):
     with tempfile.TemporaryDirectory() as folder, clflow.Engine(device) as engine:
         short = videos.write(Path(folder, "short.mp4"), scaled(120, 8), 60)
         path = videos.repeat(short, Path(folder, "long.mp4"), scaled(4))
-        for name, on_gpu, bound in [("hardware", True, 0.85), ("software", False, 0.75)]:
+        ways = [("hardware", True, {}), ("hardware, batch=64", True, {"batch": 64}), ("software", False, {})]
+        for name, on_gpu, options in ways:
             with table.attempt(name):
                 assert not on_gpu or hardware.working_device(True), "FFmpeg has no hardware decoder here"
-                _check_frames(engine, short, on_gpu)
+                _check_frames(engine, short, on_gpu, options)
                 choices = [1] if on_gpu else [1, 2]
                 alone = max(_rate(functools.partial(_decode_all, path, on_gpu, threads)) for threads in choices)
                 before = engine.stats().bytes_uploaded
-                ours = _rate(functools.partial(_multiplex, engine, path, on_gpu))
+                ours = _rate(functools.partial(_multiplex, engine, path, on_gpu, **options))
                 uploaded = (engine.stats().bytes_uploaded - before) // (FILES * sources.clip(path).count)
                 table.add(name, *alone, *ours, ours[0] / alone[0], uploaded)
+                bound = 0.85 if on_gpu else 0.75
                 table.at_least(f"{name}: the share of the rate of decoding alone", ours[0] / alone[0], bound)
                 if on_gpu:
-                    table.at_most("hardware: ms of CPU for a frame", ours[1], 1)
-                    table.at_most("hardware: bytes uploaded for a frame", uploaded, 1024)
+                    table.at_most(f"{name}: ms of CPU for a frame", ours[1], 1)
+                    table.at_most(f"{name}: bytes uploaded for a frame", uploaded, 1024)
     return table
 
 

@@ -5,12 +5,13 @@ import gc
 import itertools
 import threading
 
+import cv2
 import numpy as np
 import pyopencl.array as cla
 import pytest
 
 import clflow
-from tests.support.common import assert_same
+from tests.support.common import assert_same, noise, pipeline
 from tests.support.engines import (
     MODES,
     SLOW_COPY,
@@ -328,3 +329,14 @@ async def test_misuse_is_refused_in_plain_words(shallow):
         aiter(shallow.stream(TRANSPOSE, []))
     with pytest.raises(clflow.PipelineError):
         await shallow.stream({"stages": [{"op": "nothing"}]}, []).__aenter__()
+
+
+def test_of_the_frames_in_lists_only_the_rows_that_are_read_are_copied(discrete, copies):
+    shrink = pipeline([{"op": "resize", "height": 40, "width": 50}], x={"layout": "HW"})
+    lists = [list(noise((3, 400, 1000), "uint8", seed)) for seed in range(4)]
+    discrete.prepare_sync(shrink, lists[0][0])
+    copies.clear()
+    with discrete.stream(shrink, lists) as results:
+        for result, frames in zip(results, lists, strict=True):
+            assert_same(result["output"], np.stack([cv2.resize(frame, (50, 40)) for frame in frames]))
+    assert copies == [80 * 1000] * 12

@@ -13,7 +13,6 @@ from clflow.runtime.execution import arguments, decoding
 from clflow.runtime.execution.job import Item, Job
 from clflow.runtime.execution.pieces import request_of
 from clflow.runtime.execution.placement import least_loaded
-from clflow.runtime.execution.plan_cache import input_bytes
 from clflow.runtime.memory import copies, staging
 from clflow.runtime.memory.binding import Bound
 from clflow.sources import intake
@@ -58,30 +57,29 @@ def _decode(job: Job, item: Item, encoded_too: bool) -> None:
 
 def _feeds(job: Job, item: Item) -> dict[str, Feed]:
     """By input, what the shape's specialised plan reads of it. A general plan gives the same result from those."""
-    if job.has_pictures or job.is_list or not arguments.finish([item]):
+    if job.has_pictures or not arguments.finish([item]):
         return {}
     plans, request = job.executor.plans, request_of(item)
     item.data = None
     if sized := plans.own(job.traits.key, request):
         return {} if job.traits.pads else {feed.name: feed for feed in sized.plan.feeds if feed.made is None}
-    if input_bytes(item.signatures) >= _ROWS_FROM_BYTES:
-        plans.count_repeat(job.pipeline, request)
+    plans.count_repeat(job.pipeline, request)
     return {}
 
 
 def _copy(job: Job, crowded: bool) -> None:
     host, pending, changes, nbytes = job.executor.resources.host, list[copies.Copy](), [], 0
     for item in job.items or ():
-        feeds = None
         for at, value in enumerate(values := item.values or []):
             # Boxes are a copy already.
             if type(value) is Bound and type(value.data) in (np.ndarray, list):
                 name = job.traits.names[at]
                 if name not in item.boxes and not staging.is_left_alone(value.data):
-                    if type(value.data) is np.ndarray and value.data.size >= copies.QUICK_BYTES:
+                    size = value.data.size if type(value.data) is np.ndarray else 0
+                    if size >= copies.QUICK_BYTES:
                         before_slow_work()
-                    feeds = _feeds(job, item) if feeds is None else feeds
-                    changes.append((values, at, own := staging.snapshot(value, feeds.get(name), host, pending)))
+                    feed = _feeds(job, item).get(name) if size >= _ROWS_FROM_BYTES else None
+                    changes.append((values, at, own := staging.snapshot(value, feed, host, pending)))
                     nbytes += own.data.size
     if pending:
         copies.make(pending, nbytes, crowded=crowded)

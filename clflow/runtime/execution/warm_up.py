@@ -21,7 +21,7 @@ from clflow.util.workers import before_slow_work, long_wait
 
 # Beside those of its runs, a stream has blocks for the frame that waits its turn and the results that change hands.
 _SPARES = 3
-# The frames outside a multiplex's batches that memory is pinned for. Each takes milliseconds, which all cameras wait.
+# The frames outside a multiplex's batches that memory is pinned for. Each takes a millisecond or two.
 _MOST_WAITING = 96
 
 
@@ -122,7 +122,7 @@ def for_multiplex(job: Job, capacity: int, sources: int, join: bool) -> Hashable
                 )
         first_launch(job, item, one)
         if executor.resources.across_bus and one.built.binder.takes_lists and sources > one.built.warmed:
-            # Pinning holds the GIL, so memory that is pinned later makes a backlog, which needs yet more.
+            # Pinning holds up every camera, so memory that is pinned later makes a backlog, which needs yet more.
             one.built.warmed, count, depth = sources, min(capacity, sources), executor.scheduler.depth
             blocks = [size * count for size in host_blocks(one)] * (depth + 2)
             blocks += [input_bytes(item.signatures)] * (min(2 * sources, _MOST_WAITING) + depth * count)
