@@ -5,7 +5,7 @@ import pytest
 
 from benchmarks.peers import opencv_camera
 from clflow.planner.parts import Feed, Rows
-from clflow.runtime.memory.rectangles import rectangles_of
+from clflow.runtime.memory.rectangles import rectangles_of, writes_of
 from tests.support import pictures
 from tests.support.common import assert_same, engine_with, noise, pipeline
 from tests.support.pictures import OPENCV_SLACK, assert_close
@@ -111,5 +111,12 @@ def test_rectangles_cover_exactly_the_wanted_rows_and_never_wrap(seed):
             ]
         expected = [(row * size, size) for row in np.flatnonzero(wanted)] + [(size * len(wanted), 5)] * bool(left_over)
         assert not parts or sorted(copied) == expected
+        nbytes = size * len(wanted) + left_over
+        written = [
+            (part.offset + row * (part.width + part.gap), nbytes - part.array.size + row * part.pitch, part.width)
+            for part in writes_of([np.empty(nbytes, np.uint8)] * 2, parts)
+            for row in range(part.rows)
+        ]
+        assert not parts or sorted(written) == [(at + x, x, width) for at in (0, nbytes) for x, width in expected]
         found += bool(parts)
     assert found > 25

@@ -348,6 +348,19 @@ def test_of_pinned_frames_only_the_rows_that_are_read_are_uploaded(gpu, batch):
         assert moved(engine) == (2 * frames.nbytes * 4 // 9, 0)
 
 
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_a_list_of_pinned_frames_is_one_launch_on_the_rows_that_are_read(gpu, batch):
+    with engine_with({"memory": "device"}) as engine:
+        frames = engine.empty((3, *batch, 1620, 1920), "uint8")
+        engine.prepare_sync("camera_nv12", frames[0], on_device="cuda")
+        for seed in (0, 1):
+            frames[:] = noise(frames.shape, "uint8", seed)
+            actual = consume(engine.run_sync("camera_nv12", [*frames[::-1]], on_device="cuda")["tensor"])
+            assert_same(actual, np.concatenate([*map(opencv_camera, frames[::-1].reshape(-1, 1620, 1920))]))
+        assert moved(engine) == (2 * frames.nbytes * 4 // 9, 0)
+        assert batch or engine.stats().kernel_launches <= 2 * 2
+
+
 async def test_multiplex_from_cuda_and_the_host_to_cuda(engine, gpu):
     def decoder():
         side, surface = cuda.Stream(gpu), np.zeros((6, 10), "int32")

@@ -237,6 +237,7 @@ class Run:
             nbytes = sum([math.prod(part.region) for part in self.rectangles[at]])
         elif staged.writes:
             events += (queues.write(queue, memory, part, waits) for part in staged.writes)
+            nbytes = sum([part.width * part.rows for part in staged.writes])
         elif staged.copies:
             copies.make(staged.copies, nbytes, partial(self._send, queue, memory, array, waits))
         else:

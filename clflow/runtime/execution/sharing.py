@@ -11,8 +11,10 @@ from clflow.errors import DeviceError, InputError
 from clflow.runtime.cuda.driver import Copy
 from clflow.runtime.cuda.foreign import LEGACY_STREAM
 from clflow.runtime.execution.loaded import Transfer
+from clflow.runtime.execution.pieces import request_of
 from clflow.runtime.execution.run import Run
 from clflow.runtime.memory.device_pool import Allocation
+from clflow.runtime.memory.rectangles import writes_of
 from clflow.runtime.memory.shared_blocks import block_of
 from clflow.runtime.memory.staging import Staged
 from clflow.runtime.opencl import queues
@@ -63,6 +65,20 @@ class SharingRun(Run):
         super().acquire()
         if self._from_cuda:
             self._copy_in()
+
+    def _stage(self, at: int) -> Staged:
+        """Of a list's pinned frames, only the rows that their own plan reads go up. A flow has no time for that."""
+        staged, job, (first, *others) = super()._stage(at), self.job, self.piece.items
+        feed = self.sized.first.feeds[at]
+        if not (staged.writes and others) or feed.packed > 0 or job.capacity or job.traits.pads:
+            return staged
+        own = job.executor.plans.own(job.traits.key, request_of(first))
+        if own and all(item.signatures == first.signatures for item in others):
+            for place, rectangles in own.rectangles_with_cuda.items():
+                if own.plan.feeds[place].name == feed.name:
+                    spans = [data[job.traits.place_of[feed.name]] for data in self.data]
+                    staged.writes = [*writes_of(spans, rectangles)]
+        return staged
 
     def _copy_in(self) -> None:
         assert self.pooled is not None

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from clflow.ir.tensor import Array
 from clflow.planner.parts import Feed
-from clflow.runtime.opencl.queues import Rectangle
+from clflow.runtime.opencl.queues import Rectangle, Write
 
 _LONGEST_PERIOD = 16
 # A bus moves about this much in the time that it takes to start one more slice, and the host one more command.
@@ -49,3 +50,12 @@ def rectangles_of(feed: Feed, counts_commands: bool = True) -> list[Rectangle]:
     saved = size * int(np.count_nonzero(~wanted))
     cost = max(len(found[period]) * _BYTES_A_SLICE, counts_commands * len(rectangles) * _BYTES_A_COMMAND)
     return rectangles if saved >= cost else []
+
+
+def writes_of(spans: Sequence[Array], rectangles: Sequence[Rectangle]) -> Iterator[Write]:
+    """Those that upload the same rectangles of several items of one size, which lie end to end in the buffer."""
+    for number, span in enumerate(spans):
+        for (column, row, first), (width, rows, slices), (pitch, slice_pitch) in rectangles:
+            for at in range(first, first + slices):
+                start = at * slice_pitch + row * pitch + column
+                yield Write(span[start:], number * span.size + start, width, rows, pitch, pitch - width)

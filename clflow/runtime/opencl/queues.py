@@ -28,13 +28,14 @@ class Rectangle(NamedTuple):
 
 
 class Write(NamedTuple):
-    """`rows` rows of `width` bytes, `pitch` apart in `array`, that go end to end from a buffer's `offset`."""
+    """`rows` rows of `width` bytes, `pitch` apart in `array`. They go from a buffer's `offset`, `gap` apart."""
 
     array: Array
     offset: int
     width: int
     rows: int = 1
     pitch: int = 0
+    gap: int = 0
 
 
 def new_queue(context: cl.Context, device: cl.Device, profile: bool = False) -> cl.CommandQueue:
@@ -50,11 +51,12 @@ def mark(queue: cl.CommandQueue, waits: Waits = None) -> cl.Event:
 
 
 def write(queue: cl.CommandQueue, buffer: Any, part: Write, waits: Waits) -> cl.Event:
-    array, offset, width, rows, pitch = part
+    array, offset, width, rows, pitch, gap = part
     if rows == 1 or pitch == width:
         return private.write_buffer(queue, buffer, array[: rows * width], offset, waits, False)
-    places: dict[str, Any] = {"buffer_origin": (offset, 0), "host_origin": (0, 0), "region": (width, rows)}
-    places |= {"buffer_pitches": (width,), "host_pitches": (pitch,)}
+    row, column = divmod(offset, width + gap)
+    places: dict[str, Any] = {"buffer_origin": (column, row), "host_origin": (0, 0), "region": (width, rows)}
+    places |= {"buffer_pitches": (width + gap,), "host_pitches": (pitch,)}
     return cl.enqueue_copy(queue, buffer, array, is_blocking=False, wait_for=waits, **places)
 
 
