@@ -263,3 +263,23 @@ def test_lanczos_is_cubic_where_torchvision_lacks_it(transformers, accelerate, e
     monkeypatch.setattr("transformers.image_processing_backends.is_torchvision_greater_or_equal", lambda version: False)
     original = transformers.CLIPImageProcessor(resample=1, size=40, crop_size=40)
     assert_alike(accelerate(original, engine)([WIDE], return_tensors="pt"), original([WIDE], return_tensors="pt"))
+
+
+def test_before_5_21_alpha_is_dropped_and_torchvision_reads_no_exif(transformers, accelerate, clip, files, monkeypatch):
+    from torchvision.io import decode_image
+
+    monkeypatch.setattr("transformers.__version__", "5.20.2")
+    monkeypatch.setattr(
+        type(clip), "fetch_images", lambda _, given: decode_image(given) if type(given) is str else given
+    )
+    with Image.open(files[6]) as keyed, Image.open(files[1]) as sideways:
+        expected = clip([np.array(keyed), np.array(sideways)], return_tensors="pt")
+        assert_alike(accelerate(clip)([keyed, files[1]], return_tensors="pt"), expected)
+
+
+def test_a_loaded_class_whose_values_have_changed_since_is_refused(transformers, accelerate, monkeypatch):
+    original = transformers.RfDetrImageProcessor()
+    monkeypatch.setattr("transformers.__version__", "5.17.0")
+    with pytest.raises(PipelineError, match=r"RfDetrImageProcessor .* from transformers 5\.18"):
+        accelerate(original)
+    assert Pipeline.from_huggingface({"image_processor_type": "RfDetrImageProcessor"}).stages

@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 from clflow.errors import PipelineError
@@ -15,6 +14,7 @@ from clflow.importers.huggingface.chain import Chain
 from clflow.importers.huggingface.classes import CLASSES
 from clflow.importers.huggingface.options import Config, Options, plain
 from clflow.importers.torchvision import imported_pillow
+from clflow.util.releases import is_before
 
 
 def _convention(backend: str, loaded: bool) -> str:
@@ -22,12 +22,6 @@ def _convention(backend: str, loaded: bool) -> str:
         return "torch"
     # A loaded processor's values are those of the Pillow that is installed.
     return imported_pillow() if loaded else "pillow"
-
-
-def _is_old_torchvision() -> bool:
-    """Before 0.27 it has no Lanczos filter, and a loaded processor takes the cubic one instead."""
-    version = getattr(sys.modules.get("torchvision"), "__version__", "1.0")
-    return [*map(int, version.split(".")[:2])] < [0, 27]
 
 
 def describe_processor(source: Any, backend: str | None = None, overrides: Config | None = None) -> dict[str, Any]:
@@ -43,15 +37,21 @@ def describe_processor(source: Any, backend: str | None = None, overrides: Confi
     backend = backend or own_backend or row.backends[0]
     if backend not in row.backends:
         raise PipelineError(f"{name} has no {backend} back end; it has {row.backends[0]}")
+    if own_backend and is_before("transformers", *row.since):
+        release = ".".join(map(str, row.since))
+        raise PipelineError(f"{name} is matched only as it is from transformers {release}; upgrade transformers")
     given = row.options(name, config if own_backend else row.on_load(config), plain(overrides or {}))
-    options = Options(name, given, lacks_lanczos=own_backend == backend == "torchvision" and _is_old_torchvision())
+    # A loaded processor takes the cubic filter where torchvision has no Lanczos.
+    lacks_lanczos = own_backend == backend == "torchvision" and is_before("torchvision", 0, 27)
+    options = Options(name, given, lacks_lanczos=lacks_lanczos)
     chain = Chain(options, backend, _convention(backend, bool(own_backend)))
     for step in row.steps:
         step(chain)
-    # transformers lays a transparent PIL image over white, but drops the alpha of a file as it loads it.
+    # From 5.21, transformers lays a transparent PIL image over white, but drops the alpha of a file as it loads it.
     # Only its Pillow loader keeps a file's one transparent colour.
+    on_white = options.flag("do_convert_rgb") and not (own_backend and is_before("transformers", 5, 21))
     opaque = "unless_keyed" if backend == "pil" else True
-    background = {"background": 255, "opaque_files": opaque} if options.flag("do_convert_rgb") else {}
+    background = {"background": 255, "opaque_files": opaque} if on_white else {}
     options.refuse_unread_switches(row.on.split())
     return {
         "description": f"What Hugging Face's {name} does in its {backend} back end.",

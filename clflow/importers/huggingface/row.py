@@ -56,6 +56,8 @@ class Row:
     on: str = ""
     # Options that the class reads from itself, whatever a call says.
     fixed: str = ""
+    # A loaded processor of an earlier release of transformers gives other values, and is refused.
+    since: tuple[int, ...] = ()
     # What the class makes of its file's options when it is loaded.
     on_load: Callable[[Config], Config] = dict
 

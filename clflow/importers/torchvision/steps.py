@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import itertools
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from clflow.errors import PipelineError
+from clflow.util.releases import is_before
 
 FILTERS = {
     "nearest": "nearest",
@@ -25,20 +25,14 @@ _NUMBERED = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "box", 
 Size = int | Sequence[int]
 
 
-def _pillow_is_before(*release: int) -> bool:
-    """Of the Pillow that this process has imported. With none, the newest counts."""
-    version = getattr(sys.modules.get("PIL"), "__version__", None)
-    return version is not None and tuple(map(int, version.split(".")[:2])) < release
-
-
 def imported_pillow() -> str:
     """Its convention for a resize."""
-    return "pillow12" if _pillow_is_before(13) else "pillow"
+    return "pillow12" if is_before("PIL", 13) else "pillow"
 
 
 def imported_blends() -> dict[str, str]:
     """The field that gives a stage its blends."""
-    return {"pillow": "13.0" if _pillow_is_before(13, 1) else "13.1"}
+    return {"pillow": "13.0" if is_before("PIL", 13, 1) else "13.1"}
 
 
 def listed(values: Any) -> list[Any]:

@@ -21,6 +21,7 @@ from clflow.pipeline.model import list_pads
 from clflow.sources import jpeg_files, picture_files
 from clflow.sources.file_bytes import is_in_memory, read_bytes
 from clflow.sources.lazy_images import LazyImage
+from clflow.util.releases import is_before
 
 # The keys that transformers leaves as Python lists, whatever `return_tensors` is.
 _LISTS: Mapping[str, Form] = {
@@ -34,10 +35,13 @@ def _decodes_alike(data: bytes, by_torchvision: bool) -> bool:
     """Whether the engine makes the same pixels of a file as transformers' loader does.
 
     That loader clips 16-bit grey. torchvision's has its own arithmetic for CMYK, and reads an orientation from fewer
-    places than Pillow does. Pillow's keeps a PNG's transparent colour in the image, which a `LazyImage` does not.
+    places than Pillow does, or before transformers 5.21 from none. Pillow's keeps a PNG's transparent colour in the
+    image, which a `LazyImage` does not.
     """
     if jpeg := jpeg_files.parse_header(data):
-        return jpeg.is_ordinary and not (by_torchvision and b"tiff:Orientation" in jpeg.metadata.get("xmp", b""))
+        in_exif = "exif" in jpeg.metadata and is_before("transformers", 5, 21)
+        may_be_unread = in_exif or b"tiff:Orientation" in jpeg.metadata.get("xmp", b"")
+        return jpeg.is_ordinary and not (by_torchvision and may_be_unread)
     if not data.startswith(_PNG) or data[_PNG_DEPTH_AT : _PNG_DEPTH_AT + 1] != b"\x08":
         return False
     marks = (b"eXIf", b"tiff:Orientation", b"profile type exif") if by_torchvision else (b"tRNS",)

@@ -157,6 +157,7 @@ ROWS = {
     "RfDetr": replace(
         _DETR,
         steps=(rescale, resized(by_form(sizing.DETR), antialias=False), normalize, *_DETR.steps[2:]),
+        since=(5, 18),
     ).only(TV),
     "RTDetr": replace(_DETR, off="", on_load=dict).but(**square(640), max_size=None, do_normalize=False, do_pad=False),
     "Sam": row_of(
