@@ -1,5 +1,6 @@
 """Large permutes on a GPU, at sizes that it has no plan of their own for."""
 
+import contextlib
 import statistics
 from dataclasses import replace
 from unittest import mock
@@ -8,13 +9,20 @@ import clflow
 from benchmarks.harness import Table, cases, check, noise, scaled, suite, to_device
 from benchmarks.harness.kernel_times import copy_rate
 from benchmarks.harness.timing import kernel_seconds
+from clflow.runtime.execution import plan_cache
 from clflow.runtime.opencl import devices
 
 
+@contextlib.contextmanager
 def _never_specialising(device):
+    """Neither for a shape that repeats, nor for the first large ones."""
     real = devices.target_of
-    with mock.patch.object(devices, "target_of", lambda own: replace(real(own), specialise_after=1 << 30)):
-        return clflow.Engine(device, profile=True).__enter__()
+    with (
+        mock.patch.object(devices, "target_of", lambda own: replace(real(own), specialise_after=1 << 30)),
+        mock.patch.object(plan_cache, "_MOST_EXPECTED", 0),
+        clflow.Engine(device, profile=True) as engine,
+    ):
+        yield engine
 
 
 @suite("gpu")
