@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from clflow.errors import ClflowError, InputError
 from clflow.sources import hardware
+from clflow.util.releases import is_before
 
 if TYPE_CHECKING:
     import av
@@ -210,7 +211,7 @@ def opened(place: Place, to_seek: bool = False, quietly: bool = False) -> Iterat
         # They may be a stranger's playlist, which names files and URLs to open.
         options["protocol_whitelist"] = "none"
     # Before version 19, PyAV by default refuses a file whose title is not UTF-8.
-    lenient = {"metadata_errors": "replace"} if int(av.__version__.partition(".")[0]) < 19 else {}
+    lenient = {"metadata_errors": "replace"} if is_before("av", 19) else {}
     file = place.open() if isinstance(place.address, bytes) else place.address
     with hardware.opening(place.hardware) as accelerator:
         container = av.open(

@@ -1,4 +1,4 @@
-"""Tells an older release of a library whose values are to be matched."""
+"""Tells an older release of a library, whose values or options differ."""
 
 import sys
 
