@@ -8,47 +8,51 @@ import logging
 import sys
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from clflow.loading.columns import stacked
 from clflow.result import Result
 from clflow.runtime.opencl import process
 from clflow.streaming.frames import Frames
 from clflow.streaming.results import Results, read_on_thread
-from clflow.streaming.window import Entry
 from clflow.util.event_loop import Flag
+
+if TYPE_CHECKING:
+    from clflow.runtime.execution.job import Job
 
 _log = logging.getLogger("clflow.loader")
 _CLOSING_SECONDS = 0.5
 
 
 class Batches(Frames):
-    """An entry's note is the batch's number, the rest of each of its items, and its job."""
+    """A job's note is the batch's number, and the rest of each of its items."""
 
-    def note(self, entry: Entry) -> Entry:
-        return entry
+    def note(self, job: Job) -> Job:
+        return job
 
-    def put(self, entry: Entry) -> None:
+    def put(self, job: Job) -> None:
         from clflow.runtime import flow
 
-        self.add(entry, borrows=False)
-        flow.submit(entry.job)
+        self.add(job, borrows=False)
+        flow.submit(job)
 
-    def _describe(self, result: Result, note: Any) -> None:
-        result.index, rests, job = note
+    def _result(self, job: Job, note: Any) -> Result:
+        result = job.outcome()
+        result.index, rests = note
         result.extra = stacked(rests, job.kept)
         for error in result.errors.values():
             _log.warning("skipped %s", str(error))
+        return result
 
 
 class _Reading(Results):
     _kind = "loader"
 
-    def __init__(self, entries: Callable[[Batches], Iterator[Entry]]) -> None:
+    def __init__(self, jobs: Callable[[Batches], Iterator[Job]]) -> None:
         super().__init__()
         window = self._window = Batches(drops=False)
         self._readers.stop_at_exit(window.close)
-        self._readers.start_thread(partial(read_on_thread, entries(window), window))
+        self._readers.start_thread(partial(read_on_thread, jobs(window), window))
         self._opened = True
 
 
@@ -58,8 +62,8 @@ class Epoch:
     No traceback refers to it, as that would keep it alive after an error or Ctrl-C.
     """
 
-    def __init__(self, entries: Callable[[Batches], Iterator[Entry]]) -> None:
-        self._reading = _Reading(entries)
+    def __init__(self, jobs: Callable[[Batches], Iterator[Job]]) -> None:
+        self._reading = _Reading(jobs)
 
     def __iter__(self) -> Self:
         return self

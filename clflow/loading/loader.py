@@ -8,7 +8,7 @@ import os
 import secrets
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from functools import partial
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -19,9 +19,11 @@ from clflow.loading import columns
 from clflow.loading.epoch import Batches, Epoch
 from clflow.pipeline.model import PipelineLike, as_pipeline
 from clflow.runtime.settings import Errors, checked_seed, skips
-from clflow.streaming.window import Entry
 from clflow.util.event_loop import Flag
 from clflow.util.hashing import mixed
+
+if TYPE_CHECKING:
+    from clflow.runtime.execution.job import Job
 
 # The batches that are read ahead, for each device.
 _AHEAD = 3
@@ -99,7 +101,7 @@ class Loader:
         # A sampler may draw from a global generator, which the caller has seeded for this very moment.
         indices = None if self.sampler is None else iter(self.sampler)
         first = [*itertools.islice(indices or (), 1)]
-        return Epoch(partial(self._entries, epoch, indices and itertools.chain(first, indices)))
+        return Epoch(partial(self._jobs, epoch, indices and itertools.chain(first, indices)))
 
     __aiter__ = __iter__
 
@@ -143,10 +145,10 @@ class Loader:
             if len(items) < self.batch_size:
                 return
 
-    def _entries(self, epoch: int, indices: Iterator[Any] | None, window: Batches) -> Iterator[Entry]:
+    def _jobs(self, epoch: int, indices: Iterator[Any] | None, window: Batches) -> Iterator[Job]:
         """It runs on the epoch's reader, as opening the device and asking the data set may both take long."""
         executors = executors_of(self._engine or default_engine())
-        from clflow.runtime.flow import Job
+        from clflow.runtime import flow
 
         specs = {name: spec for name, spec in self.pipeline.inputs.items() if spec.initial is None}
         window.capacity, stop = _AHEAD * len(executors), window.stop
@@ -157,9 +159,10 @@ class Loader:
             if stop.is_set:
                 return
             inputs, rests = columns.split(items, specs)
-            job = Job(executors, self.pipeline, inputs, self._on_device, window.job_done)
+            job = flow.Job(executors, self.pipeline, inputs, self._on_device, window.job_done)
             job.join, job.skips, job.capacity = self._join, self._skips, self.batch_size
             job.seed, job.epoch, job.numbers, job.label = self._seed, epoch, numbers, "item {} of the data set: "
             # Among several outputs, one may say how many rows each item has in another.
             job.one_row_each = len(job.traits.outputs) == 1
-            yield Entry(job, (number, rests, job))
+            job.note = number, rests
+            yield job

@@ -15,9 +15,8 @@ from typing import TYPE_CHECKING, Any
 
 from clflow.result import Result
 from clflow.streaming.relay import Relay
-from clflow.streaming.window import Entry, Window
+from clflow.streaming.window import Window
 from clflow.util.event_loop import Flag
-from clflow.util.workers import when_free
 
 if TYPE_CHECKING:
     from clflow.runtime.execution.job import Job
@@ -26,30 +25,50 @@ _log = logging.getLogger("clflow")
 
 
 class Frames(Window):
-    """An entry's note is the frame's index, and the item if that is kept."""
+    """A job's note is the source's item, if that is kept."""
+
+    # These are set before the first frame: the runtime, and what a pipeline with state needs.
+    flow: Any
+    relay: Relay | None = None
 
     def __init__(self, drops: bool) -> None:
         super().__init__()
         self.stop, self._drops = Flag(), drops
         # How many may be between the source and the consumer. Only the reader writes it.
         self.capacity = 1
+        # Whether the reader is copying a frame, and will then wake a consumer. Polling would keep the GIL from it.
+        self.is_copying = False
         self._reader: Flag | None = None
+        # The jobs that consumers are to launch. It needs no lock.
+        self._unstarted: deque[Job] = deque()
         # The job that the device reads in the source's own memory.
         self._borrower: Job | None = None
         # The source's own error, until it is raised.
         self._errors: list[BaseException] = []
         self.dropped, self._ended = 0, False
-        # These are set before the first frame: the runtime, and what a pipeline with state needs.
-        self.flow: Any = None
-        self.relay: Relay | None = None
+
+    def add(self, job: Job, borrows: bool) -> bool:
+        """Before the job is submitted. Gives whether any frame was dropped."""
+        with self._lock:
+            if not self.closed:
+                self._jobs.append(job)
+                self._borrower = job if borrows and not job.done else None
+                if self._consumers and self._jobs[0].done:
+                    self._wake_consumers()
+            stale = [job] if self.closed else self._take_out_stale() if self._drops else ()
+        for job in stale:
+            job.cancel()
+        return bool(stale)
 
     def leave_to_consumer(self, job: Job) -> bool:
         """For a job that was added. Gives False unless a consumer waits, or has enough frames to take before it."""
-        with when_free(self._lock):
-            if is_near := not self.closed and (self.awaited or len(self._entries) > self.capacity // 4 + 1):
-                self._unstarted.append(job)
+        if is_near := not job.done and (self.awaited or len(self._jobs) > self.capacity // 4 + 1):
+            self._unstarted.append(job)
+        self.is_copying = False
+        if self._consumers and self._needs_consumer():
+            with self._lock:
                 self._wake_consumers()
-            return is_near
+        return is_near
 
     def attend(self) -> Awaitable[None] | None:
         try:
@@ -57,20 +76,25 @@ class Frames(Window):
                 job = self._unstarted.popleft()
                 job.caller = threading.get_ident()
                 self.flow.submit_soon(job)
-            head = self._entries[0].job
+            head = self._jobs[0]
         except IndexError:
             return None
         polled = head.polled
-        return self.flow.poll(head) if polled and polled[0].poll(polled[1]) else None
+        return self.flow.poll(head) if polled and polled[0].poll(polled[1]) and not self.is_copying else None
 
-    def take(self) -> Result | Flag | None:
-        try:
-            return super().take()
-        finally:
-            if self.relay:
-                self.pass_state_on()
+    def _needs_consumer(self) -> bool:
+        return bool(self._unstarted or (self._jobs and self._jobs[0].polled and not self.is_copying))
 
     def job_done(self, job: Job) -> None:
+        if self._drops or self.relay or job is self._borrower:
+            with self._lock:
+                if self.relay:
+                    self.relay.take_from(job)
+                self._borrower = None if job is self._borrower else self._borrower
+                stale = self._take_out_stale() if self._drops else ()
+                self._wake_reader()
+            for each in stale:
+                each.cancel()
         super().job_done(job)
         if self.relay:
             self.pass_state_on()
@@ -82,46 +106,36 @@ class Frames(Window):
         next begins only once the last is taken, or the results would go stale.
         """
         if relay := self.relay:
-            with when_free(self._lock):
-                entries = itertools.islice(self._entries, 1 if self._drops else None)
-                job = None if relay.busy else next((entry.job for entry in entries if not entry.job.done), None)
+            with self._lock:
+                jobs = itertools.islice(self._jobs, 1 if self._drops else None)
+                job = None if relay.busy else next((job for job in jobs if not job.done), None)
                 relay.busy = relay.busy or job
             if job:
                 relay.hand_to(job)
                 self.flow.submit_soon(job)
 
-    def add(self, entry: Entry, borrows: bool) -> bool:
-        """Before the job is submitted. Gives whether any frame was dropped."""
-        with when_free(self._lock):
-            if not self.closed:
-                self._entries.append(entry)
-                self._borrower = entry.job if borrows and not entry.job.done else None
-                if self._entries[0].job.done:
-                    self._wake_consumers()
-            stale = [entry.job] if self.closed else self._take_out_stale()
-        for job in stale:
-            job.cancel()
-        return bool(stale)
-
     def _is_full(self, slack: int = 0) -> bool:
         """Errors are never dropped, so even with drop_oldest a consumer that is away can hold the source back."""
         most = 2 * self.capacity + 2 if self._drops else self.capacity
-        return (len(self._entries) + slack >= most or self._borrower is not None) and not self.closed
+        return (len(self._jobs) + slack >= most or self._borrower is not None) and not self.closed
 
     def room(self) -> Flag | None:
-        with when_free(self._lock):
+        # Only the reader fills the window, so a glance that finds room is right.
+        if not self._is_full():
+            return None
+        with self._lock:
             self._reader = Flag() if self._is_full() else None
             return self._reader
 
     def end(self, error: BaseException | None) -> None:
-        with when_free(self._lock):
+        with self._lock:
             self._ended, self._errors = True, [] if error is None or self.closed else [error]
+            self.is_copying = False
             self._wake_consumers()
 
     def _wake_reader(self) -> None:
         # Where the window is deep, the reader is woken for several frames at once, as each waking costs the GIL.
-        slack = 0 if self._drops or self.closed else self.capacity // 8 * 4
-        if self._reader and not self._is_full(slack):
+        if self._reader and not self._is_full(0 if self._drops else self.capacity // 8 * 4):
             self._reader.set()
             self._reader = None
 
@@ -130,30 +144,25 @@ class Frames(Window):
             raise self._errors.pop()
         return not self._ended
 
-    def _taken(self, entry: Entry) -> None:
+    def _taken(self, job: Job) -> None:
         if self.relay:
-            self.relay.take_from(entry.job)
-        if entry.job is self._borrower:
+            self.relay.take_from(job)
+        if job is self._borrower:
             self._borrower = None
         self._wake_reader()
 
-    def _finished(self, job: Job) -> list[Job]:
-        if self.relay:
-            self.relay.take_from(job)
-        if job is not self._borrower and not self._drops:
-            return []
-        self._borrower = None if job is self._borrower else self._borrower
-        stale = self._take_out_stale()
-        self._wake_reader()
-        return stale
-
-    def _closing(self, abandoned: deque[Entry]) -> None:
+    def _closing(self, abandoned: deque[Job]) -> None:
+        self._unstarted.clear()
         self.relay = None
         self.stop.set()
         self._wake_reader()
 
-    def _describe(self, result: Result, note: Any) -> None:
-        result.index, result.source = note
+    def _result(self, job: Job, note: Any) -> Result:
+        if self.relay:
+            self.pass_state_on()
+        result = job.outcome()
+        result.index, result.source = job.index or 0, note
+        return result
 
     def _may_drop(self, job: Job) -> bool:
         if self.relay:
@@ -166,14 +175,13 @@ class Frames(Window):
         Dropping frames that are on the device would waste it, and a fast source would then starve the consumer.
         The newest stays too, as it may be the last.
         """
-        if not self._drops or (excess := len(self._entries) - self.capacity) <= 0:
+        if (excess := len(self._jobs) - self.capacity) <= 0:
             return []
-        older = itertools.islice(self._entries, self.awaited, len(self._entries) - 1)
-        stale = [entry for entry in older if self._may_drop(entry.job)][:excess]
-        for entry in stale:
-            self._entries.remove(entry)
-            _log.debug("a stream dropped frame %d", entry.note[0])
+        stale = [*filter(self._may_drop, itertools.islice(self._jobs, self.awaited, len(self._jobs) - 1))][:excess]
+        for job in stale:
+            self._jobs.remove(job)
+            _log.debug("a stream dropped frame %d", job.index)
         self.dropped += len(stale)
-        if self._entries[0].job.done:
+        if self._jobs[0].done:
             self._wake_consumers()
-        return [entry.job for entry in stale]
+        return stale

@@ -15,7 +15,7 @@ from clflow.errors import InputError
 from clflow.result import Member, Result
 from clflow.streaming.failures import all_failed, log_failure, without_traceback
 from clflow.streaming.relay import Relay
-from clflow.streaming.window import Entry, Window
+from clflow.streaming.window import Window
 from clflow.util.event_loop import Flag
 from clflow.util.workers import when_free
 
@@ -61,7 +61,7 @@ class Queued(NamedTuple):
 
 
 class _Batch(NamedTuple):
-    """An entry's note. The last two lists are emptied as its job ends."""
+    """A job's note. The last two lists are emptied as its job ends."""
 
     members: list[Member]
     # The lanes whose memory it borrows.
@@ -167,14 +167,14 @@ class Lanes(Window):
         for _ in range(count):
             lane.frames.popleft().job.let_go()
 
-    def _closing(self, abandoned: deque[Entry]) -> None:
+    def _closing(self, abandoned: deque[Job]) -> None:
         self._live.clear()
         for lane in self._named.values():
             lane.relay = None
             lane.stop.set()
             self._empty(lane)
-        for entry in abandoned:
-            self._count_dropped(entry.note.members)
+        for job in abandoned:
+            self._count_dropped(job.note.members)
         self._wake_all()
 
     def _count_dropped(self, members: Sequence[Member]) -> None:
@@ -248,7 +248,7 @@ class Lanes(Window):
     def _time_left(self) -> float | None:
         """Until the next batch is due, or None if that takes more than time."""
         most = min(self.depth, _FRESH_BATCHES) if self._any_drops and not self.awaited else self.depth
-        if not self._queued or len(self._entries) >= most * self.devices:
+        if not self._queued or len(self._jobs) >= most * self.devices:
             return None
         if not (ready := self._ready()):
             return None
@@ -300,14 +300,15 @@ class Lanes(Window):
             if self.closed:
                 self._count_dropped(members)
             else:
-                self._entries.append(Entry(job, _Batch(members, lenders, relays)))
+                job.note = _Batch(members, lenders, relays)
+                self._jobs.append(job)
                 for _, relay in relays:
                     relay.busy = job
             return not self.closed
 
-    def _settle(self, entry: Entry) -> None:
+    def _settle(self, job: Job) -> None:
         """For a job that is done. The consumer may take it before the news of that arrives, so both call this."""
-        job, (members, lenders, relays) = entry
+        members, lenders, relays = job.note
         while lenders:
             lenders.pop().lent = False
             self._wake_readers()
@@ -337,22 +338,23 @@ class Lanes(Window):
                 log_failure(*self._unlogged.popleft())
         return found
 
-    def _finished(self, job: Job) -> list[Job]:
-        for entry in self._entries:
-            if entry.job is job:
-                self._settle(entry)
-        return []
+    def job_done(self, job: Job) -> None:
+        with when_free(self._lock):
+            if job in self._jobs:
+                self._settle(job)
+        super().job_done(job)
 
-    def _taken(self, entry: Entry) -> None:
-        self._settle(entry)
+    def _taken(self, job: Job) -> None:
+        self._settle(job)
         if self._queued:
             self._batcher.notify()
-        if entry.job.error is not None:
-            self._count_dropped(entry.note.members)
+        if job.error is not None:
+            self._count_dropped(job.note.members)
 
-    def _describe(self, result: Result, note: Any) -> None:
-        result.members = tuple(note.members)
-        result.errors = {}
+    def _result(self, job: Job, note: Any) -> Result:
+        result = job.outcome()
+        result.members, result.errors = tuple(note.members), {}
+        return result
 
     def _has_more(self) -> bool:
         if self._keep_open or self._live or self._queued or self._forming:

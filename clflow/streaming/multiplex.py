@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 import time
 import zlib
@@ -15,13 +14,13 @@ import numpy as np
 from clflow.errors import InputError
 from clflow.pipeline.model import Pipeline
 from clflow.streaming.lanes import Lane, Lanes
-from clflow.streaming.overload import Pace, Turnstile
+from clflow.streaming.overload import Crowd, Pace
 from clflow.streaming.readers import Source, check_source, drops
 from clflow.streaming.relay import Relay
 from clflow.streaming.results import Ready, Results
 from clflow.util.event_loop import Flag
 from clflow.util.spelling import suggestion
-from clflow.util.workers import KeyedLocks, current, hand_over, hand_to_copier, long_wait
+from clflow.util.workers import KeyedLocks, as_copier, current, hand_over, hand_to_copier, long_wait
 
 if TYPE_CHECKING:
     from clflow.runtime.execution.executor import Executor
@@ -79,7 +78,7 @@ class Multiplex(Results):
         self._ready, self._window = ready, Lanes(int(batch), float(max_wait), keep_open)
         # By the signatures of a frame that fits, its kind. Any thread adds to it, under that key's lock.
         self._kinds: dict[Hashable, Hashable] = {}
-        self._learning, self._turnstile = KeyedLocks(), Turnstile()
+        self._learning, self._crowd = KeyedLocks(), Crowd()
         self._lock = threading.Lock()
         # Under the lock: the sources that wait for the block to be entered, or None once it is.
         self._unread: list[tuple[Lane, Source]] | None = []
@@ -175,7 +174,7 @@ class _Camera:
 
     def __init__(self, multiplex: Multiplex, lane: Lane) -> None:
         self._multiplex, self._lanes, self._lane, self.stop = multiplex, multiplex._window, lane, lane.stop
-        self._pace, self._last_put = Pace(multiplex._turnstile), 0.0
+        self._pace, self._last_put = Pace(multiplex._crowd), 0.0
 
     def note(self, item: Any) -> tuple[Job | None, Any, float]:
         """It gives no job for a frame that there is no time to copy."""
@@ -191,8 +190,11 @@ class _Camera:
         job, source, since = noted
         if job is None:
             self._lane.skip()
-        # Skipping is so quick that a few in a row need no pause.
-        dropped = self._take_in(job, source, since) if job else self._lane.skips % 16 == 0
+            # Skipping is so quick that a few in a row need no pause.
+            dropped = self._lane.skips % 16 == 0
+        else:
+            take_in = partial(self._take_in, job, source, since)
+            dropped = as_copier(take_in) if self._lane.drops else take_in()
         if dropped and not current.on_loop and since - self._last_put < _UNBLOCKED_SECONDS:
             # A source that never blocks would keep the GIL from the threads that deliver results.
             time.sleep(0)
@@ -201,11 +203,10 @@ class _Camera:
     def _take_in(self, job: Job, source: Any, since: float) -> bool:
         """Gives whether a frame was dropped."""
         own, lane = self._multiplex, self._lane
+        # `max_wait` counts from here, or a crowd's frames would all be overdue, and go in ones and twos.
+        begun = time.monotonic()
         try:
-            with own._turnstile.turn() if lane.drops else contextlib.nullcontext():
-                # `max_wait` counts from here, or a crowd's frames would all be overdue, and go in ones and twos.
-                begun = time.monotonic()
-                kind = None if self.stop.is_set else own._take_in(job)
+            kind = None if self.stop.is_set else own._take_in(job)
         except Exception as error:
             self._lanes.end(lane, own._flow.error_of(job, error), lost=1)
             return False

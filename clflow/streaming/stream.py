@@ -6,13 +6,14 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
+import numpy as np
+
 from clflow.errors import InputError
 from clflow.pipeline.model import Pipeline
 from clflow.streaming.frames import Frames
 from clflow.streaming.readers import Source, check_source, drops
 from clflow.streaming.relay import Relay
 from clflow.streaming.results import Ready, Results
-from clflow.streaming.window import Entry
 from clflow.util.event_loop import if_quick
 from clflow.util.workers import current, hand_over, hand_to_copier
 
@@ -74,32 +75,33 @@ class _FrameIntake:
         frames.capacity = sum(self._depths.values())
         frames.flow, frames.relay = flow, Relay(flow.set_state) if pipeline.state else None
         # Whether consumers launch the frames. Ctrl-C could stop a plain one halfway, and dropping cannot wait for any.
-        self._attended = stream._on_loop and not stream._drops
+        self._attended = stream._on_loop and not (stream._drops or pipeline.state)
 
-    def note(self, item: Any) -> Entry:
+    def note(self, item: Any) -> Job:
         stream = self._stream
         job = self._flow.Job(self._executors, self._pipeline, item, stream._on_device, self._frames.job_done)
-        job.seed, job.index = stream._seed, self._read
+        job.seed, job.index, job.note = stream._seed, self._read, item if stream._keep_source else None
         self._read += 1
-        return Entry(job, (job.index, item if stream._keep_source else None))
+        return job
 
-    def put(self, entry: Entry) -> None:
-        job, flow, copy = entry.job, self._flow, self._stream._copy
+    def put(self, job: Job) -> None:
+        frames, flow, copy = self._frames, self._flow, self._stream._copy
         try:
             if self._cold and not self.stop.is_set:
                 self._warm_up(job)
             if not self.stop.is_set:
+                frames.is_copying |= self._attended and copy and type(job.inputs) is np.ndarray
                 flow.take_in(job, copy)
             if job.is_list and job.traits.state:
                 raise InputError("with `state`, a stream's source gives one frame at a time, not a list")
         except Exception as error:
             job.fail(flow.error_of(job, error))
         job.capacity = 0 if job.is_list else self._depths.get(job.executor, 0)
-        if self._frames.add(entry, borrows=copy and job.borrows) and not current.on_loop:
+        if frames.add(job, borrows=copy and job.borrows) and not current.on_loop:
             # A source that never blocks would keep the GIL from the threads that deliver results.
             time.sleep(0)
         if job.traits.state:
-            self._frames.pass_state_on()
+            frames.pass_state_on()
         elif not (self._attended and job.capacity) or job.has_pictures or job.borrows:
             self._submit(job)
         elif copy or not job.executor.resources.across_bus or if_quick(self._copy_in, job):
@@ -127,7 +129,7 @@ class _FrameIntake:
         self._start(job)
 
     def _start(self, job: Job) -> None:
-        if not (job.done or self._frames.leave_to_consumer(job)):
+        if not self._frames.leave_to_consumer(job):
             self._submit(job)
 
     def _submit(self, job: Job) -> None:

@@ -6,7 +6,7 @@ import contextlib
 import threading
 from collections import deque
 from collections.abc import Awaitable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from clflow.result import Result
 from clflow.util.event_loop import Flag
@@ -16,24 +16,15 @@ if TYPE_CHECKING:
     from clflow.runtime.execution.job import Job
 
 
-class Entry(NamedTuple):
-    """A job, and what its window wants to know of it again on delivery."""
-
-    job: Job
-    note: Any
-
-
 class Window:
-    """Whoever must wait looks and leaves a flag in one step under the lock, and every change that could end a wait sets
-    such flags under it too. No job is called under the lock."""
+    """A consumer that must wait leaves a flag, and then looks once more. So whoever makes a change that could end the
+    wait needs the lock only if there is such a flag by then. No job is called under the lock."""
 
     def __init__(self) -> None:
         # Everything is written under the lock.
         self._lock = threading.Lock()
-        self._entries: deque[Entry] = deque()
+        self._jobs: deque[Job] = deque()
         self._consumers: list[Flag] = []
-        # The jobs that consumers are to launch. Those take them out without the lock.
-        self._unstarted: deque[Job] = deque()
         # Whether a consumer has had to wait since the last result was taken.
         self.closed = self.awaited = False
 
@@ -44,22 +35,22 @@ class Window:
     def take(self) -> Result | Flag | None:
         """The next result, or else what to wait for before asking again, or None at the end."""
         with when_free(self._lock):
-            if not (self._entries and self._entries[0].job.done):
-                if self.closed or not (self._entries or self._has_more()):
+            if not (self._jobs and self._jobs[0].done):
+                if self.closed or not (self._jobs or self._has_more()):
                     return None
                 self._consumers.append(flag := Flag())
                 self.awaited = True
-                if self._unstarted or (self._entries and self._entries[0].job.polled):
+                if (self._jobs and self._jobs[0].done) or self._needs_consumer():
                     self._wake_consumers()
                 return flag
             self.awaited = False
-            entry = self._entries.popleft()
+            job = self._jobs.popleft()
             # They wait for news of this job, which may come too late to find it here.
-            self._wake_consumers()
-            self._taken(entry)
-        result = entry.job.outcome()
-        self._describe(result, entry.note)
-        return result
+            if self._consumers:
+                self._wake_consumers()
+            self._taken(job)
+            note, job.note = job.note, None
+        return self._result(job, note)
 
     def give_up(self, flag: Flag) -> None:
         with when_free(self._lock), contextlib.suppress(ValueError):
@@ -67,22 +58,19 @@ class Window:
             self._consumers.remove(flag)
 
     def job_done(self, job: Job) -> None:
-        with when_free(self._lock):
-            if self._entries and self._entries[0].job is job:
-                self._wake_consumers()
-            stale = self._finished(job)
-        for each in stale:
-            each.cancel()
+        if self._consumers:
+            with when_free(self._lock):
+                if self._jobs and self._jobs[0] is job:
+                    self._wake_consumers()
 
     def close(self) -> None:
         with when_free(self._lock):
             self.closed = True
-            abandoned, self._entries = self._entries, deque()
-            self._unstarted.clear()
+            abandoned, self._jobs = self._jobs, deque()
             self._closing(abandoned)
             self._wake_consumers()
-        for entry in reversed(abandoned):
-            entry.job.cancel()
+        for job in reversed(abandoned):
+            job.cancel()
 
     def _wake_consumers(self) -> None:
         while self._consumers:
@@ -94,15 +82,15 @@ class Window:
         """Whether another job may come. It may raise what ended the sources."""
         raise NotImplementedError
 
-    def _taken(self, entry: Entry) -> None:
+    def _needs_consumer(self) -> bool:
+        """Whether there is work for `attend`."""
+        return False
+
+    def _taken(self, job: Job) -> None:
         raise NotImplementedError
 
-    def _finished(self, job: Job) -> list[Job]:
-        """Gives the jobs that are dropped."""
+    def _closing(self, abandoned: deque[Job]) -> None:
         raise NotImplementedError
 
-    def _closing(self, abandoned: deque[Entry]) -> None:
-        raise NotImplementedError
-
-    def _describe(self, result: Result, note: Any) -> None:
+    def _result(self, job: Job, note: Any) -> Result:
         raise NotImplementedError

@@ -10,8 +10,11 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from concurrent.futures import Future
 from functools import partial
+from typing import TypeVar
 
+T = TypeVar("T")
 _log = logging.getLogger("clflow")
 # The most threads of a pool that are replaced while they wait.
 _MOST_WAITING = 256
@@ -102,6 +105,24 @@ class WorkerPool:
         self._tasks.append(task)
         self._wake_one()
 
+    def call(self, task: Callable[[], T]) -> T:
+        """Do a task on this thread, in a worker's place. If none is free, wait for a worker to do it."""
+        with when_free(self._lock):
+            is_free = not self._tasks and self.busy < self._count + self._waiting
+            self.busy += is_free
+        if not is_free:
+            self.submit(partial(_fulfil, future := Future[T](), task))
+            return future.result()
+        current.pool = self
+        try:
+            return task()
+        finally:
+            current.pool = None
+            with when_free(self._lock):
+                self.busy -= 1
+                self._settled.notify_all()
+            self._wake_one()
+
     def count_waiting(self, change: int, external: bool) -> None:
         with when_free(self._lock):
             self._waiting += change
@@ -154,6 +175,13 @@ class WorkerPool:
             del task
 
 
+def _fulfil(future: Future[T], task: Callable[[], T]) -> None:
+    try:
+        future.set_result(task())
+    except BaseException as error:
+        future.set_exception(error)
+
+
 def _make_pools() -> None:
     """Workers prepare batches and compile, and a few copy frames. Helpers join in others' copies and decoding."""
     global _workers, _copiers, _helpers
@@ -178,6 +206,11 @@ def hand_over(function: Callable[..., object], *arguments: object) -> None:
 def hand_to_copier(function: Callable[..., object], *arguments: object) -> None:
     """As `hand_over`, for the copy of a frame. Under load those few workers never sleep, so none has to be woken."""
     _copiers.submit(partial(function, *arguments))
+
+
+def as_copier(task: Callable[[], T]) -> T:
+    """For a source's own thread: copy a frame, in turn with the other sources. A loop or a worker just goes ahead."""
+    return task() if current.on_loop or current.pool else _copiers.call(task)
 
 
 def drain(timeout: float) -> None:

@@ -3,8 +3,10 @@
 import queue
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pytest
 
 from clflow.util.event_loop import in_worker
 from clflow.util.workers import WorkerPool, long_wait, when_free
@@ -44,6 +46,31 @@ def test_a_worker_that_waits_is_replaced_and_one_that_waits_for_the_user_does_no
     pool.drain(600)
     assert pool.busy == 1
     go.set()
+
+
+def test_a_caller_takes_a_free_place_itself_and_else_waits_for_a_worker():
+    pool, go = WorkerPool("test", 1), threading.Event()
+    assert pool.call(threading.current_thread) is threading.current_thread()
+    with ThreadPoolExecutor(3) as callers:
+        first = callers.submit(pool.call, lambda: go.wait(30))
+        soon(lambda: pool.busy)
+        second, third = (callers.submit(pool.call, task) for task in (threading.current_thread, lambda: 1 / 0))
+        soon(lambda: len(pool._tasks) == 2)
+        go.set()
+        assert first.result(30) and second.result(30).name == "test"
+        with pytest.raises(ZeroDivisionError):
+            third.result(30)
+    soon(lambda: not pool.busy)
+
+
+def test_a_caller_in_a_long_wait_gives_up_its_place():
+    pool = WorkerPool("test", 1)
+
+    def stall():
+        with long_wait(), ThreadPoolExecutor(1) as other:
+            return other.submit(pool.call, lambda: 7).result(30)
+
+    assert pool.call(stall) == 7
 
 
 def test_a_thread_that_waits_for_a_busy_lock_never_owns_it_meanwhile():

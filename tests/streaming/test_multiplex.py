@@ -15,6 +15,7 @@ import pytest
 import clflow
 from clflow.runtime.memory import copies
 from clflow.streaming import overload
+from clflow.util import workers
 from tests.support import multiplexing
 from tests.support.common import assert_same, noise, pipeline
 from tests.support.engines import SLOW_COPY, TRANSPOSE, as_async, engine_in, numbered
@@ -277,6 +278,7 @@ async def test_frames_that_the_host_has_no_time_to_copy_are_dropped_before_the_c
         make(*arguments, **options)
 
     monkeypatch.setattr(overload, "COPIERS", 2)
+    monkeypatch.setattr(workers, "_copiers", workers.WorkerPool("clflow-worker", 2))
     monkeypatch.setattr(overload, "_LASTING_FRAMES", 10)
     monkeypatch.setattr(copies, "make", slowly)
     sources = {str(base): kind(frames(base, 40)) for base in range(100, 900, 100)}

@@ -12,7 +12,6 @@ import pytest
 from clflow.result import Result
 from clflow.streaming.frames import Frames
 from clflow.streaming.lanes import Lanes
-from clflow.streaming.window import Entry
 
 DEPTH, MOST = 4, 10
 
@@ -20,7 +19,7 @@ DEPTH, MOST = 4, 10
 class HeldJob:
     """A frame that goes to the device at once, and stays there until the test says otherwise."""
 
-    done, started, error, polled = False, True, None, None
+    done, started, error, polled, note = False, True, None, None, None
 
     def __init__(self, borrows=False):
         self.borrows = borrows
@@ -38,7 +37,8 @@ def window_with(count, drops):
     window, jobs = Frames(drops), [HeldJob() for _ in range(count)]
     window.capacity = DEPTH
     for index, job in enumerate(jobs):
-        window.add(Entry(job, (index, None)), borrows=False)
+        job.index = index
+        window.add(job, borrows=False)
     return window, jobs
 
 
@@ -86,6 +86,19 @@ def test_a_sleeping_consumer_is_woken_when_another_takes_its_frame_before_the_ne
     finish(window, [second])
     first.done = True
     assert window.take().index == 0 and sleeper.is_set and window.take().index == 1
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_consumer_sleeps_through_a_copy_and_is_then_woken_to_poll(fails):
+    window, (first,) = window_with(1, drops=False)
+    first.polled = "a run"
+    assert window.take().is_set
+    window.is_copying = True
+    sleeper, second = window.take(), HeldJob()
+    second.done = fails
+    window.add(second, borrows=False)
+    assert not sleeper.is_set
+    assert window.leave_to_consumer(second) is not fails and sleeper.is_set
 
 
 def lanes_with(batch, depth):

@@ -118,21 +118,23 @@ def _ready_piece(job: Job, executor: Executor) -> Piece | None:
         return None
     if job.on_device == "cuda" and type(resources.cuda) is not SharedBlocks:
         return None
-    is_idle = scheduler.is_free(joins=True)
-    if not ((is_idle or job.capacity) and (items := job.items) and (values := (item := items[0]).values)):
+    if not (
+        (job.capacity or scheduler.is_free(True)) and (items := job.items) and (values := (item := items[0]).values)
+    ):
         return None
     item.signatures, item.data = zip(*values)
     sized, first = executor.plans.own(job.traits.key, request := request_of(item)), values[0][1]
     # Too few of a stream's frames wait together to repay binding a general plan.
-    if sized and job.capacity:
-        job.alone, is_idle = True, scheduler.is_free(joins=False)
-    if not is_idle:
-        return None
-    # A loop would otherwise find the copy too slow only once it had taken the run's memory.
-    nbytes = sum(sized.feed_bytes) if sized else getattr(first, "size", 0)
-    if nbytes >= QUICK_BYTES and resources.across_bus and not staging.is_pinned(first, resources.host):
-        before_slow_work()
-    sized = sized or executor.plans.ready(job.pipeline, request)
+    if job.capacity:
+        job.alone = sized is not None
+        if not scheduler.is_free(not job.alone):
+            return None
+    if sized is None:
+        # A loop would otherwise find the copy too slow only once it had bound the plan.
+        is_large = resources.across_bus and getattr(first, "size", 0) >= QUICK_BYTES
+        if is_large and not staging.is_pinned(first, resources.host):
+            before_slow_work()
+        sized = executor.plans.ready(job.pipeline, request)
     return None if sized is None or sized.plan.number_checks else _new(Piece, (sized, items))
 
 

@@ -7,6 +7,7 @@ import inspect
 import threading
 import traceback
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -17,7 +18,7 @@ from clflow.ir.tensor import Array
 from clflow.pipeline.model import Pipeline
 from clflow.result import Result
 from clflow.runtime.cuda.foreign import borrow
-from clflow.runtime.execution.traits import traits_of
+from clflow.runtime.execution.traits import Traits, traits_of
 from clflow.runtime.opencl.handles import Event, as_clflow_error
 
 # Where results stay: on the host, in pyopencl arrays, or in CUDA arrays.
@@ -45,31 +46,42 @@ class Item:
         self.on_host = False
 
 
+@dataclass(slots=True, weakref_slot=True, eq=False, repr=False)
 class Job:
     """It needs no event loop, and outlives a cancel. `notify` is called once, from any thread; never after `cancel`.
 
-    Whoever makes a job may set the attributes below before submitting it.
+    It must be made on the thread that brought the inputs, as CUDA libraries keep a current stream for each. Whoever
+    makes it may set the first two groups of fields before submitting it.
     """
+
+    executors: Sequence[Any]
+    pipeline: Pipeline
+    inputs: Any
+    on_device: OnDeviceOption = False
+    notify: Callable[[Job], None] | None = None
+    # What its window wants to know of it again on delivery.
+    note: Any = None
 
     out: Mapping[str, Any] | None = None
     wait_for: Sequence[Event] = ()
-    join, skips = True, False
+    join: bool = True
+    skips: bool = False
     # Draws follow from these and from each item's number, which is its place in the list unless `numbers` gives them.
     seed: int | None = None
-    epoch = 0
+    epoch: int = 0
     numbers: Sequence[int] | None = None
     # Whether a joined output must have just one row for each item.
-    one_row_each = False
+    one_row_each: bool = False
     # Its place in its source, if it has one. That is a lone item's number.
     index: int | None = None
     # What an error about an item of a list starts with.
-    label = "item {} of the batch: "
+    label: str = "item {} of the batch: "
     # The most items that a run like this one will have, if those come in a flow. Its memory is made fit for that many.
-    capacity = 0
+    capacity: int = 0
     # Whether `states` is to be filled.
-    keeps_state = False
+    keeps_state: bool = False
     # Whether the counters and the trace see it.
-    counted = True
+    counted: bool = True
     # The thread that will see a short run end, if it launches that itself. It finds it in `polled`, after its executor.
     caller: int | None = None
     polled: Any = None
@@ -77,38 +89,36 @@ class Job:
     # From here on, the runtime's own. `executor` is the device whose lane it goes through.
     executor: Any = None
     items: list[Item] | None = None
-    is_list = has_pictures = has_files = reads_device = False
+    is_list: bool = False
+    has_pictures: bool = False
+    has_files: bool = False
+    reads_device: bool = False
     # Whether the device reads memory that is the caller's, and that cannot be copied as the job is taken in.
-    borrows = False
+    borrows: bool = False
     # Whether taking it in took a large copy.
-    was_copied = False
+    was_copied: bool = False
     # Whether it has left its lane; whether it may no longer share a run; whether memory ran out once.
-    started = alone = retried = False
+    started: bool = False
+    alone: bool = False
+    retried: bool = False
     # By output, how many rows the joined list has, if an earlier attempt found that out.
     rows: Sequence[int] | None = None
     # The places of a list's items that its result holds.
     kept: Sequence[int] = ()
-    done = False
+    done: bool = False
     result: Result | None = None
     error: BaseException | None = None
+    # The errors of the items that were skipped, by their numbers.
+    errors: dict[int, InputError] = field(default_factory=dict)
+    # By an item's place, the values that the state inputs of its source's next frame take.
+    states: dict[int, dict[str, Any]] = field(default_factory=dict)
+    traits: Traits = field(init=False)
+    _lock: threading.Lock = field(default_factory=threading.Lock)
 
-    def __init__(
-        self,
-        executors: Sequence[Any],
-        pipeline: Pipeline,
-        inputs: Any,
-        on_device: OnDeviceOption = False,
-        notify: Callable[[Job], None] | None = None,
-    ) -> None:
-        """This belongs on the thread that brought the inputs, as CUDA libraries keep a current stream for each."""
-        self.executors, self.pipeline, self.traits = executors, pipeline, traits_of(pipeline)
-        self.inputs = inputs if type(inputs) is np.ndarray else borrow(inputs)
-        self.on_device, self.notify = on_device, notify
-        # The errors of the items that were skipped, by their numbers.
-        self.errors: dict[int, InputError] = {}
-        # By an item's place, the values that the state inputs of its source's next frame take.
-        self.states: dict[int, dict[str, Any]] = {}
-        self._lock = threading.Lock()
+    def __post_init__(self) -> None:
+        self.traits = traits_of(self.pipeline)
+        if type(self.inputs) is not np.ndarray:
+            self.inputs = borrow(self.inputs)
 
     def number_of(self, item: Item) -> int | None:
         if not self.is_list:
@@ -156,7 +166,7 @@ class Job:
     def cancel(self) -> None:
         """Detach the caller. What is on the device finishes, and is then thrown away."""
         with self._lock:
-            self.done, self.result, self.error = True, None, None
+            self.done, self.result, self.error, self.note = True, None, None, None
         if executor := self.executor:
             executor.withdraw(self)
         self.let_go()

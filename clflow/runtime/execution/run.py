@@ -47,22 +47,6 @@ class Run:
     no lock: they belong to the thread that launches it, and then to the one that sees it end.
     """
 
-    # Whoever makes it may set these: the caller's targets and events, and by position where outputs are to be copied.
-    targets: Mapping[str, OnDevice] = _NOTHING
-    wait_for: Sequence[Event] = ()
-    sinks: Mapping[int, Sequence[Sink]] = _NOTHING
-    touches_device = False
-    # The compute queue that stands for its plan's first, or else the one queue that takes every step.
-    queue = 0
-    only_queue: int | None = None
-    # Whether a thread has been given it to see it end.
-    watched = False
-    failure: BaseException | None = None
-    uploaded = downloaded = 0
-    pooled: list[Any] | None = None
-    memories: Sequence[Any] = ()
-    _states: Mapping[int, list[Any]] = _NOTHING
-
     def __init__(
         self, resources: Resources, piece: Piece, on_end: Callable[[Piece, Sequence[Any], BaseException | None], None]
     ) -> None:
@@ -80,6 +64,19 @@ class Run:
         # One for each step, then those of later commands; and any others that a step took.
         self.events: list[Event] = []
         self._other_events: list[Event] = []
+        # Whoever makes it may set these: the caller's targets and events, and by position where outputs are copied.
+        self.targets: Mapping[str, OnDevice] = _NOTHING
+        self.wait_for: Sequence[Event] = ()
+        self.sinks: Mapping[int, Sequence[Sink]] = _NOTHING
+        # The compute queue that stands for its plan's first, or else the one queue that takes every step.
+        self.queue = self.uploaded = self.downloaded = 0
+        self.only_queue: int | None = None
+        # Whether it uses the caller's device memory, and whether a thread has been given it to see it end.
+        self.touches_device = self.watched = False
+        self.failure: BaseException | None = None
+        self.pooled: list[Any] | None = None
+        self.memories: Sequence[Any] = ()
+        self._states: Mapping[int, list[Any]] = _NOTHING
 
     def is_wanted(self) -> bool:
         return not self.job.done or not all(item.job.done for item in self.piece.items)

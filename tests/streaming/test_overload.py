@@ -1,0 +1,54 @@
+"""Which frames a multiplex skips when the host cannot copy them all. The clock is simulated."""
+
+import heapq
+from collections import deque
+
+import numpy as np
+import pytest
+
+from clflow.streaming.overload import Crowd, Pace
+from clflow.util.workers import COPIERS
+
+PERIOD = 1 / 30
+
+
+def simulated(cameras, load, in_step, seconds=12):
+    """For the second half: each copied frame's camera and delay from capture, and how many frames were skipped."""
+    rng, crowd, cost = np.random.default_rng(cameras), Crowd(), load * COPIERS * PERIOD / cameras
+    paces, idle_since = [Pace(crowd) for _ in range(cameras)], [0.0] * cameras
+    events = [
+        (start, "read", camera, start, 0) for camera, start in enumerate(rng.random(cameras) * PERIOD * (not in_step))
+    ]
+    heapq.heapify(events)
+    line, free, copied, skipped = deque(), COPIERS, [], 0
+    while (event := heapq.heappop(events))[0] < seconds:
+        now, kind, camera, due, since = event
+        if kind == "read" and paces[camera].admits(now - idle_since[camera]):
+            line.append((camera, due, now))
+        else:
+            if kind == "copied":
+                paces[camera].leave(now - since)
+                free += 1
+                copied += [(camera, now - due)] * bool(now > seconds / 2)
+            skipped += kind == "read" and now > seconds / 2
+            idle_since[camera] = now
+            heapq.heappush(events, (max(now, due + PERIOD), "read", camera, due + PERIOD, 0))
+        while free and line:
+            free -= 1
+            heapq.heappush(events, (now + cost * rng.uniform(0.5, 1.5), "copied", *line.popleft()))
+    return copied, skipped
+
+
+@pytest.mark.parametrize("in_step", [False, True])
+@pytest.mark.parametrize(("cameras", "load"), [(16, 2), (128, 2), (256, 6), (400, 12)])
+def test_an_overload_keeps_frames_fresh_and_starves_no_camera(cameras, load, in_step):
+    copied, _ = simulated(cameras, load, in_step)
+    assert np.percentile([delay for _, delay in copied], 99) < 0.25
+    assert {camera for camera, _ in copied} == {*range(cameras)}
+    share_of_time_copying = len(copied) * load * PERIOD / cameras / 6
+    assert share_of_time_copying > (0.3 if in_step else 0.8)
+
+
+@pytest.mark.parametrize("in_step", [False, True])
+def test_nothing_is_skipped_while_the_host_keeps_up(in_step):
+    assert simulated(64, 0.9, in_step)[1] == 0
