@@ -100,12 +100,17 @@ def _lane(loops: Sequence[Variable], reads: Iterable[Read]) -> Variable:
     return loops[0] if steps[loops[0]] <= CACHE_LINE else next(along, loops[0])
 
 
-def _is_even(part: Expr, lane: Variable) -> bool:
-    """Whether lanes step evenly through it: inside a border, or in pairs that share a chroma sample."""
+def _is_even(part: Expr, lane: Variable, in_pairs: bool = False) -> bool:
+    """Whether lanes step evenly through it: inside a border, or in pairs that share a chroma sample.
+
+    It cannot be both, as a loop is not split into pairs through a border.
+    """
     if isinstance(part, Index):
-        return all(_is_even(atom, lane) for atom in part.args if lane in atom.variables)
-    if isinstance(part, Bordered | Clamp) or (isinstance(part, Division) and part.baked):
-        return _is_even(part.index, lane)
+        return all(_is_even(atom, lane, in_pairs) for atom in part.args if lane in atom.variables)
+    if isinstance(part, Bordered | Clamp):
+        return not in_pairs and _is_even(part.index, lane)
+    if isinstance(part, Division) and part.baked:
+        return _is_even(part.index, lane, in_pairs=part.op is Op.QUOTIENT)
     return part is lane
 
 

@@ -67,8 +67,12 @@ def _work(root: Node, stored: Stored, boxes: Mapping[Node, Box], target: Target)
 def _candidates(root: Node, stored: Stored, boxes: Mapping[Node, Box], target: Target) -> list[Node]:
     """Between stages that each read one element in its place, a cut could only lose."""
     members = Fuser(stored, boxes).members(root)
-    crosses = len(members) > 1 and example(_work(root, stored, boxes, target).crossed)
-    uneven = [node for node in members if crosses or node.resamples or node.filters]
+    work = _work(root, stored, boxes, target) if len(members) > 1 else cost.Work()
+    uneven = [node for node in members if node.resamples or node.filters]
+    # With no table, such reads take less time than it does to write a result of wider elements.
+    gathers = not uneven and root.type.dtype.itemsize == 1 and example(work.near + work.scattered)
+    if gathers or example(work.crossed):
+        uneven = members
     found = {each for node in uneven for each in (*node.sources, node) if not (each.type.block or each.type.packing)}
     touched = example(_bytes([root, *_leaves(members, stored, boxes)], boxes))
     room = min(max(_MOST_GROWTH * touched, _ALWAYS_FITS), target.max_allocation)

@@ -110,3 +110,20 @@ def test_a_thin_picture_padded_to_a_square_costs_what_its_pixels_and_the_result_
     line = np.pad(np.where(np.arange(12000) < thickness, 100, 0.5), 248, "reflect")
     expected = np.convolve(line, weights / weights.sum(), "valid")[62::125]
     np.testing.assert_allclose(got if shape[1] < shape[0] else got.T, np.tile(expected, (96, 1)), rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("mode", "rest", "kind", "count"),
+    [
+        *((mode, [], "cpu", 2) for mode in ("edge", "reflect", "symmetric")),
+        ("constant", [], "cpu", 1),
+        ("edge", [{"op": "normalize", "scale": 0.5}], "cpu", 1),
+        ("edge", [], "gpu", 1),
+    ],
+)
+def test_a_cpu_converts_a_frame_before_a_border_breaks_up_its_pairs_of_pixels(mode, rest, kind, count):
+    pad = {"op": "pad", "axes": {"H": [8, 8], "W": [8, 8]}, "mode": mode}
+    signatures = {"x": Signature((1620, 1920), np.dtype("uint8"))}
+    graph = graph_for(pipeline([{"op": "convert_color", "to": "rgb"}, pad, *rest], x={"format": "nv12"}), signatures)
+    plan = build_plan(graph, Request(tuple(signatures.items())), Target(kind))
+    assert sum(step.kernel is not None for step in plan.steps) == count

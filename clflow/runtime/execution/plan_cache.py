@@ -112,9 +112,10 @@ class Plans:
 
     def find(self, pipeline: Pipeline, request: Request) -> SizedPlan:
         """The plan for one item."""
-        if input_bytes([signature for _, signature in request.signatures]) >= _large_bytes(pipeline):
-            return self.expect(pipeline, request)
-        return self.own(traits_of(pipeline).key, request) or self._shared(pipeline, request)
+        if sized := self.own(traits_of(pipeline).key, request):
+            return sized
+        is_large = input_bytes([signature for _, signature in request.signatures]) >= _large_bytes(pipeline)
+        return self.expect(pipeline, request) if is_large else self._shared(pipeline, request)
 
     def _shared(self, pipeline: Pipeline, request: Request) -> SizedPlan:
         """A general plan, if one suits the request."""
