@@ -17,6 +17,7 @@ from clflow.result import Result
 from clflow.streaming.relay import Relay
 from clflow.streaming.window import Window
 from clflow.util.event_loop import Flag
+from clflow.util.workers import when_free
 
 if TYPE_CHECKING:
     from clflow.runtime.execution.job import Job
@@ -49,7 +50,7 @@ class Frames(Window):
 
     def add(self, job: Job, borrows: bool) -> bool:
         """Before the job is submitted. Gives whether any frame was dropped."""
-        with self._lock:
+        with when_free(self._lock):
             if not self.closed:
                 self._jobs.append(job)
                 self._borrower = job if borrows and not job.done else None
@@ -66,7 +67,7 @@ class Frames(Window):
             self._unstarted.append(job)
         self.is_copying = False
         if self._consumers and self._needs_consumer():
-            with self._lock:
+            with when_free(self._lock):
                 self._wake_consumers()
         return is_near
 
@@ -87,7 +88,7 @@ class Frames(Window):
 
     def job_done(self, job: Job) -> None:
         if self._drops or self.relay or job is self._borrower:
-            with self._lock:
+            with when_free(self._lock):
                 if self.relay:
                     self.relay.take_from(job)
                 self._borrower = None if job is self._borrower else self._borrower
@@ -106,7 +107,7 @@ class Frames(Window):
         next begins only once the last is taken, or the results would go stale.
         """
         if relay := self.relay:
-            with self._lock:
+            with when_free(self._lock):
                 jobs = itertools.islice(self._jobs, 1 if self._drops else None)
                 job = None if relay.busy else next((job for job in jobs if not job.done), None)
                 relay.busy = relay.busy or job
@@ -123,12 +124,12 @@ class Frames(Window):
         # Only the reader fills the window, so a glance that finds room is right.
         if not self._is_full():
             return None
-        with self._lock:
+        with when_free(self._lock):
             self._reader = Flag() if self._is_full() else None
             return self._reader
 
     def end(self, error: BaseException | None) -> None:
-        with self._lock:
+        with when_free(self._lock):
             self._ended, self._errors = True, [] if error is None or self.closed else [error]
             self.is_copying = False
             self._wake_consumers()
