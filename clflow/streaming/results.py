@@ -180,7 +180,12 @@ class Results:
         """Cancelling loses no frame."""
         self._check_entered()
         if time.perf_counter() > self._turn_due:
-            await next_turn()
+            # A reader that runs meanwhile then leaves its frames to this consumer, rather than to a waiter.
+            self._window.awaited = True
+            try:
+                await next_turn()
+            finally:
+                self._window.awaited = False
             self._turn_due = time.perf_counter() + _TURN_SECONDS
         while True:
             if polling := self._window.attend():
