@@ -179,24 +179,23 @@ class Results:
     async def __anext__(self) -> Result:
         """Cancelling loses no frame."""
         self._check_entered()
-        if time.perf_counter() > self._turn_due:
-            # A reader that runs meanwhile then leaves its frames to this consumer, rather than to a waiter.
-            self._window.awaited = True
-            try:
+        window = self._window
+        found: Result | Flag | None = None
+        # A reader that runs at any of the waits below then leaves its frames to this consumer, and not to a waiter.
+        window.awaited = True
+        try:
+            if time.perf_counter() > self._turn_due:
                 await next_turn()
-            finally:
-                self._window.awaited = False
-            self._turn_due = time.perf_counter() + _TURN_SECONDS
-        while True:
-            if polling := self._window.attend():
-                await polling
-            if not isinstance(found := self._window.take(), Flag):
-                break
-            try:
+                self._turn_due = time.perf_counter() + _TURN_SECONDS
+            while True:
+                if polling := window.attend():
+                    await polling
+                if not isinstance(found := window.take(), Flag):
+                    break
                 await found.wait()
-            except BaseException:
-                self._window.give_up(found)
-                raise
+        except BaseException:
+            window.give_up(found)
+            raise
         if found is None:
             raise StopAsyncIteration
         try:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 from collections import deque
 from collections.abc import Awaitable
@@ -25,7 +24,7 @@ class Window:
         self._lock = threading.Lock()
         self._jobs: deque[Job] = deque()
         self._consumers: list[Flag] = []
-        # Whether a consumer has had to wait since the last result was taken.
+        # Whether a consumer has asked for a result that it has yet to get. One on an event loop sets it with no lock.
         self.closed = self.awaited = False
 
     def attend(self) -> Awaitable[None] | None:
@@ -52,10 +51,10 @@ class Window:
             note, job.note = job.note, None
         return self._result(job, note)
 
-    def give_up(self, flag: Flag) -> None:
-        with when_free(self._lock), contextlib.suppress(ValueError):
+    def give_up(self, flag: object) -> None:
+        with when_free(self._lock):
             self.awaited = False
-            self._consumers.remove(flag)
+            self._consumers = [each for each in self._consumers if each is not flag]
 
     def job_done(self, job: Job) -> None:
         if self._consumers:

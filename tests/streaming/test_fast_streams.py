@@ -182,6 +182,22 @@ async def test_a_consumer_that_keeps_up_launches_and_ends_its_own_short_runs(dis
     assert threads.count(threading.get_ident()) > len(threads) // 2 > 150
 
 
+async def test_a_reader_on_the_loop_leaves_every_run_to_a_consumer_that_only_iterates(discrete, monkeypatch):
+    async def source():
+        for number in range(200):
+            # It is read while the consumer polls the frame before, and the window is nearly empty.
+            await asyncio.sleep(0)
+            yield numbered(number)
+
+    threads, wait = [], cl.Event.wait
+    monkeypatch.setattr("clflow.runtime.execution.dispatch._POLL_SECONDS", 60)
+    async with discrete.stream(TRANSPOSE, source()) as results:
+        assert [check(await anext(results)) for _ in range(50)] == list(range(50))
+        monkeypatch.setattr(cl.Event, "wait", lambda event: threads.append(threading.get_ident()) or wait(event))
+        assert [check(result) async for result in results] == list(range(50, 200))
+    assert {*threads} == {threading.get_ident()}
+
+
 async def test_the_runs_of_a_consumer_that_stalls_hold_up_neither_others_nor_closing():
     async with engine_in("device", depth=8) as engine, engine.stream(TRANSPOSE, map(numbered, range(99))) as results:
         assert [check(await anext(results)) for _ in range(20)] == list(range(20))
