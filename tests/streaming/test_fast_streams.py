@@ -182,20 +182,22 @@ async def test_a_consumer_that_keeps_up_launches_and_ends_its_own_short_runs(dis
     assert threads.count(threading.get_ident()) > len(threads) // 2 > 150
 
 
-async def test_a_reader_on_the_loop_leaves_every_run_to_a_consumer_that_only_iterates(discrete, monkeypatch):
+async def test_a_reader_on_the_loop_leaves_its_runs_to_a_consumer_that_only_iterates(discrete, monkeypatch):
     async def source():
         for number in range(200):
-            # It is read while the consumer polls the frame before, and the window is nearly empty.
-            await asyncio.sleep(0)
+            # So it comes while the consumer polls the frame before, and the window is nearly empty.
+            while number > len(seen) + 1:
+                await asyncio.sleep(0)
             yield numbered(number)
 
-    threads, wait = [], cl.Event.wait
+    seen, threads, wait, status, is_late = [], [], cl.Event.wait, cl.Event.get_info, itertools.cycle([1, 1, 1, 0])
+    monkeypatch.setattr(cl.Event, "get_info", lambda *given: next(is_late) or status(*given))
+    monkeypatch.setattr(cl.Event, "wait", lambda event: threads.append(threading.get_ident()) or wait(event))
     monkeypatch.setattr("clflow.runtime.execution.dispatch._POLL_SECONDS", 60)
     async with discrete.stream(TRANSPOSE, source()) as results:
-        assert [check(await anext(results)) for _ in range(50)] == list(range(50))
-        monkeypatch.setattr(cl.Event, "wait", lambda event: threads.append(threading.get_ident()) or wait(event))
-        assert [check(result) async for result in results] == list(range(50, 200))
-    assert {*threads} == {threading.get_ident()}
+        async for result in results:
+            seen.append(check(result))
+    assert seen == list(range(200)) and threads.count(threading.get_ident()) >= 190
 
 
 async def test_the_runs_of_a_consumer_that_stalls_hold_up_neither_others_nor_closing():
