@@ -191,7 +191,9 @@ def outcomes(engine, seed, shape):
     assert delivered + collections.Counter(results.dropped) == read
     errors += results.errors.values()
     assert len(errors) == (delivered.total() < 4)
-    return [f"{type(error).__name__}: {error}" for error in errors]
+    # An error's traceback holds this frame, so none may stay in its list.
+    errors[:] = [f"{type(error).__name__}: {error}" for error in errors]
+    return errors
 
 
 def nth_of(call, position, counter, _, name):
