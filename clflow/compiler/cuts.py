@@ -69,7 +69,7 @@ def _candidates(root: Node, stored: Stored, boxes: Mapping[Node, Box], target: T
     members = Fuser(stored, boxes).members(root)
     work = _work(root, stored, boxes, target) if len(members) > 1 else cost.Work()
     uneven = [node for node in members if node.resamples or node.filters]
-    # With no table, such reads take less time than it does to write a result of wider elements.
+    # A border makes chroma reads uneven. That shows only if the result is bytes, as writing a wider one takes longer.
     gathers = not uneven and root.type.dtype.itemsize == 1 and example(work.near + work.scattered)
     if gathers or example(work.crossed):
         uneven = members
