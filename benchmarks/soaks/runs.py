@@ -283,9 +283,9 @@ def growth(samples):
 
 def _start_every_thread():
     """Pools start their threads on demand, which on a host with many cores could go on long past the warm-up."""
-    for pool in (workers._workers, workers._copiers, workers._helpers):
-        meeting = threading.Barrier(pool._count + 1)
-        for _ in range(pool._count):
+    for pool in workers.POOLS:
+        meeting = threading.Barrier(pool.count + 1)
+        for _ in range(pool.count):
             pool.submit(meeting.wait)
         meeting.wait()
 

@@ -27,14 +27,17 @@ _CLOSING_SECONDS = 0.5
 class Batches(Frames):
     """A job's note is the batch's number, and the rest of each of its items."""
 
+    pool = None
+
     def note(self, job: Job) -> Job:
         return job
 
-    def put(self, job: Job) -> None:
+    def put(self, job: Job) -> bool:
         from clflow.runtime import flow
 
         self.add(job, borrows=False)
         flow.submit(job)
+        return False
 
     def _result(self, job: Job, note: Any) -> Result:
         result = job.outcome()

@@ -14,13 +14,12 @@ import numpy as np
 from clflow.errors import InputError
 from clflow.pipeline.model import Pipeline
 from clflow.streaming.lanes import Lane, Lanes
-from clflow.streaming.overload import Crowd, Pace
+from clflow.streaming.overload import Pace
 from clflow.streaming.readers import Source, check_source, drops
 from clflow.streaming.relay import Relay
 from clflow.streaming.results import Ready, Results
-from clflow.util.event_loop import Flag
 from clflow.util.spelling import suggestion
-from clflow.util.workers import KeyedLocks, as_copier, current, hand_over, hand_to_copier, long_wait
+from clflow.util.workers import KeyedLocks, copiers, hand_over, long_wait
 
 if TYPE_CHECKING:
     from clflow.runtime.execution.executor import Executor
@@ -28,8 +27,6 @@ if TYPE_CHECKING:
 
 Overflow = Literal["wait", "drop_oldest"]
 _MOST_KINDS = 1024
-# A source that gives its next frame this soon has not blocked.
-_UNBLOCKED_SECONDS = 1e-3
 
 
 def check_batching(batch: object, max_wait: object) -> None:
@@ -78,7 +75,7 @@ class Multiplex(Results):
         self._ready, self._window = ready, Lanes(int(batch), float(max_wait), keep_open)
         # By the signatures of a frame that fits, its kind. Any thread adds to it, under that key's lock.
         self._kinds: dict[Hashable, Hashable] = {}
-        self._learning, self._crowd = KeyedLocks(), Crowd()
+        self._learning = KeyedLocks()
         self._lock = threading.Lock()
         # Under the lock: the sources that wait for the block to be entered, or None once it is.
         self._unread: list[tuple[Lane, Source]] | None = []
@@ -128,7 +125,7 @@ class Multiplex(Results):
 
     def _start_reading(self, lane: Lane, source: Source) -> None:
         if not lane.stop.is_set:
-            self._read(source, _Camera(self, lane), hand_to_copier if lane.drops else hand_over)
+            self._read(source, _Camera(self, lane))
 
     def _take_in(self, job: Job) -> Hashable:
         """Check a frame and copy it, so that a bad one fails alone. Gives its kind."""
@@ -174,48 +171,26 @@ class _Camera:
 
     def __init__(self, multiplex: Multiplex, lane: Lane) -> None:
         self._multiplex, self._lanes, self._lane, self.stop = multiplex, multiplex._window, lane, lane.stop
-        self._pace, self._last_put = Pace(multiplex._crowd), 0.0
+        self._pace, self.pool = Pace(), copiers if lane.drops else None
+        self.room, self.end = partial(self._lanes.room, lane), partial(self._lanes.end, lane)
 
-    def note(self, item: Any) -> tuple[Job | None, Any, float]:
-        """It gives no job for a frame that there is no time to copy."""
-        own, now = self._multiplex, time.monotonic()
-        if self._lane.drops and not self._pace.admits(now - self._last_put):
-            return None, None, now
+    def note(self, item: Any) -> tuple[Job, Any] | None:
+        own = self._multiplex
+        if self.pool and not self._pace.admits(self.pool):
+            self._lane.skip()
+            return None
         job = own._flow.Job(own._executors, own._pipeline, item, own._on_device)
         job.seed, job.index, job.counted = own._seed, self._lane.read, False
         job.epoch = zlib.crc32(str(self._lane.name).encode(errors="replace")) if job.traits.is_random else 0
-        return job, item if own._keep_source else None, now
+        return job, item if own._keep_source else None
 
-    def put(self, noted: tuple[Job | None, Any, float]) -> None:
-        job, source, since = noted
-        if job is None:
-            self._lane.skip()
-            # Skipping is so quick that a few in a row need no pause.
-            dropped = self._lane.skips % 16 == 0
-        else:
-            take_in = partial(self._take_in, job, source, since)
-            dropped = as_copier(take_in) if self._lane.drops else take_in()
-        if dropped and not current.on_loop and since - self._last_put < _UNBLOCKED_SECONDS:
-            # A source that never blocks would keep the GIL from the threads that deliver results.
-            time.sleep(0)
-        self._last_put = time.monotonic()
-
-    def _take_in(self, job: Job, source: Any, since: float) -> bool:
-        """Gives whether a frame was dropped."""
-        own, lane = self._multiplex, self._lane
+    def put(self, noted: tuple[Job, Any]) -> bool:
+        own, (job, source) = self._multiplex, noted
         # `max_wait` counts from here, or a crowd's frames would all be overdue, and go in ones and twos.
         begun = time.monotonic()
         try:
             kind = None if self.stop.is_set else own._take_in(job)
         except Exception as error:
-            self._lanes.end(lane, own._flow.error_of(job, error), lost=1)
+            self.end(own._flow.error_of(job, error), lost=1)
             return False
-        self._pace.leave(time.monotonic() - since)
-        return self._lanes.put(lane, job, kind, source, begun, job.borrows and own._copy)
-
-    def room(self) -> Flag | None:
-        return self._lanes.room(self._lane)
-
-    def end(self, error: BaseException | None) -> None:
-        self._pace.leave()
-        self._lanes.end(self._lane, error)
+        return self._lanes.put(self._lane, job, kind, source, begun, job.borrows and own._copy)

@@ -1,55 +1,36 @@
 """Keeps a multiplex's sources up to date when the host cannot copy all their frames.
 
-A reader that spends longer on a frame than its camera takes to send the next falls ever further behind, however many
-frames are dropped after their copy. So under such a load, some are dropped before it.
+A reader that waits longer for its copy than its camera takes to send the next frame falls ever further behind, however
+many frames are dropped afterwards. So under such a load, some are dropped before their copy.
 """
 
 from __future__ import annotations
 
-from clflow.util.workers import COPIERS
+from clflow.util.workers import WorkerPool
 
-# How much longer a reader may take over its frames than it has waited for them. That sees it through a brief stall.
-_ALLOWANCE_SECONDS = 0.1
-# The debt of one that has used that up. It keeps most readers out of the line for a copy, so that the line is short.
-_DEBT_SECONDS = 1.0
-# A skipped frame may turn out to be its source's last. So none is, until this many more have met a crowd than have not.
+# A skipped frame may turn out to be its source's last. So none is, until this many more have been late than have not.
 _LASTING_FRAMES = 1000
 
 
-class Crowd:
-    """The readers that have read a frame, and not yet put it in their lane."""
-
-    def __init__(self) -> None:
-        self.readers: set[Pace] = set()
-        # Any reader writes these, and a lost update moves the start of skipping by a frame. The second counts the times
-        # that it was empty, which shows that no reader was behind, as between the frames of cameras that are in step.
-        self._pressure = self.rests = 0
-
-    def is_overloaded(self) -> bool:
-        """Asked once for each frame that comes."""
-        is_crowded = len(self.readers) >= COPIERS
-        self._pressure = min(self._pressure + 1, 2 * _LASTING_FRAMES) if is_crowded else max(self._pressure - 1, 0)
-        return is_crowded and self._pressure > _LASTING_FRAMES
-
-
 class Pace:
-    """One reader's balance of time: what it has waited for its source, less what its frames have taken."""
+    """One reader's share of the threads that copy. The more frames it has skipped, the longer a line it will join.
 
-    def __init__(self, crowd: Crowd) -> None:
-        self._crowd, self._balance = crowd, _ALLOWANCE_SECONDS
-        self._rests = crowd.rests
+    So the line stays short and every source has its turn, with no clock. The length grows as a square, so that the last
+    of cameras that are in step soon gets a turn too.
+    """
 
-    def admits(self, waited: float) -> bool:
-        """Whether to take in a frame that came after so many seconds. If so, `leave` must follow."""
-        crowd = self._crowd
-        has_rested, self._rests = self._rests != crowd.rests and self._balance >= 0, crowd.rests
-        self._balance = _ALLOWANCE_SECONDS if has_rested else min(self._balance + waited, _ALLOWANCE_SECONDS)
-        if crowd.is_overloaded() and self._balance < 0:
+    # Every reader in the process writes this, and a lost update moves the start of skipping by a frame.
+    _pressure = 0
+    _skips, _rests, _may_skip = 0, -1, False
+
+    def admits(self, copiers: WorkerPool) -> bool:
+        """Asked once for each frame."""
+        if self._may_skip and copiers.busy + len(copiers.tasks) >= copiers.count + self._skips**2:
+            self._skips += 1
             return False
-        crowd.readers.add(self)
+        # A frame is late if the copying has not paused since the one before, as it does between cameras' bursts.
+        is_late, self._rests, self._skips = copiers.busy and copiers.rests == self._rests, copiers.rests, 0
+        Pace._pressure = min(Pace._pressure + 1, 2 * _LASTING_FRAMES) if is_late else max(Pace._pressure - 1, 0)
+        # Were all the readers to stop skipping in the same moment, their line would be as long as ever.
+        self._may_skip = Pace._pressure > _LASTING_FRAMES
         return True
-
-    def leave(self, spent: float = 0) -> None:
-        self._crowd.readers.discard(self)
-        self._crowd.rests += not self._crowd.readers
-        self._balance = -_DEBT_SECONDS if spent > self._balance >= 0 else max(self._balance - spent, -_DEBT_SECONDS)

@@ -14,7 +14,7 @@ from clflow.result import Result
 from clflow.streaming.readers import Readers, Source, opened, opened_async, until_cancelled
 from clflow.streaming.window import Window
 from clflow.util.event_loop import Flag, if_quick, in_worker, next_turn
-from clflow.util.workers import hand_over
+from clflow.util.workers import WorkerPool
 
 if TYPE_CHECKING:
     from clflow.runtime.execution.executor import Executor
@@ -29,12 +29,17 @@ class Intake(Protocol):
 
     # Set once no more is to be read.
     stop: Flag
+    # The threads whose places it takes turns at for `put`, if it does.
+    pool: WorkerPool | None
 
     def note(self, item: Any) -> Any:
-        """What must be done on the source's own thread. Gives what `put` takes."""
+        """What must be done on the source's own thread. Gives what `put` takes, or None to skip the item."""
 
-    def put(self, noted: Any) -> None:
-        """Whatever must be done before the source is asked for its next item. It may be tried on a loop first."""
+    def put(self, noted: Any) -> bool:
+        """Whatever must be done before the source is asked for its next item. It may be tried on a loop first.
+
+        Gives whether a frame was dropped.
+        """
 
     def room(self) -> Flag | None:
         """What to wait for, if anything, before the source is read again."""
@@ -44,12 +49,19 @@ class Intake(Protocol):
 
 def read_on_thread(source: Source, intake: Intake) -> None:
     """A plain iterator may block, so it gets a thread, which also copies its frames."""
-    failure = None
+    failure, pool, skips = None, intake.pool, 0
     try:
         with opened(source, lambda: intake.stop.is_set) as items:
             for item in items:
-                intake.put(intake.note(item))
-                del item
+                if (noted := intake.note(item)) is None:
+                    # Skipping is so quick that it needs a pause only now and then.
+                    pauses = (skips := skips + 1) % 16 == 0
+                else:
+                    pauses = pool.call(partial(intake.put, noted)) if pool else intake.put(noted)
+                del item, noted
+                if pauses:
+                    # A source that never blocks would keep the GIL from the threads that deliver results.
+                    time.sleep(0)
                 while room := intake.room():
                     room.block()
                 if intake.stop.is_set:
@@ -59,16 +71,16 @@ def read_on_thread(source: Source, intake: Intake) -> None:
     intake.end(failure)
 
 
-async def read_on_loop(source: Source, intake: Intake, hand: Callable[..., None] = hand_over) -> None:
-    """What is too slow for the loop goes to a worker by `hand`."""
+async def read_on_loop(source: Source, intake: Intake) -> None:
+    """What is too slow for the loop goes to a worker."""
     turn_due = 0.0
     try:
         async with opened_async(source) as items:
             async for item in items:
                 noted = intake.note(item)
                 del item
-                if not if_quick(intake.put, noted):
-                    await in_worker(partial(intake.put, noted), hand)
+                if noted is not None and not if_quick(intake.put, noted):
+                    await in_worker(partial(intake.put, noted), intake.pool)
                 elif time.perf_counter() > turn_due:
                     await next_turn()
                     turn_due = time.perf_counter() + _TURN_SECONDS
@@ -104,10 +116,10 @@ class Results:
         """Start reading. It may block."""
         raise NotImplementedError
 
-    def _read(self, source: Source, intake: Intake, hand: Callable[..., None] = hand_over) -> None:
+    def _read(self, source: Source, intake: Intake) -> None:
         try:
             if isinstance(source, AsyncIterable):
-                self._readers.start_task(partial(read_on_loop, source, intake, hand), intake.stop)
+                self._readers.start_task(partial(read_on_loop, source, intake), intake.stop)
             else:
                 self._readers.start_thread(partial(read_on_thread, source, intake))
         except RuntimeError as error:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -15,7 +14,7 @@ from clflow.streaming.readers import Source, check_source, drops
 from clflow.streaming.relay import Relay
 from clflow.streaming.results import Ready, Results
 from clflow.util.event_loop import if_quick
-from clflow.util.workers import current, hand_over, hand_to_copier
+from clflow.util.workers import copiers, hand_over
 
 if TYPE_CHECKING:
     from clflow.runtime.execution.executor import Executor
@@ -61,6 +60,8 @@ class Stream(Results):
 class _FrameIntake:
     """Makes a job of each item of a stream's source, and sees that it is launched."""
 
+    pool = None
+
     def __init__(self, stream: Stream, pipeline: Pipeline, executors: Sequence[Executor]) -> None:
         # OpenCL is imported only once a device is in use.
         from clflow.runtime import flow
@@ -84,7 +85,7 @@ class _FrameIntake:
         self._read += 1
         return job
 
-    def put(self, job: Job) -> None:
+    def put(self, job: Job) -> bool:
         frames, flow, copy = self._frames, self._flow, self._stream._copy
         try:
             if self._cold and not self.stop.is_set:
@@ -97,9 +98,7 @@ class _FrameIntake:
         except Exception as error:
             job.fail(flow.error_of(job, error))
         job.capacity = 0 if job.is_list else self._depths.get(job.executor, 0)
-        if frames.add(job, borrows=copy and job.borrows) and not current.on_loop:
-            # A source that never blocks would keep the GIL from the threads that deliver results.
-            time.sleep(0)
+        dropped = frames.add(job, borrows=copy and job.borrows)
         if job.traits.state:
             frames.pass_state_on()
         elif not (self._attended and job.capacity) or job.has_pictures or job.borrows:
@@ -108,7 +107,8 @@ class _FrameIntake:
             self._start(job)
         else:
             # Across a bus a frame needs one copy anyway. Workers make several at once, and leave the rest to consumers.
-            hand_to_copier(self._copy_and_start, job)
+            copiers.submit(self._copy_and_start, job)
+        return dropped
 
     def _warm_up(self, job: Job) -> None:
         self._flow.take_in(job, copy=False)

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import anyio
 
-from clflow.util.workers import WouldBlock, current, hand_over
+from clflow.util.workers import WorkerPool, WouldBlock, current, workers
 
 T = TypeVar("T")
 # Its `waker` is that of the asyncio loop which last ran on the thread.
@@ -125,7 +125,7 @@ async def alongside(function: Callable[[], Coroutine[Any, Any, None]]) -> AsyncI
             await asyncio.wait([task])
 
 
-async def in_worker(function: Callable[[], T], hand: Callable[[Callable[[], None]], None] = hand_over) -> T:
+async def in_worker(function: Callable[[], T], pool: WorkerPool | None = None) -> T:
     """Cancelling returns at once, and the function finishes by itself."""
     done, left, calls, values, errors = Flag(), Flag(), [function], list[T](), list[BaseException]()
 
@@ -140,7 +140,7 @@ async def in_worker(function: Callable[[], T], hand: Callable[[Callable[[], None
             errors.clear()
 
     del function
-    hand(call)
+    (pool or workers).submit(call)
     try:
         await done.wait()
     except BaseException:

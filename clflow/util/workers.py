@@ -19,8 +19,6 @@ _log = logging.getLogger("clflow")
 # The most threads of a pool that are replaced while they wait.
 _MOST_WAITING = 256
 _LOCK_NAP_SECONDS = 20e-6
-# The frames that are copied at once. More threads would only keep the GIL from the one that launches runs.
-COPIERS = 3
 
 
 class WouldBlock(BaseException):
@@ -92,26 +90,33 @@ class WorkerPool:
     """
 
     def __init__(self, name: str, count: int) -> None:
-        self._name, self._count = name, count
+        self._name, self.count = name, count
+        self.forget_threads()
+
+    def forget_threads(self) -> None:
+        """A forked child has none of them."""
         # Everything below is under the lock.
         self._lock = threading.Lock()
         self._settled = threading.Condition(self._lock)
-        self._tasks: deque[Callable[[], object]] = deque()
+        self.tasks: deque[Callable[[], object]] = deque()
         # Each idle thread waits for a lock of its own.
         self._idle: list[threading.Lock] = []
         self.busy = self._waiting = self._external = 0
+        # The times that it has run out of work.
+        self.rests = 0
 
-    def submit(self, task: Callable[[], object]) -> None:
-        self._tasks.append(task)
+    def submit(self, function: Callable[..., object], *arguments: object) -> None:
+        """The function should deal with its own errors."""
+        self.tasks.append(partial(function, *arguments))
         self._wake_one()
 
     def call(self, task: Callable[[], T]) -> T:
         """Do a task on this thread, in a worker's place. If none is free, wait for a worker to do it."""
         with when_free(self._lock):
-            is_free = not self._tasks and self.busy < self._count + self._waiting
+            is_free = not self.tasks and self.busy < self.count + self._waiting
             self.busy += is_free
         if not is_free:
-            self.submit(partial(_fulfil, future := Future[T](), task))
+            self.submit(_fulfil, future := Future[T](), task)
             return future.result()
         current.pool = self
         try:
@@ -119,9 +124,14 @@ class WorkerPool:
         finally:
             current.pool = None
             with when_free(self._lock):
-                self.busy -= 1
-                self._settled.notify_all()
+                self._leave()
             self._wake_one()
+
+    def _leave(self) -> None:
+        self.busy -= 1
+        self.rests += not (self.busy or self.tasks)
+        if self.busy <= self._external:
+            self._settled.notify_all()
 
     def count_waiting(self, change: int, external: bool) -> None:
         with when_free(self._lock):
@@ -137,7 +147,7 @@ class WorkerPool:
 
     def _wake_one(self) -> None:
         with when_free(self._lock):
-            if not self._tasks or self.busy >= self._count + min(self._waiting, _MOST_WAITING):
+            if not self.tasks or self.busy >= self.count + min(self._waiting, _MOST_WAITING):
                 return
             self.busy += 1
             if self._idle:
@@ -159,15 +169,13 @@ class WorkerPool:
         """Do tasks until there are none. Gives whether this thread is kept for more."""
         while True:
             with when_free(self._lock):
-                if not self._tasks or self.busy > self._count + self._waiting:
-                    self.busy -= 1
-                    if self.busy <= self._external:
-                        self._settled.notify_all()
-                    if wake is None or len(self._idle) >= self._count:
+                if not self.tasks or self.busy > self.count + self._waiting:
+                    self._leave()
+                    if wake is None or len(self._idle) >= self.count:
                         return False
                     self._idle.append(wake)
                     return True
-                task = self._tasks.popleft()
+                task = self.tasks.popleft()
             try:
                 task()
             except Exception:
@@ -182,40 +190,14 @@ def _fulfil(future: Future[T], task: Callable[[], T]) -> None:
         future.set_exception(error)
 
 
-def _make_pools() -> None:
-    """Workers prepare batches and compile, and a few copy frames. Helpers join in others' copies and decoding."""
-    global _workers, _copiers, _helpers
-    _workers = WorkerPool("clflow-worker", min(cores() + 4, 16))
-    _copiers = WorkerPool("clflow-worker", COPIERS)
-    _helpers = WorkerPool("clflow-helper", min(cores(), 32))
-
-
-_workers: WorkerPool
-_copiers: WorkerPool
-_helpers: WorkerPool
-_make_pools()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_make_pools)
-
-
-def hand_over(function: Callable[..., object], *arguments: object) -> None:
-    """Call a function on a worker. It should deal with its own errors."""
-    _workers.submit(partial(function, *arguments))
-
-
-def hand_to_copier(function: Callable[..., object], *arguments: object) -> None:
-    """As `hand_over`, for the copy of a frame. Under load those few workers never sleep, so none has to be woken."""
-    _copiers.submit(partial(function, *arguments))
-
-
-def as_copier(task: Callable[[], T]) -> T:
-    """For a source's own thread: copy a frame, in turn with the other sources. A loop or a worker just goes ahead."""
-    return task() if current.on_loop or current.pool else _copiers.call(task)
-
-
-def drain(timeout: float) -> None:
-    for pool in (_copiers, _workers, _helpers):
-        pool.drain(timeout)
+# Workers prepare batches and compile. Helpers join in others' copies and decoding.
+workers, _helpers = WorkerPool("clflow-worker", min(cores() + 4, 16)), WorkerPool("clflow-helper", min(cores(), 32))
+# For frames. Under load these few never sleep, and more would only keep the GIL from the thread that launches runs.
+COPIERS = 3
+copiers = WorkerPool("clflow-worker", COPIERS)
+POOLS, hand_over = (copiers, workers, _helpers), workers.submit
+for _pool in POOLS if hasattr(os, "register_at_fork") else ():
+    os.register_at_fork(after_in_child=_pool.forget_threads)
 
 
 def share_out(tasks: Iterable[Callable[[], object]], threads: int) -> None:
@@ -242,7 +224,7 @@ def share_out(tasks: Iterable[Callable[[], object]], threads: int) -> None:
         for _ in range(min(threads, len(left)) - 1):
             # If Ctrl-C leaves it held, this thread can take it again.
             helpers.append(working := threading.RLock())
-            _helpers.submit(partial(help_out, working))
+            _helpers.submit(help_out, working)
         work()
     finally:
         # Even after an error or Ctrl-C, memory must not go back to its pool while a task is writing it.

@@ -55,7 +55,7 @@ def test_a_caller_takes_a_free_place_itself_and_else_waits_for_a_worker():
         first = callers.submit(pool.call, lambda: go.wait(30))
         soon(lambda: pool.busy)
         second, third = (callers.submit(pool.call, task) for task in (threading.current_thread, lambda: 1 / 0))
-        soon(lambda: len(pool._tasks) == 2)
+        soon(lambda: len(pool.tasks) == 2)
         go.set()
         assert first.result(30) and second.result(30).name == "test"
         with pytest.raises(ZeroDivisionError):

@@ -277,8 +277,7 @@ async def test_frames_that_the_host_has_no_time_to_copy_are_dropped_before_the_c
                 counts["now"] -= 1
         make(*arguments, **options)
 
-    monkeypatch.setattr(overload, "COPIERS", 2)
-    monkeypatch.setattr(workers, "_copiers", workers.WorkerPool("clflow-worker", 2))
+    monkeypatch.setattr("clflow.streaming.multiplex.copiers", workers.WorkerPool("clflow-worker", 2))
     monkeypatch.setattr(overload, "_LASTING_FRAMES", 10)
     monkeypatch.setattr(copies, "make", slowly)
     sources = {str(base): kind(frames(base, 40)) for base in range(100, 900, 100)}

@@ -2,40 +2,42 @@
 
 import heapq
 from collections import deque
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from clflow.streaming.overload import Crowd, Pace
+from clflow.streaming.overload import Pace
 from clflow.util.workers import COPIERS
 
 PERIOD = 1 / 30
 
 
+@pytest.fixture(autouse=True)
+def no_pressure(monkeypatch):
+    monkeypatch.setattr(Pace, "_pressure", 0)
+
+
 def simulated(cameras, load, in_step, seconds=12):
     """For the second half: each copied frame's camera and delay from capture, and how many frames were skipped."""
-    rng, crowd, cost = np.random.default_rng(cameras), Crowd(), load * COPIERS * PERIOD / cameras
-    paces, idle_since = [Pace(crowd) for _ in range(cameras)], [0.0] * cameras
-    events = [
-        (start, "read", camera, start, 0) for camera, start in enumerate(rng.random(cameras) * PERIOD * (not in_step))
-    ]
-    heapq.heapify(events)
-    line, free, copied, skipped = deque(), COPIERS, [], 0
+    rng, cost = np.random.default_rng(cameras), load * COPIERS * PERIOD / cameras
+    paces, starts = [Pace() for _ in range(cameras)], rng.random(cameras) * PERIOD * (not in_step)
+    events = sorted((start, "read", camera, start) for camera, start in enumerate(starts))
+    pool, copied, skipped = SimpleNamespace(tasks=deque(), count=COPIERS, busy=0, rests=0), [], 0
     while (event := heapq.heappop(events))[0] < seconds:
-        now, kind, camera, due, since = event
-        if kind == "read" and paces[camera].admits(now - idle_since[camera]):
-            line.append((camera, due, now))
+        now, kind, camera, due = event
+        if kind == "read" and paces[camera].admits(pool):
+            pool.tasks.append((camera, due))
         else:
             if kind == "copied":
-                paces[camera].leave(now - since)
-                free += 1
+                pool.busy -= 1
                 copied += [(camera, now - due)] * bool(now > seconds / 2)
             skipped += kind == "read" and now > seconds / 2
-            idle_since[camera] = now
-            heapq.heappush(events, (max(now, due + PERIOD), "read", camera, due + PERIOD, 0))
-        while free and line:
-            free -= 1
-            heapq.heappush(events, (now + cost * rng.uniform(0.5, 1.5), "copied", *line.popleft()))
+            heapq.heappush(events, (max(now, due + PERIOD), "read", camera, due + PERIOD))
+        while pool.busy < COPIERS and pool.tasks:
+            pool.busy += 1
+            heapq.heappush(events, (now + cost * rng.uniform(0.5, 1.5), "copied", *pool.tasks.popleft()))
+        pool.rests += not pool.busy
     return copied, skipped
 
 
@@ -52,3 +54,8 @@ def test_an_overload_keeps_frames_fresh_and_starves_no_camera(cameras, load, in_
 @pytest.mark.parametrize("in_step", [False, True])
 def test_nothing_is_skipped_while_the_host_keeps_up(in_step):
     assert simulated(64, 0.9, in_step)[1] == 0
+
+
+@pytest.mark.parametrize("in_step", [False, True])
+def test_skipping_stops_when_the_overload_does(in_step):
+    assert simulated(128, 2, in_step)[1] > 0 == simulated(64, 0.9, in_step)[1]

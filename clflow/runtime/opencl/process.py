@@ -7,7 +7,7 @@ import os
 from typing import Protocol
 
 from clflow.errors import DeviceError
-from clflow.util import workers
+from clflow.util.workers import POOLS
 
 
 class Closable(Protocol):
@@ -41,10 +41,11 @@ def _after_fork() -> None:
 @atexit.register
 def _drain() -> None:
     """A thread that is still inside the driver when the interpreter ends would abort the process."""
-    for device in [] if forked else list(open_devices):
-        device.close(DRAIN_SECONDS)
     if not forked:
-        workers.drain(DRAIN_SECONDS)
+        for device in list(open_devices):
+            device.close(DRAIN_SECONDS)
+        for pool in POOLS:
+            pool.drain(DRAIN_SECONDS)
 
 
 if hasattr(os, "register_at_fork"):
