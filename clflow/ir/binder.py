@@ -37,7 +37,7 @@ _ATOMS = {
 _COLUMN_ATOMS = _ATOMS | {
     Kind.LEAST: "minimum({0}, {1})",
     Kind.MOST: "maximum({0}, {1})",
-    Kind.EITHER: "where({0} > 0, {1}, {2})",
+    Kind.EITHER: "where({0} > zero, {1}, {2})",
 }
 # When a guard fails: as it stands, and with both sides negated.
 _FAILS = {Relation.NOT_NEGATIVE: ("<", ">"), Relation.ZERO: ("!=", "!="), Relation.NOT_ZERO: ("==", "==")}
@@ -83,6 +83,7 @@ class _Writer:
         self._columns, self._atoms = columns, _COLUMN_ATOMS if columns else _ATOMS
         self.objects: dict[str, Any] = {"new": tuple.__new__, "__name__": __name__, "on_columns": _on_columns}
         self.objects |= {name: getattr(np, name) for name in ("minimum", "maximum", "where", "count_nonzero")}
+        self.objects["zero"] = np.array(0)
         self.names: dict[Atom | Symbol, str] = {atom: f"a{at}" for at, atom in enumerate(trace.inputs)}
 
     def _parts(self, whole: Atom | Symbol) -> Iterable[Atom | Symbol]:
@@ -91,15 +92,19 @@ class _Writer:
 
     def _text(self, whole: Atom | Symbol) -> str:
         if isinstance(whole, Atom):
-            first, *others = map(self.name, whole.operands)
+            first, *others = map(self.name if whole.kind in (Kind.CALL, Kind.PART) else self.operand, whole.operands)
             if whole.kind is not Kind.CALL:
                 return self._atoms[whole.kind].format(first, *others)
             return (f"on_columns({first}, rows, " if self._columns else f"{first}(") + f"{', '.join(others)})"
-        text = str(whole.constant or "")
+        text = self.operand(whole.constant) if whole.constant else ""
         for atoms, factor in sorted(whole.terms, key=lambda term: term[1] < 0):
-            factors = [*map(self.name, atoms), *[str(abs(factor))] * (abs(factor) != 1)]
+            factors = [*map(self.name, atoms), *[self.operand(abs(factor))] * (abs(factor) != 1)]
             text += f" {'-' if factor < 0 else '+'} {' * '.join(factors)}"
         return text.removeprefix(" + ")
+
+    def operand(self, value: Any) -> str:
+        """As `name`. numpy takes as long to convert a Python int as to do the arithmetic on a short column."""
+        return self.name(np.array(value) if self._columns and type(value) is int and abs(value) < 1 << 62 else value)
 
     def name(self, value: Any) -> str:
         """Writes whatever lines it takes to work the value out."""
@@ -155,9 +160,8 @@ def _guarded(trace: Trace, template: Any, columns: bool) -> Callable[..., Any]:
     for symbol, relation in list(trace.guards):
         negated = all(factor < 0 for _, factor in symbol.terms)
         sign = -1 if negated else 1
-        fails = (
-            f"{writer.name((symbol - symbol.constant) * sign)} {_FAILS[relation][negated]} {-symbol.constant * sign}"
-        )
+        left, right = writer.name((symbol - symbol.constant) * sign), writer.operand(-symbol.constant * sign)
+        fails = f"{left} {_FAILS[relation][negated]} {right}"
         writer.lines.append(f"if count_nonzero(bad := {fails}): return bad" if columns else f"if {fails}: return None")
     return _function(writer, [*["rows"] * columns, *(writer.names[atom] for atom in trace.inputs)], template)
 

@@ -16,6 +16,7 @@ from clflow.runtime.opencl import process
 from clflow.streaming.frames import Frames
 from clflow.streaming.results import Results, read_on_thread
 from clflow.util.event_loop import Flag
+from clflow.util.workers import WorkerPool
 
 if TYPE_CHECKING:
     from clflow.runtime.execution.job import Job
@@ -27,7 +28,7 @@ _CLOSING_SECONDS = 0.5
 class Batches(Frames):
     """A job's note is the batch's number, and the rest of each of its items."""
 
-    pool = None
+    pool: WorkerPool | None = None
 
     def note(self, job: Job) -> Job:
         return job

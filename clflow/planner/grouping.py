@@ -57,16 +57,18 @@ class Group(Generic[T]):
         return [items[at] for at in places] if left else items
 
 
-def _shapes_alone(items: Sequence[Described], rules: Sequence[OpenSizes]) -> list[Shape] | None:
+def _shapes_alone(items: Sequence[Described], rules: Sequence[OpenSizes]) -> list[list[int]] | None:
     """For each axis of each input, the items' sizes, if they are dense arrays of one outline."""
     columns = []
-    for signatures, rule in zip(zip(*[item.signatures for item in items]), rules):
+    # `zip` would make an iterator for each item, and so many objects at once set off the garbage collector.
+    for at, rule in enumerate(rules):
+        signatures = [item.signatures[at] for item in items]
         if (first := signatures[0]).strides or first.frame or first.jpeg or first.orientation != 1:
             return None
-        shapes, *others = zip(*signatures)
-        if any(field.count(field[0]) < len(items) for field in others) or len({*map(len, shapes)}) > 1:
+        shapes = [signature[0] for signature in signatures]
+        if len({signature[1:] for signature in signatures}) > 1 or len({*map(len, shapes)}) > 1:
             return None
-        axes = [*zip(*shapes)]
+        axes = [[shape[axis] for shape in shapes] for axis in range(len(first.shape))]
         # An axis is open for them all, or else has one size.
         if any(min(axis) < least and len({*axis}) > 1 for axis, least in zip(axes, rule[len(axes)])):
             return None

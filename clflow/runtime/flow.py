@@ -51,11 +51,11 @@ def as_list(jobs: Sequence[Job], executors: Sequence[Executor], notify: Callable
     """One job with copies of the items of several that have been read. An item's place is that of its job."""
     first = jobs[0]
     whole = Job(executors, first.pipeline, None, first.on_device, notify)
-    whole.is_list, whole.items, whole.keeps_state = True, [], first.keeps_state
+    whole.is_list, whole.items, whole.keeps_state = True, (items := list[Item]()), first.keeps_state
     for place, job in enumerate(jobs):
         for item in job.items or ():
             if values := item.values:
-                whole.items.append(own := Item(whole, place, [*values]))
+                items.append(own := Item(whole, place, [*values]))
                 own.key, own.boxes = item.key, item.boxes
         whole.has_pictures |= job.has_pictures
         whole.has_files |= job.has_files

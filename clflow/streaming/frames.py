@@ -61,15 +61,23 @@ class Frames(Window):
             job.cancel()
         return bool(stale)
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether a consumer sleeps, with no frame to wait for but the newest."""
+        return len(self._jobs) == 1 and bool(self._consumers)
+
     def leave_to_consumer(self, job: Job) -> bool:
         """For a job that was added. Gives False unless a consumer waits, or has enough frames to take before it."""
         if is_near := not job.done and (self.awaited or len(self._jobs) > self.capacity // 4 + 1):
             self._unstarted.append(job)
+        return is_near
+
+    def call_consumer(self) -> None:
+        """Once a frame is ready: wake a consumer, if there is a run for it to launch or to poll."""
         self.is_copying = False
         if self._consumers and self._needs_consumer():
             with when_free(self._lock):
                 self._wake_consumers()
-        return is_near
 
     def attend(self) -> Awaitable[None] | None:
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -14,7 +15,7 @@ from clflow.streaming.readers import Source, check_source, drops
 from clflow.streaming.relay import Relay
 from clflow.streaming.results import Ready, Results
 from clflow.util.event_loop import if_quick
-from clflow.util.workers import copiers, hand_over
+from clflow.util.workers import WorkerPool, copiers, hand_over
 
 if TYPE_CHECKING:
     from clflow.runtime.execution.executor import Executor
@@ -60,7 +61,7 @@ class Stream(Results):
 class _FrameIntake:
     """Makes a job of each item of a stream's source, and sees that it is launched."""
 
-    pool = None
+    pool: WorkerPool | None = None
 
     def __init__(self, stream: Stream, pipeline: Pipeline, executors: Sequence[Executor]) -> None:
         # OpenCL is imported only once a device is in use.
@@ -129,8 +130,14 @@ class _FrameIntake:
         self._start(job)
 
     def _start(self, job: Job) -> None:
-        if not self._frames.leave_to_consumer(job):
+        frames = self._frames
+        if frames.is_idle and not job.was_copied:
+            # The consumer then wakes while the device works, and not before it can.
+            job.caller = threading.get_ident()
             self._submit(job)
+        elif not frames.leave_to_consumer(job):
+            self._submit(job)
+        frames.call_consumer()
 
     def _submit(self, job: Job) -> None:
         if job.was_copied and job.capacity > 1:

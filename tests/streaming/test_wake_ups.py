@@ -98,7 +98,9 @@ def test_a_consumer_sleeps_through_a_copy_and_is_then_woken_to_poll(fails):
     second.done = fails
     window.add(second, borrows=False)
     assert not sleeper.is_set
-    assert window.leave_to_consumer(second) is not fails and sleeper.is_set
+    assert window.leave_to_consumer(second) is not fails
+    window.call_consumer()
+    assert sleeper.is_set
 
 
 def lanes_with(batch, depth):

@@ -71,12 +71,13 @@ def _alone_ended(
 ) -> None:
     sized, (item,) = piece
     job, values = item.job, {}
+    executor = job.executor
     if len(outputs) != len(job.traits.outputs) or 0 in sized.output_bytes:
         _Singles([job], Placement([job], ()), submit).ended(piece, outputs, error)
         return
     for memory, output in zip(outputs, sized.first.outputs):
-        values[output.name] = job.executor.resources.view(memory, 0, output.type, job.on_device == "cuda")
-    job.executor.scheduler.count(runs=job.counted)
+        values[output.name] = executor.resources.view(memory, 0, output.type, job.on_device == "cuda")
+    executor.scheduler.count("runs", job.counted)
     job.deliver(Result(values, Trail([(sized.built.binder.share, sized.rows[0], item.boxes)])))
 
 
@@ -179,13 +180,13 @@ class _Batch:
 
     def count(self, items: Sequence[Item]) -> None:
         """Before the jobs hear of their results."""
-        counts = {"runs": len(items)}
-        if items and items[0].job.has_pictures:
+        count = self.executor.scheduler.count
+        count("runs", len(items) * self.job.counted)
+        if items and items[0].job.has_pictures and self.job.counted:
             device = sum([len(item.headers) for item in items]) // jpeg.ROW.size
             pictures = sum([type(value) is not Bound for item in items for value in item.values or ()])
-            counts |= {"decoded_on_device": device, "decoded_on_host": max(pictures - device, 0)}
-        if self.job.counted:
-            self.executor.scheduler.count(**counts)
+            count("decoded_on_device", device)
+            count("decoded_on_host", max(pictures - device, 0))
 
     def deliver(self, job: Job, values: dict[str, Any], trail: Trail, members: Sequence[Member] = ()) -> None:
         if self.placement.held or self.placement.foreign:

@@ -8,7 +8,6 @@ import logging
 import threading
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 from queue import Empty, SimpleQueue
 from typing import Any, cast
 
@@ -192,7 +191,7 @@ class Executor:
         sweep_due, launches = time.monotonic() + SWEEP_SECONDS if inbox is self._aside else None, 0
         while True:
             if sweep_due and time.monotonic() >= sweep_due:
-                before, launches = launches, self.scheduler.counts["kernel_launches"]
+                before, launches = launches, self.scheduler.launches
                 with contextlib.suppress(DriverError):
                     self.resources.sweep(busy=launches > before)
                 sweep_due = time.monotonic() + SWEEP_SECONDS
@@ -254,11 +253,13 @@ class Executor:
                 outputs = run.outputs()
             except Exception as failure:
                 error = failure
-        counts = run.sized.built.kernels, run.uploaded, run.downloaded
         if run.targets:
             self._writers.forget(run)
         run.release(trusted=error is None or not run.memories)
-        self.scheduler.end(run, counts if error is None and run.job.counted else None)
+        if error is None and run.job.counted:
+            self.scheduler.end(run, run.sized.built.kernels, run.uploaded, run.downloaded)
+        else:
+            self.scheduler.end(run)
         on_end = run.on_end
         del run.on_end
         on_end(run.piece, outputs, error)
@@ -268,15 +269,18 @@ class Executor:
         return {
             "runs": self.scheduler.load,
             "reserved bytes": self.scheduler.reserved,
-            "device bytes": self.resources.pool.in_use,
+            "device bytes": self.resources.pool.settled().in_use,
             "host bytes": self.resources.host.lent_bytes(),
             "targets": len(self._writers),
         }
 
     def stats(self) -> Stats:
-        pool, host = self.resources.pool, self.resources.host
-        return replace(
-            Stats(**self.scheduler.counts),
+        pool, host = self.resources.pool.settled(), self.resources.host
+        return Stats(
+            **self.scheduler.counts.copy(),
+            kernel_launches=self.scheduler.launches,
+            bytes_uploaded=self.scheduler.uploaded,
+            bytes_downloaded=self.scheduler.downloaded,
             waiting=self.scheduler.waiting,
             builds=self.plans.compiler.programs.builds,
             plans=self.plans.compiled,

@@ -46,7 +46,7 @@ class Item:
         self.on_host = False
 
 
-@dataclass(slots=True, weakref_slot=True, eq=False, repr=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Job:
     """It needs no event loop, and outlives a cancel. `notify` is called once, from any thread; never after `cancel`.
 
@@ -88,7 +88,7 @@ class Job:
 
     # From here on, the runtime's own. `executor` is the device whose lane it goes through.
     executor: Any = None
-    items: list[Item] | None = None
+    items: Sequence[Item] | None = None
     is_list: bool = False
     has_pictures: bool = False
     has_files: bool = False
@@ -116,7 +116,7 @@ class Job:
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def __post_init__(self) -> None:
-        self.traits = traits_of(self.pipeline)
+        self.traits, self.executor = traits_of(self.pipeline), self.executors[0] if len(self.executors) == 1 else None
         if type(self.inputs) is not np.ndarray:
             self.inputs = borrow(self.inputs)
 
@@ -146,20 +146,17 @@ class Job:
 
     def fail(self, error: BaseException) -> None:
         clear_frames(error)
-        self._settle(None, as_clflow_error(error))
+        self.deliver(None, as_clflow_error(error))
 
-    def deliver(self, result: Result) -> None:
-        self._settle(result, None)
-
-    def _settle(self, result: Result | None, error: BaseException | None) -> None:
+    def deliver(self, result: Result | None, error: BaseException | None = None) -> None:
         with self._lock:
             if self.done:
                 return
             self.result, self.error = result, error
             self.done, notify = True, self.notify
         self.let_go()
-        if self.counted and (error or self.errors):
-            (self.executor or self.executors[0]).scheduler.count(failed=len(self.errors) + (error is not None))
+        if (error or self.errors) and self.counted:
+            (self.executor or self.executors[0]).scheduler.count("failed", len(self.errors) + (error is not None))
         if notify:
             notify(self)
 
@@ -176,7 +173,7 @@ class Job:
         for item in self.items or ():
             item.values = item.data = None
         self.inputs = self.out = self.notify = self.polled = None
-        self.items = []
+        self.items = ()
 
     def outcome(self) -> Result:
         result, error, self.result, self.error = self.result, self.error, None, None

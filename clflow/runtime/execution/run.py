@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +25,8 @@ from clflow.runtime.opencl.handles import Event, Queue
 from clflow.runtime.opencl.programs import Launcher
 from clflow.util.workers import before_slow_work
 
-_NOTHING: Mapping[Any, Any] = {}
+_NONE: Any = ()
+_NOTHING: Any = MappingProxyType({})
 # What stands for a state input among those that are staged.
 _STATE = staging.Staged(np.empty(0, np.uint8))
 # Tables larger than this take too long to make on an event loop.
@@ -98,13 +100,16 @@ class Run:
             if at not in self.sinks:
                 self.blocks[at] = host.take(sized.output_bytes[at])
         for at, slot in built.in_host_memory.items():
-            nbytes, (memory, *others) = sized.slot_bytes[slot], [sink.memory for sink in self.sinks.get(at, ())] or [0]
-            # A kernel writes straight into its part of a joined list, if it can.
-            fits = type(memory) is np.ndarray and not others and memory.size == nbytes
-            self.blocks[at] = memory if fits and address_of(memory) % ALIGNMENT == 0 else host.take(nbytes)
+            self.blocks[at] = self._block_in_list(at, slot) if at in self.sinks else host.take(sized.slot_bytes[slot])
         for at in built.host_feeds:
             if at not in self.staged:
                 self.staged[at] = self._stage(at)
+
+    def _block_in_list(self, at: int, slot: int) -> Array:
+        """A kernel writes straight into its part of a joined list, if it can."""
+        nbytes, (memory, *others) = self.sized.slot_bytes[slot], [sink.memory for sink in self.sinks[at]] or [0]
+        fits = type(memory) is np.ndarray and not others and memory.size == nbytes
+        return memory if fits and address_of(memory) % ALIGNMENT == 0 else self.resources.host.take(nbytes)
 
     def _keep_state_on_device(self) -> None:
         sized, traits = self.sized, self.job.traits
@@ -171,7 +176,7 @@ class Run:
             self.memories = self.pooled
             return starts
         memories: list[Any] = [None] * len(plan.slots)
-        for slot, memory in zip(built.pooled, self.pooled or ()):
+        for slot, memory in zip(built.pooled, self.pooled) if self.pooled else ():
             memories[slot] = memory
         for at, slot in built.borrowed_feeds:
             if at in self.staged:
@@ -303,9 +308,8 @@ class Run:
 
     def release(self, trusted: bool) -> None:
         """Return the run's memory. Device memory that a failure may have touched is not `trusted`, and is freed."""
-        self.events, self._other_events, self.staged, self.blocks = [], [], {}, {}
-        self.memories = self.data = ()
-        self._states = self.targets = self.sinks = _NOTHING
+        self.events = self._other_events = self.memories = self.data = _NONE
+        self.staged = self.blocks = self._states = self.targets = self.sinks = _NOTHING
         if (pooled := self.pooled) is not None:
-            self.resources.pool.give(self.allocation, pooled if trusted else ())
+            self.resources.pool.give(self.allocation, pooled if trusted else [None])
             self.pooled = None

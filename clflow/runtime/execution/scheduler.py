@@ -9,13 +9,12 @@ batch overlaps it.
 from __future__ import annotations
 
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Hashable
 from itertools import islice
 from typing import Any, Protocol
 
 from clflow.errors import DeviceError
-from clflow.result import Stats
 from clflow.runtime.execution.job import Job
 from clflow.util.workers import when_free
 
@@ -64,7 +63,7 @@ class Scheduler:
         self.running: set[Scheduled] = set()
         self._line: deque[Any] = deque()
         self.reserved, self._queue_loads = 0, [0] * queues
-        self.counts = {**vars(Stats())}
+        self.counts, self.launches, self.uploaded, self.downloaded = defaultdict[str, int](int), 0, 0, 0
 
     @property
     def waiting(self) -> int:
@@ -75,10 +74,9 @@ class Scheduler:
     def load(self) -> int:
         return len(self.running) + self.waiting
 
-    def count(self, **counts: int) -> None:
+    def count(self, name: str, count: int) -> None:
         with when_free(self._lock):
-            for name, count in counts.items():
-                self.counts[name] += count
+            self.counts[name] += count
 
     def depth_for(self, nbytes: int) -> int:
         """How many runs of this size are admitted at once."""
@@ -170,17 +168,16 @@ class Scheduler:
             len(self.running) < (self._deepest if reserved <= _DEEP_BYTES else self.depth) and reserved <= self._limit
         )
 
-    def end(self, run: Scheduled, counts: tuple[int, int, int] | None = None) -> None:
-        """Free a run's place, if it has one. `counts` are its launches, and its bytes up and down."""
+    def end(self, run: Scheduled, launches: int = 0, uploaded: int = 0, downloaded: int = 0) -> None:
+        """Free a run's place, if it has one. The last two count bytes."""
         with when_free(self._lock):
             if run in self.running:
                 self.running.remove(run)
                 self.reserved -= run.nbytes
                 self._queue_loads[run.queue] -= 1
-                if counts:
-                    self.counts["kernel_launches"] += counts[0]
-                    self.counts["bytes_uploaded"] += counts[1]
-                    self.counts["bytes_downloaded"] += counts[2]
+                self.launches += launches
+                self.uploaded += uploaded
+                self.downloaded += downloaded
                 if self._line or self.refusal:
                     self._changed.notify_all()
 

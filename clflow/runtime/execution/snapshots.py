@@ -52,7 +52,7 @@ def _decode(job: Job, item: Item, encoded_too: bool) -> None:
             except InputError as error:
                 job.reject(item, arguments.named(error, job.traits.names[at]))
                 return
-            job.executor.scheduler.count(decoded_on_host=1)
+            job.executor.scheduler.count("decoded_on_host", 1)
 
 
 def _feeds(job: Job, item: Item) -> dict[str, Feed]:

@@ -92,6 +92,8 @@ class DevicePool:
         # them. The collector can end a loan at any point, even inside the lock, so any thread may add to either.
         self._dropped: deque[tuple[Key, Any]] = deque()
         self._returned: deque[tuple[Key, Any, Event]] = deque()
+        # The allocations that runs have given back, which are in use until they are shelved. Any thread may append.
+        self._ended: deque[tuple[Allocation, list[Any]]] = deque()
         self._closed = False
         # Makes a shared buffer of some size. It is set before any key is a shared one.
         self.new_shared: Callable[[int], Any]
@@ -105,9 +107,15 @@ class DevicePool:
 
     def take(self, wanted: Allocation) -> list[Any]:
         """Memory for each of the keys."""
-        keys, missing, evicted = wanted.keys, [], []
         with self._lock:
-            idle, growth = self._idle, wanted.extra
+            # A stream's next run takes just what its last gave back.
+            if self._ended:
+                allocation, found = last = self._ended.pop()
+                if allocation is wanted and all(found):
+                    return found
+                self._ended.append(last)
+            self._shelve()
+            keys, missing, evicted, idle, growth = wanted.keys, [], [], self._idle, wanted.extra
             found = [own.pop()[2] if (own := idle[key]) else None for key in keys]
             if not all(found):
                 self._collect()
@@ -125,8 +133,7 @@ class DevicePool:
                 self.allocations += len(missing)
             self.in_use += wanted.nbytes
             self.nbytes += growth
-            if self.in_use > self._most_in_use or self.nbytes > self.peak:
-                self._most_in_use, self.peak = max(self._most_in_use, self.in_use), max(self.peak, self.nbytes)
+            self._most_in_use, self.peak = max(self._most_in_use, self.in_use), max(self.peak, self.nbytes)
         try:
             _free(evicted)
             for at in missing:
@@ -136,9 +143,19 @@ class DevicePool:
             raise
         return found
 
-    def give(self, wanted: Allocation, memories: Sequence[Any]) -> None:
+    def give(self, wanted: Allocation, memories: list[Any]) -> None:
         """The end of a `take`. A memory that is None has left the pool."""
+        self._ended.append((wanted, memories))
+
+    def settled(self) -> DevicePool:
+        """Itself, with its counts up to date."""
         with self._lock:
+            self._shelve()
+        return self
+
+    def _shelve(self) -> None:
+        while self._ended:
+            wanted, memories = self._ended.popleft()
             self.in_use -= wanted.nbytes
             self.nbytes -= wanted.nbytes - self._put_back(wanted.keys, memories)
 
@@ -197,6 +214,7 @@ class DevicePool:
 
     def _collect(self) -> None:
         """Take back the results that were dropped, once the caller's commands are done with them."""
+        self._shelve()
         if self._dropped:
             self._mark_dropped()
         while self._returned:

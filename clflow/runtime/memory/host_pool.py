@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import itertools
 import logging
 import mmap
 import threading
@@ -66,17 +67,18 @@ class Chunk:
         return self.array[start - self.start : stop - self.start]
 
 
-class Lease:
-    """The base of every block. It lies in `chunk` from the address `start`."""
+# A block's length, or -1 if it is not to be used again as it is; where it starts and stops, and where its chunk starts;
+# and the buffer over it, if one has been made. That is slow, so it stays with a block that is used again.
+Place = tuple[int, int, int, int, list[Buffer]]
 
+
+class Lease:
+    """The base of every block. It is `for_input` if whoever fills it leaves it alone once it is given to a run."""
+
+    __slots__ = ()
     chunk: Chunk
-    start: int
-    stop: int
-    # Whether whoever fills it leaves it alone once it is given to a run.
+    place: Place
     for_input: bool
-    # By length, the buffer over it. That is slow to make, so it stays with a block that is used again as it is.
-    buffers: dict[int, Buffer]
-    end: Callable[[], object] = bool
     # No line of Python runs here: a Ctrl-C that fell in one would be swallowed, and the block lost.
     __del__ = property(attrgetter("end"))
 
@@ -84,7 +86,7 @@ class Lease:
 @cache
 def _lease_type(bits: int) -> Any:
     """A lease that is also a ctypes array, which is the quickest thing for numpy to make a view of."""
-    return type("Lease", (Lease, ctypes.c_char * (1 << bits)), {})
+    return type("Lease", (Lease, ctypes.c_char * (1 << bits)), {"__slots__": ("chunk", "end", "for_input", "place")})
 
 
 def lease_of(array: Array) -> Lease | None:
@@ -105,9 +107,8 @@ class HostPool:
         """`largest` is the size of the device's largest buffer."""
         self._queue, self._pinned, self._alignment, self._make_room = queue, pinned, alignment, make_room
         self.context, self.limit, self.largest = queue.context, limit, largest
-        # Where each block that came back starts and stops, where its chunk starts, and its buffers. The collector can
-        # end a lease at any point, even inside the lock, so any thread may append, or take one out.
-        self._returned: deque[tuple[int, int, int, dict[int, Buffer]]] = deque()
+        # The collector can end a lease at any point, even inside the lock, so any thread may append, or take one out.
+        self._returned: deque[Place] = deque()
         # Held while a chunk is made, so that those who run short together make only one.
         self._growing = threading.Lock()
         # Everything below is under the lock. `in_use` includes what is returned and not yet collected.
@@ -123,56 +124,49 @@ class HostPool:
 
     def take(self, nbytes: int, for_input: bool = False) -> Array:
         """A block of bytes. It never waits for one: at the limit it gives ordinary memory, which is only slower."""
-        size, returned = nbytes + -nbytes % self._alignment or self._alignment, self._returned
+        returned = self._returned
         # Runs of one shape take the blocks that the last gave back, which need not become holes first.
         for _ in _RECENT:
             try:
-                start, stop, within, buffers = place = returned.pop()
+                place = returned.pop()
             except IndexError:
                 break
-            if stop - start == size and not start % self._alignment and (chunk := self._chunks.get(within)):
-                return self._lend(chunk, start, stop, nbytes, buffers if nbytes in buffers else {}, for_input)
+            if place[0] == nbytes and (chunk := self._chunks.get(place[3])):
+                return self._lend(chunk, place, nbytes, for_input)
             returned.appendleft(place)
-        if (found := self._cut(size)) is None:
+        if (found := self._cut(size := nbytes + -nbytes % self._alignment or self._alignment)) is None:
             before_slow_work()
             with self._growing:
                 found = self._cut(size) or self._grow(size)
-        return self._lend(*found, found[1] + size, nbytes, {}, for_input)
+        chunk, start = found
+        return self._lend(chunk, (nbytes, start, start + size, chunk.start, []), nbytes, for_input)
 
-    def _lend(
-        self, chunk: Chunk, start: int, stop: int, nbytes: int, buffers: dict[int, Buffer], for_input: bool = False
-    ) -> Array:
+    def _lend(self, chunk: Chunk, place: Place, nbytes: int, for_input: bool) -> Array:
         # The type's size is only nominal, so that a few types serve all blocks.
-        lease = _lease_type(nbytes.bit_length()).from_address(start)
-        lease.chunk, lease.start, lease.stop, lease.for_input = chunk, start, stop, for_input
-        lease.buffers = buffers
-        if chunk.pool:
-            lease.end = partial(self._returned.append, (start, stop, chunk.start, buffers))
+        lease = _lease_type(nbytes.bit_length()).from_address(place[1])
+        lease.end = partial(self._returned.append, place) if chunk.pool else bool
+        lease.chunk, lease.place, lease.for_input = chunk, place, for_input
         return np.ndarray(nbytes, _BYTE, lease)
 
     def buffer_of(self, block: Array) -> Buffer:
         """For a device that shares host memory: a buffer over a block or a part of one. It may not keep that alive."""
         if not isinstance(lease := block.base, Lease):
             return buffer_over(self.context, block)
-        if (buffer := lease.buffers.get(nbytes := block.size)) is None:
-            memory = lease.chunk.between(lease.start, lease.start + nbytes)
-            buffer = lease.buffers[nbytes] = buffer_over(self.context, memory)
-        return buffer
+        _, start, _, _, buffers = lease.place
+        if not buffers:
+            buffers.append(buffer_over(self.context, lease.chunk.between(start, start + block.size)))
+        return buffers[0]
 
     def split(self, block: Array, sizes: Sequence[int]) -> list[Array]:
         """The block as several, end to end, each of which comes back by itself. The whole must not be used again."""
-        whole, parts = lease_of(block), []
-        assert whole is not None
-        chunk, start = whole.chunk, whole.start
+        whole: Any = lease_of(block)
+        chunk, (_, start, stop, within, _) = whole.chunk, whole.place
+        edges = [*itertools.accumulate(sizes, initial=start)]
         # Parts that are kept leave holes too small for the next batch. Once those have bloated the pool, it copies.
-        if lends := chunk.pool and self.nbytes <= IDLE_ALLOWANCE + 4 * self._most_in_use:
-            whole.end = bool
-        for nbytes in sizes:
-            at, start = start, start + nbytes
-            parts.append(self._lend(chunk, at, start, nbytes, {}) if lends else chunk.between(at, start).copy())
-        if lends:
-            self._returned.append((start, whole.stop, chunk.start, {}))
-        return parts
+        if not chunk.pool or self.nbytes > IDLE_ALLOWANCE + 4 * self._most_in_use:
+            return [chunk.between(*span).copy() for span in itertools.pairwise(edges)]
+        whole.end = partial(self._returned.append, (-1, edges[-1], stop, within, []))
+        return [self._lend(chunk, (-1, at, at + size, within, []), size, False) for at, size in zip(edges, sizes)]
 
     def _cut(self, size: int) -> tuple[Chunk, int] | None:
         with when_free(self._lock):
@@ -211,7 +205,7 @@ class HostPool:
         """Two chunks may be neighbours in memory, but a hole never spans them."""
         while self._returned:
             try:
-                start, stop, *_ = self._returned.popleft()
+                _, start, stop, _, _ = self._returned.popleft()
             except IndexError:
                 return
             self.in_use -= stop - start

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from clflow.planner.parts import Feed, Piece
 from clflow.runtime.memory import copies
 from clflow.runtime.memory.binding import Bound
 from clflow.runtime.memory.copies import Copy
-from clflow.runtime.memory.host_pool import ALIGNMENT, HostPool, Lease, address_of, lease_of
+from clflow.runtime.memory.host_pool import ALIGNMENT, HostPool, address_of, lease_of
 from clflow.runtime.opencl.handles import Buffer
 from clflow.runtime.opencl.memory import read_only_buffer_at
 from clflow.runtime.opencl.queues import Write
@@ -80,9 +80,9 @@ def _copies(block: Array, parts: Iterable[Part], packs: bool = True, start: int 
 
 
 def _new_block(feed: Feed, nbytes: int, pool: HostPool) -> Staged:
-    block = pool.take(nbytes)
+    block: Any = pool.take(nbytes)
     # A write from ordinary memory may not return until it is over.
-    if nbytes >= copies.QUICK_BYTES or cast(Lease, block.base).chunk.pool is None:
+    if nbytes >= copies.QUICK_BYTES or block.base.chunk.pool is None:
         before_slow_work()
     return Staged(block, None if feed.way == "upload" else pool.buffer_of(block))
 
@@ -223,7 +223,7 @@ def pinned(parts: Iterable[Part], pool: HostPool) -> Staged | None:
                 place = span[source * size :], offset + target * size
                 writes.append(Write(*place, shape[-1] * size, rows[0][0], rows[0][1] * size))
         elif span.size:
-            start = lease.start if lease.stop - lease.start == span.size else address_of(span)
+            start = lease.place[1] if lease.place[0] == span.size else address_of(span)
             if start == end and start != lease.chunk.start:
                 before = writes.pop()
                 first = start - before.width - lease.chunk.start
