@@ -1,6 +1,7 @@
 """Copies that several threads share, and their uploads."""
 
 import itertools
+import math
 import signal
 import threading
 import time
@@ -155,6 +156,17 @@ def test_pinned_frames_that_lie_end_to_end_are_one_upload(uploads):
         assert_same(engine.run_sync(TRANSPOSE, [*frames])["output"], frames.swapaxes(1, 2))
         assert_same(engine.run_sync(TRANSPOSE, [*frames[::-2]])["output"], frames[::-2].swapaxes(1, 2))
     assert [size for size in uploads if size > 1000] == [frames.nbytes, *[frames[0].nbytes] * 3]
+
+
+def test_the_frames_of_a_multiplex_go_up_together_long_after_their_memory_was_first_used(uploads):
+    frames = [noise((200, 256 * (1 + at % 3)), "int32", at) for at in range(5)]
+    source = itertools.islice(itertools.cycle(frames), 8 * 60)
+    options = {"batch": 8, "max_wait": math.inf, "join": False}
+    with engine_with({"memory": "device"}) as engine, engine.multiplex(TRANSPOSE, {"a": source}, **options) as results:
+        for result in results:
+            for actual, member in zip(result["output"], result.members, strict=True):
+                assert_same(actual, frames[member.index % 5].T)
+    assert sum(size > 100_000 for size in uploads) < 4 * 60
 
 
 async def test_a_streams_region_is_copied_once_and_uploaded_alone(copies):

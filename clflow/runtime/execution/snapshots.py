@@ -22,20 +22,21 @@ from clflow.util.workers import before_slow_work, long_wait
 _ROWS_FROM_BYTES = 256 << 10
 
 
-def take_in(job: Job, copy: bool, decode: bool = False, crowded: bool = False) -> None:
-    """Read a job's items, and with `copy` make them its own. With `decode`, no picture is left encoded.
+def take_in(job: Job, copy: bool, for_batch: bool = False, crowded: bool = False) -> None:
+    """Read a job's items, and with `copy` make them its own.
 
+    If it is `for_batch`, no picture is left encoded, and its copy follows the last such in memory.
     It is `crowded` if other threads copy frames too. On an event loop it may raise WouldBlock, and be called again.
     """
     job.executor = job.executor or least_loaded(job.executors)
     if job.items is None:
         arguments.read(job)
     if job.has_files:
-        arguments.load_files(job, paths_too=copy or decode)
-    for item in (job.items or ()) if job.has_pictures and (copy or decode) else ():
-        _decode(job, item, decode)
+        arguments.load_files(job, paths_too=copy or for_batch)
+    for item in (job.items or ()) if job.has_pictures and (copy or for_batch) else ():
+        _decode(job, item, for_batch)
     if copy and not (len(items := job.items or []) == 1 and _is_left_alone(items[0].values or [])):
-        _copy(job, crowded)
+        _copy(job, for_batch, crowded)
 
 
 def _is_left_alone(values: Sequence[Any]) -> bool:
@@ -67,7 +68,7 @@ def _feeds(job: Job, item: Item) -> dict[str, Feed]:
     return {}
 
 
-def _copy(job: Job, crowded: bool) -> None:
+def _copy(job: Job, for_batch: bool, crowded: bool) -> None:
     host, pending, changes, nbytes = job.executor.resources.host, list[copies.Copy](), [], 0
     for item in job.items or ():
         for at, value in enumerate(values := item.values or []):
@@ -79,7 +80,7 @@ def _copy(job: Job, crowded: bool) -> None:
                     if size >= copies.QUICK_BYTES:
                         before_slow_work()
                     feed = _feeds(job, item).get(name) if size >= _ROWS_FROM_BYTES else None
-                    changes.append((values, at, own := staging.snapshot(value, feed, host, pending)))
+                    changes.append((values, at, own := staging.snapshot(value, feed, host, pending, for_batch)))
                     nbytes += own.data.size
     if pending:
         copies.make(pending, nbytes, crowded=crowded)

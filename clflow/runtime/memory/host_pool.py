@@ -120,13 +120,18 @@ class HostPool:
         self._holes: list[tuple[int, int]] = []
         self._stop_of: dict[int, int] = {}
         self._start_of: dict[int, int] = {}
+        # Where the last block that was taken in order stops.
+        self._next = 0
         self.nbytes = self.in_use = self._most_in_use = self.allocations = 0
 
-    def take(self, nbytes: int, for_input: bool = False) -> Array:
-        """A block of bytes. It never waits for one: at the limit it gives ordinary memory, which is only slower."""
+    def take(self, nbytes: int, for_input: bool = False, in_order: bool = False) -> Array:
+        """A block of bytes. It never waits for one: at the limit it gives ordinary memory, which is only slower.
+
+        Blocks that are taken `in_order` mostly lie end to end, as in a ring, so that one upload takes many.
+        """
         returned = self._returned
         # Runs of one shape take the blocks that the last gave back, which need not become holes first.
-        for _ in _RECENT:
+        for _ in () if in_order else _RECENT:
             try:
                 place = returned.pop()
             except IndexError:
@@ -134,7 +139,8 @@ class HostPool:
             if place[0] == nbytes and (chunk := self._chunks.get(place[3])):
                 return self._lend(chunk, place, nbytes, for_input)
             returned.appendleft(place)
-        if (found := self._cut(size := nbytes + -nbytes % self._alignment or self._alignment)) is None:
+        size = nbytes + -nbytes % self._alignment or self._alignment
+        if (found := self._cut(size, in_order)) is None:
             before_slow_work()
             with self._growing:
                 found = self._cut(size) or self._grow(size)
@@ -168,16 +174,23 @@ class HostPool:
         whole.end = partial(self._returned.append, (-1, edges[-1], stop, within, []))
         return [self._lend(chunk, (-1, at, at + size, within, []), size, False) for at, size in zip(edges, sizes)]
 
-    def _cut(self, size: int) -> tuple[Chunk, int] | None:
+    def _cut(self, size: int, in_order: bool = False) -> tuple[Chunk, int] | None:
         with when_free(self._lock):
             self._collect()
             holes = self._holes
-            for at in range(bisect_left(holes, (size, 0)), len(holes)):
+            least = size, 0
+            if in_order and (room := self._stop_of.get(self._next, 0) - self._next) >= size:
+                least = room, self._next
+            elif in_order and holes and holes[-1][0] >= 4 * size:
+                # The best fit would have no room for the next few.
+                least = 4 * size, 0
+            for at in range(bisect_left(holes, least), len(holes)):
                 room, first = holes[at]
                 if (start := first + -first % self._alignment) + size <= first + room:
                     del holes[at], self._stop_of[first], self._start_of[first + room]
                     self._add_hole(first, start)
                     self._add_hole(start + size, first + room)
+                    self._next = start + size if in_order else self._next
                     return self._use(self._chunk_at(start), size), start
         return None
 

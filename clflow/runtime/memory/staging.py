@@ -242,7 +242,7 @@ def is_left_alone(data: Any) -> bool:
     return type(data) is np.ndarray and (lease := lease_of(data)) is not None and lease.for_input
 
 
-def snapshot(bound: Bound, feed: Feed | None, pool: HostPool, pending: list[Copy]) -> Bound:
+def snapshot(bound: Bound, feed: Feed | None, pool: HostPool, pending: list[Copy], in_order: bool) -> Bound:
     """A private copy of an input, where the device can fetch it from, once the copies added to `pending` are made.
 
     It keeps its layout, unless it is mostly gaps. What `feed` shows that nothing reads is left out.
@@ -252,6 +252,6 @@ def snapshot(bound: Bound, feed: Feed | None, pool: HostPool, pending: list[Copy
     if strides and type(data) is np.ndarray and data.size > 2 * math.prod(shape) * dtype.itemsize:
         start, steps = reach(shape, strides)[0] * dtype.itemsize, [stride * dtype.itemsize for stride in strides]
         signature, data = signature._replace(strides=None), [np.ndarray(shape, dtype, data, start, steps)]
-    block = pool.take(sum([part.nbytes for part in data]) if type(data) is list else data.size, for_input=True)
+    block = pool.take(sum([part.nbytes for part in data]) if type(data) is list else data.size, True, in_order)
     pending += _copies(block, [(feed or Feed("", -1, block.size, 1, "upload"), data)], packs=False)
     return Bound(signature, block)
