@@ -97,11 +97,8 @@ class Frames(Window):
     def job_done(self, job: Job) -> None:
         if self._drops or self.relay or job is self._borrower:
             with when_free(self._lock):
-                if self.relay:
-                    self.relay.take_from(job)
-                self._borrower = None if job is self._borrower else self._borrower
+                self._taken(job)
                 stale = self._take_out_stale() if self._drops else ()
-                self._wake_reader()
             for each in stale:
                 each.cancel()
         super().job_done(job)
@@ -154,6 +151,7 @@ class Frames(Window):
         return not self._ended
 
     def _taken(self, job: Job) -> None:
+        """Also for a job that is only done, as the consumer may take it before the news of that arrives."""
         if self.relay:
             self.relay.take_from(job)
         if job is self._borrower:
@@ -191,6 +189,7 @@ class Frames(Window):
             self._jobs.remove(job)
             _log.debug("a stream dropped frame %d", job.index)
         self.dropped += len(stale)
+        self._wake_reader()
         if self._jobs[0].done:
             self._wake_consumers()
         return stale

@@ -18,7 +18,6 @@ T = TypeVar("T")
 _log = logging.getLogger("clflow")
 # The most threads of a pool that are replaced while they wait.
 _MOST_WAITING = 256
-_LOCK_NAP_SECONDS = 20e-6
 
 
 class WouldBlock(BaseException):
@@ -52,7 +51,7 @@ def when_free(lock: threading.Lock) -> threading.Lock:
     same, and the queue never clears. So this waits beside the lock instead.
     """
     while lock.locked():
-        time.sleep(_LOCK_NAP_SECONDS)
+        time.sleep(0)
     return lock
 
 
