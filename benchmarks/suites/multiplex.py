@@ -6,6 +6,7 @@ import itertools
 import re
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -134,17 +135,31 @@ def _measure(table, engine, name, serve, site):
     return site.dropped(), late, site.cores
 
 
+def _copy_rows(block, frame):
+    """Those that the letterbox reads: all of 720p, and 4 in 9 of 1080p."""
+    for rows in [np.s_[1:1080:3], np.s_[1080::3], np.s_[1082::3]] if frame.shape == SHAPES[0] else [np.s_[:]]:
+        block[rows] = frame[rows]
+
+
 def _copying_cores(engine, pictures):
-    """What one thread takes to copy the rows that the letterbox reads: all of 720p, and 4 in 9 of 1080p."""
-    rows = {SHAPES[0]: [np.s_[1:1080:3], np.s_[1080::3], np.s_[1082::3]], SHAPES[1]: [np.s_[:]]}
+    """What one thread takes to copy the rows; and the cameras' own threads, if they only wake and copy."""
     blocks = [harness.pinned(engine, own[0]) for own in pictures[:32]]
 
     def copy_all():
         for block, frames in zip(itertools.cycle(blocks), pictures):
-            for frame, part in itertools.product(frames, rows[block.shape]):
-                block[part] = frame[part]
+            for frame in frames:
+                _copy_rows(block, frame)
 
-    return median_seconds(copy_all, 3, 1) / 2 * RATE
+    def copy_camera(camera):
+        for frame in site.camera(camera):
+            _copy_rows(blocks[camera % len(blocks)], frame)
+
+    alone, site = median_seconds(copy_all, 3, 1) / 2 * RATE, Site(pictures, 0.3, 0.3 if harness.quick else 2)
+    with ThreadPoolExecutor(len(pictures)) as threads:
+        copies = threads.map(copy_camera, range(len(pictures)))
+        site.watch_cpu()
+        list(copies)
+    return alone, site.cores
 
 
 @suite("cpu", "gpu")
@@ -164,14 +179,14 @@ def many_cameras(device):
     ]
     with clflow.Engine(device) as engine:
         _check_first(engine, pictures)
-        copying = _copying_cores(engine, pictures)
+        copying, waking = _copying_cores(engine, pictures)
         table = Table(
             f"{count} cameras",
             f"camera_nv12, host to host, from {count} generators of ordinary arrays at 30 frames a second, half 1080p "
             "and half 720p, not in step, with `drop_oldest`. Latency runs from when a frame is due until the loop has "
             "its result. Cores are the whole process's, the cameras' own waking included; one thread copies the needed "
-            f"rows on {copying:.2f} of a core. After 1 second (2 for the last two rows), the first row is of 4, the "
-            "second of 3, and the others of 1.",
+            f"rows on {copying:.2f} of a core, and with no clflow the cameras' threads do so on {waking:.2f}. After 1 "
+            "second (2 for the last two rows), the first row is of 4, the second of 3, and the others of 1.",
             ["way", "frames a batch", "dropped", "median, ms", "99th percentile, ms", "cores", "cores by thread"],
         )
         for number, (name, serve, times, seconds) in enumerate(rows):

@@ -15,6 +15,7 @@ import clflow
 from clflow.runtime.memory import copies
 from tests.support.common import assert_same, pipeline
 from tests.support.engines import TRANSPOSE, assert_balanced, check, engine_in, numbered, until
+from tests.support.waiting import soon
 
 # Too large to be copied on the loop.
 FRAME = (520, 512)
@@ -180,6 +181,25 @@ async def test_a_consumer_that_keeps_up_launches_and_ends_its_own_short_runs(dis
         assert [check(result) async for result in results] == list(range(100, 300))
     # A reader that finds the window nearly empty launches a frame itself.
     assert threads.count(threading.get_ident()) > len(threads) // 2 > 150
+
+
+async def test_a_reader_launches_a_lone_frame_for_a_consumer_that_sleeps_and_that_then_ends_it(monkeypatch):
+    def source():
+        for number in range(30):
+            soon(lambda: results._window._consumers)
+            yield numbered(number)
+
+    launchers, waiters, launch, wait = [], [], cl.enqueue_nd_range_kernel, cl.Event.wait
+    monkeypatch.setattr("clflow.runtime.execution.dispatch._POLL_SECONDS", 60)
+    async with engine_in("device", depth=1) as engine:
+        await engine.prepare(TRANSPOSE, numbered(0))
+        monkeypatch.setattr(cl.Event, "wait", lambda event: waiters.append(threading.get_ident()) or wait(event))
+        monkeypatch.setattr(
+            cl, "enqueue_nd_range_kernel", lambda *a: launchers.append(threading.current_thread().name) or launch(*a)
+        )
+        async with (results := engine.stream(TRANSPOSE, source())):
+            assert [check(result) async for result in results] == list(range(30))
+    assert launchers == ["clflow-reader"] * 30 and waiters[-25:] == [threading.get_ident()] * 25
 
 
 async def test_a_reader_on_the_loop_leaves_its_runs_to_a_consumer_that_only_iterates(discrete, monkeypatch):
