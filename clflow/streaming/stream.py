@@ -135,6 +135,8 @@ class _FrameIntake:
             # The consumer then wakes while the device works, and not before it can.
             job.caller = threading.get_ident()
             self._submit(job)
+            # If it has gone to a lane, a worker launches it, which may by then have this thread's id.
+            job.caller = None
         elif not frames.leave_to_consumer(job):
             self._submit(job)
         frames.call_consumer()

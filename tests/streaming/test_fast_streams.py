@@ -7,6 +7,7 @@ import itertools
 import threading
 import time
 import weakref
+from types import SimpleNamespace
 
 import pyopencl as cl
 import pytest
@@ -14,7 +15,7 @@ import pytest
 import clflow
 from clflow.runtime.memory import copies
 from tests.support.common import assert_same, pipeline
-from tests.support.engines import TRANSPOSE, assert_balanced, check, engine_in, numbered, until
+from tests.support.engines import TRANSPOSE, assert_balanced, check, engine_in, gate, load, numbered, until
 from tests.support.waiting import soon
 
 # Too large to be copied on the loop.
@@ -200,6 +201,26 @@ async def test_a_reader_launches_a_lone_frame_for_a_consumer_that_sleeps_and_tha
         async with (results := engine.stream(TRANSPOSE, source())):
             assert [check(result) async for result in results] == list(range(30))
     assert launchers == ["clflow-reader"] * 30 and waiters[-25:] == [threading.get_ident()] * 25
+
+
+async def test_a_frame_arrives_if_the_worker_that_launches_it_has_the_id_of_its_ended_reader(monkeypatch):
+    def source():
+        yield numbered(0)
+        soon(lambda: load(engine) and others and results._window._consumers)
+        yield numbered(1)
+
+    others = []
+    async with engine_in("device", depth=1) as engine, (results := engine.stream(TRANSPOSE, source())):
+        assert check(await anext(results)) == 0
+        for module in ("runtime.execution.executor", "streaming.stream"):
+            monkeypatch.setattr(f"clflow.{module}.threading", SimpleNamespace(get_ident=lambda: 1))
+        with gate(engine) as event:
+            others.append(asyncio.ensure_future(engine.run(TRANSPOSE, numbered(0), wait_for=[event])))
+            waiting = asyncio.ensure_future(anext(results))
+            await until(lambda: load(engine) == 2)
+            await asyncio.sleep(0.05)
+        async with asyncio.timeout(10):
+            assert (check(await waiting), check(await others[0])) == (1, 0)
 
 
 async def test_a_reader_on_the_loop_leaves_its_runs_to_a_consumer_that_only_iterates(discrete, monkeypatch):

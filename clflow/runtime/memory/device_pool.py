@@ -232,6 +232,7 @@ class DevicePool:
         """Take back memory that was lent by other means."""
         with self._lock:
             if not self._closed:
+                self._shelve()
                 self._adopt(key, memory)
 
     def _adopt(self, key: Key, memory: Any) -> None:

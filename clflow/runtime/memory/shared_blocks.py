@@ -191,7 +191,7 @@ class SharedBlocks:
         """Before `nbytes` are taken from the pool. It may wait for CUDA."""
         while oldest := self.collect():
             few = self._busy_bytes <= _BUSY_BYTES or len(self._busy) <= _BUSY_BLOCKS
-            if few and self._pool.nbytes + self._busy_bytes + nbytes <= self._pool.limit:
+            if few and self._pool.settled().nbytes + self._busy_bytes + nbytes <= self._pool.limit:
                 break
             with long_wait():
                 oldest.wait()
