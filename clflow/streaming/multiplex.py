@@ -14,7 +14,7 @@ import numpy as np
 from clflow.errors import InputError
 from clflow.pipeline.model import Pipeline
 from clflow.streaming.lanes import Lane, Lanes
-from clflow.streaming.overload import Pace
+from clflow.streaming.overload import Overload, Pace
 from clflow.streaming.readers import Source, check_source, drops
 from clflow.streaming.relay import Relay
 from clflow.streaming.results import Ready, Results
@@ -75,7 +75,7 @@ class Multiplex(Results):
         self._ready, self._window = ready, Lanes(int(batch), float(max_wait), keep_open)
         # By the signatures of a frame that fits, its kind. Any thread adds to it, under that key's lock.
         self._kinds: dict[Hashable, Hashable] = {}
-        self._learning = KeyedLocks()
+        self._learning, self._overload = KeyedLocks(), Overload()
         self._lock = threading.Lock()
         # Under the lock: the sources that wait for the block to be entered, or None once it is.
         self._unread: list[tuple[Lane, Source]] | None = []
@@ -171,12 +171,12 @@ class _Camera:
 
     def __init__(self, multiplex: Multiplex, lane: Lane) -> None:
         self._multiplex, self._lanes, self._lane, self.stop = multiplex, multiplex._window, lane, lane.stop
-        self._pace, self.pool = Pace(), copiers if lane.drops else None
+        self._pace, self.pool = Pace(multiplex._overload, copiers), copiers if lane.drops else None
         self.room, self.end = partial(self._lanes.room, lane), partial(self._lanes.end, lane)
 
     def note(self, item: Any) -> tuple[Job, Any] | None:
         own = self._multiplex
-        if self.pool and not self._pace.admits(self.pool):
+        if self.pool and not self._pace.admits(time.monotonic()):
             self._lane.skip()
             return None
         job = own._flow.Job(own._executors, own._pipeline, item, own._on_device)
@@ -193,4 +193,5 @@ class _Camera:
         except Exception as error:
             self.end(own._flow.error_of(job, error), lost=1)
             return False
+        self._pace.copied = time.monotonic()
         return self._lanes.put(self._lane, job, kind, source, begun, job.borrows and own._copy)

@@ -12,25 +12,36 @@ from clflow.util.workers import WorkerPool
 _LASTING_FRAMES = 1000
 
 
+class Overload:
+    """Any reader of one multiplex writes `pressure`, and a lost update moves the start of skipping by a frame."""
+
+    pressure = 0
+
+
 class Pace:
     """One reader's share of the threads that copy. The more frames it has skipped, the longer a line it will join.
 
-    So the line stays short and every source has its turn, with no clock. The length grows as a square, so that the last
-    of cameras that are in step soon gets a turn too.
+    So the line stays short, and every source has its turn. The length grows as a square, so that the last of cameras
+    that are in step soon has one too.
     """
 
-    # Every reader in the process writes this, and a lost update moves the start of skipping by a frame.
-    _pressure = 0
-    _skips, _rests, _may_skip = 0, -1, False
+    def __init__(self, overload: Overload, copiers: WorkerPool) -> None:
+        self._overload, self._copiers = overload, copiers
+        self._skips, self._rests, self._may_skip = 0, -1, False
+        # When the last frame that it took in came, and when that was in its lane.
+        self._came = self.copied = 0.0
 
-    def admits(self, copiers: WorkerPool) -> bool:
+    def admits(self, now: float) -> bool:
         """Asked once for each frame."""
+        overload, copiers = self._overload, self._copiers
+        if not self._skips:
+            # The copying pauses between the bursts of cameras that are in step, however long each waits in one.
+            is_late = self.copied - self._came > now - self.copied and copiers.rests == self._rests
+            overload.pressure = min(max(overload.pressure + (1 if is_late else -1), 0), 2 * _LASTING_FRAMES)
         if self._may_skip and copiers.busy + len(copiers.tasks) >= copiers.count + self._skips**2:
             self._skips += 1
             return False
-        # A frame is late if the copying has not paused since the one before, as it does between cameras' bursts.
-        is_late, self._rests, self._skips = copiers.busy and copiers.rests == self._rests, copiers.rests, 0
-        Pace._pressure = min(Pace._pressure + 1, 2 * _LASTING_FRAMES) if is_late else max(Pace._pressure - 1, 0)
         # Were all the readers to stop skipping in the same moment, their line would be as long as ever.
-        self._may_skip = Pace._pressure > _LASTING_FRAMES
+        self._may_skip = overload.pressure > _LASTING_FRAMES
+        self._skips, self._rests, self._came = 0, copiers.rests, now
         return True

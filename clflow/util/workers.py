@@ -18,6 +18,7 @@ T = TypeVar("T")
 _log = logging.getLogger("clflow")
 # The most threads of a pool that are replaced while they wait.
 _MOST_WAITING = 256
+_LOCK_NAP_SECONDS = 20e-6
 
 
 class WouldBlock(BaseException):
@@ -51,7 +52,7 @@ def when_free(lock: threading.Lock) -> threading.Lock:
     same, and the queue never clears. So this waits beside the lock instead.
     """
     while lock.locked():
-        time.sleep(0)
+        time.sleep(_LOCK_NAP_SECONDS)
     return lock
 
 

@@ -7,30 +7,26 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from clflow.streaming.overload import Pace
+from clflow.streaming.overload import Overload, Pace
 from clflow.util.workers import COPIERS
 
 PERIOD = 1 / 30
 
 
-@pytest.fixture(autouse=True)
-def no_pressure(monkeypatch):
-    monkeypatch.setattr(Pace, "_pressure", 0)
-
-
-def simulated(cameras, load, in_step, seconds=12):
+def simulated(cameras, load, in_step, seconds=12, overload=None):
     """For the second half: each copied frame's camera and delay from capture, and how many frames were skipped."""
     rng, cost = np.random.default_rng(cameras), load * COPIERS * PERIOD / cameras
-    paces, starts = [Pace() for _ in range(cameras)], rng.random(cameras) * PERIOD * (not in_step)
+    starts, overload = rng.random(cameras) * PERIOD * (not in_step), overload or Overload()
     events = sorted((start, "read", camera, start) for camera, start in enumerate(starts))
     pool, copied, skipped = SimpleNamespace(tasks=deque(), count=COPIERS, busy=0, rests=0), [], 0
+    paces = [Pace(overload, pool) for _ in range(cameras)]
     while (event := heapq.heappop(events))[0] < seconds:
         now, kind, camera, due = event
-        if kind == "read" and paces[camera].admits(pool):
+        if kind == "read" and paces[camera].admits(now):
             pool.tasks.append((camera, due))
         else:
             if kind == "copied":
-                pool.busy -= 1
+                pool.busy, paces[camera].copied = pool.busy - 1, now
                 copied += [(camera, now - due)] * bool(now > seconds / 2)
             skipped += kind == "read" and now > seconds / 2
             heapq.heappush(events, (max(now, due + PERIOD), "read", camera, due + PERIOD))
@@ -58,4 +54,14 @@ def test_nothing_is_skipped_while_the_host_keeps_up(in_step):
 
 @pytest.mark.parametrize("in_step", [False, True])
 def test_skipping_stops_when_the_overload_does(in_step):
-    assert simulated(128, 2, in_step)[1] > 0 == simulated(64, 0.9, in_step)[1]
+    overload = Overload()
+    assert simulated(128, 2, in_step, overload=overload)[1] > 0 == simulated(64, 0.9, in_step, overload=overload)[1]
+
+
+@pytest.mark.parametrize(("wait", "skips"), [(0.002, False), (0.03, True)])
+def test_a_line_that_others_keep_full_makes_a_camera_skip_only_if_its_waits_are_long(wait, skips):
+    pace, admitted = Pace(Overload(), SimpleNamespace(tasks=range(20), count=COPIERS, busy=COPIERS, rests=0)), 0
+    for now in np.arange(3000) * PERIOD:
+        if pace.admits(now):
+            pace.copied, admitted = now + wait, admitted + 1
+    assert (admitted < 3000) == skips

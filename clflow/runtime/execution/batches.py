@@ -70,8 +70,7 @@ def _alone_ended(
     submit: Callable[[Job], None], piece: Piece, outputs: Sequence[Any], error: BaseException | None
 ) -> None:
     sized, (item,) = piece
-    job, values = item.job, {}
-    executor = job.executor
+    job, executor, values = item.job, item.job.executor, {}
     if len(outputs) != len(job.traits.outputs) or 0 in sized.output_bytes:
         _Singles([job], Placement([job], ()), submit).ended(piece, outputs, error)
         return

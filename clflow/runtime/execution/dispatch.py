@@ -100,8 +100,7 @@ def _lane_of(job: Job, executor: Executor) -> tuple[Hashable, bool]:
     for value in job.items[0].values or () if job.items else ():
         if type(value) is Bound:
             shape, dtype, _, place = value[0][:4]
-            kinds += dtype, len(shape), place
-            nbytes += math.prod(shape) * dtype.itemsize
+            kinds, nbytes = (*kinds, dtype, len(shape), place), nbytes + math.prod(shape) * dtype.itemsize
     joins = (
         not (job.is_list or job.alone or job.traits.pads or job.wait_for != () or not job.counted)
         and job.out is None
