@@ -35,8 +35,10 @@ class Pace:
         """Asked once for each frame."""
         overload, copiers = self._overload, self._copiers
         if not self._skips:
-            # The copying pauses between the bursts of cameras that are in step, however long each waits in one.
-            is_late = self.copied - self._came > now - self.copied and copiers.rests == self._rests
+            # Skipping keeps waits short, so then only a pause in the copying shows that the overload is over.
+            is_slow = self._may_skip or self.copied - self._came > now - self.copied
+            # It pauses between the bursts of cameras that are in step, however long each waits in one.
+            is_late = is_slow and copiers.rests == self._rests
             overload.pressure = min(max(overload.pressure + (1 if is_late else -1), 0), 2 * _LASTING_FRAMES)
         if self._may_skip and copiers.busy + len(copiers.tasks) >= copiers.count + self._skips**2:
             self._skips += 1
