@@ -134,9 +134,9 @@ class Engine:
             # A traceback would hold this frame, and so the caller's buffers, long after a cancel or an error.
             del inputs
         done = Flag()
-        job.caller, job.notify = threading.get_ident(), done.set
+        job.notify = done.set
         try:
-            self._flow.submit_soon(job)
+            self._flow.submit_soon(job, polls=True)
             if job.polled or job.done:
                 await next_turn()
                 await self._flow.poll(job)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import itertools
 import logging
-import threading
 from collections import deque
 from collections.abc import Awaitable
 from typing import TYPE_CHECKING, Any
@@ -82,9 +81,7 @@ class Frames(Window):
     def attend(self) -> Awaitable[None] | None:
         try:
             while self._unstarted:
-                job = self._unstarted.popleft()
-                job.caller = threading.get_ident()
-                self.flow.submit_soon(job)
+                self.flow.submit_soon(self._unstarted.popleft(), polls=True)
             head = self._jobs[0]
         except IndexError:
             return None

@@ -176,7 +176,7 @@ class _Camera:
 
     def note(self, item: Any) -> tuple[Job, Any] | None:
         own = self._multiplex
-        if self.pool and not self._pace.admits(time.monotonic()):
+        if self.pool and not self._pace.admits(time.monotonic(), self._lane.skips):
             self._lane.skip()
             return None
         job = own._flow.Job(own._executors, own._pipeline, item, own._on_device)

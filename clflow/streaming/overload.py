@@ -27,23 +27,22 @@ class Pace:
 
     def __init__(self, overload: Overload, copiers: WorkerPool) -> None:
         self._overload, self._copiers = overload, copiers
-        self._skips, self._rests, self._may_skip = 0, -1, False
+        self._rests, self._may_skip = -1, False
         # When the last frame that it took in came, and when that was in its lane.
         self._came = self.copied = 0.0
 
-    def admits(self, now: float) -> bool:
-        """Asked once for each frame."""
+    def admits(self, now: float, skips: int) -> bool:
+        """Asked once for each frame. `skips` are those in a row before it that were not admitted."""
         overload, copiers = self._overload, self._copiers
-        if not self._skips:
+        if not skips:
             # Skipping keeps waits short, so then only a pause in the copying shows that the overload is over.
             is_slow = self._may_skip or self.copied - self._came > now - self.copied
             # It pauses between the bursts of cameras that are in step, however long each waits in one.
             is_late = is_slow and copiers.rests == self._rests
             overload.pressure = min(max(overload.pressure + (1 if is_late else -1), 0), 2 * _LASTING_FRAMES)
-        if self._may_skip and copiers.busy + len(copiers.tasks) >= copiers.count + self._skips**2:
-            self._skips += 1
+        if self._may_skip and copiers.busy + len(copiers.tasks) >= copiers.count + skips**2:
             return False
         # Were all the readers to stop skipping in the same moment, their line would be as long as ever.
         self._may_skip = overload.pressure > _LASTING_FRAMES
-        self._skips, self._rests, self._came = 0, copiers.rests, now
+        self._rests, self._came = copiers.rests, now
         return True

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -133,10 +132,7 @@ class _FrameIntake:
         frames = self._frames
         if frames.is_idle and not job.was_copied:
             # The consumer then wakes while the device works, and not before it can.
-            job.caller = threading.get_ident()
-            self._submit(job)
-            # If it has gone to a lane, a worker launches it, which may by then have this thread's id.
-            job.caller = None
+            self._flow.submit_soon(job, polls=True)
         elif not frames.leave_to_consumer(job):
             self._submit(job)
         frames.call_consumer()

@@ -148,7 +148,7 @@ def test_host_blocks_never_overlap_and_all_come_back(seed):
         del block, own
         held.clear()
         pool.trim()
-        assert (pool.nbytes, pool.lent_bytes()) == (0, 0)
+        assert (pool.nbytes, pool.settled().in_use) == (0, 0)
 
 
 @pytest.mark.parametrize("busy", [False, True])

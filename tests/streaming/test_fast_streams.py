@@ -7,7 +7,6 @@ import itertools
 import threading
 import time
 import weakref
-from types import SimpleNamespace
 
 import pyopencl as cl
 import pytest
@@ -203,7 +202,7 @@ async def test_a_reader_launches_a_lone_frame_for_a_consumer_that_sleeps_and_tha
     assert launchers == ["clflow-reader"] * 30 and waiters[-25:] == [threading.get_ident()] * 25
 
 
-async def test_a_frame_arrives_if_the_worker_that_launches_it_has_the_id_of_its_ended_reader(monkeypatch):
+async def test_a_frame_that_was_to_be_polled_arrives_though_it_has_to_wait_in_a_lane():
     def source():
         yield numbered(0)
         soon(lambda: load(engine) and others and results._window._consumers)
@@ -212,8 +211,6 @@ async def test_a_frame_arrives_if_the_worker_that_launches_it_has_the_id_of_its_
     others = []
     async with engine_in("device", depth=1) as engine, (results := engine.stream(TRANSPOSE, source())):
         assert check(await anext(results)) == 0
-        for module in ("runtime.execution.executor", "streaming.stream"):
-            monkeypatch.setattr(f"clflow.{module}.threading", SimpleNamespace(get_ident=lambda: 1))
         with gate(engine) as event:
             others.append(asyncio.ensure_future(engine.run(TRANSPOSE, numbered(0), wait_for=[event])))
             waiting = asyncio.ensure_future(anext(results))

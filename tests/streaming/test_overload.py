@@ -20,14 +20,17 @@ def simulated(cameras, load, in_step, seconds=12, overload=None):
     events = sorted((start, "read", camera, start) for camera, start in enumerate(starts))
     pool, copied, skipped = SimpleNamespace(tasks=deque(), count=COPIERS, busy=0, rests=0), [], 0
     paces = [Pace(overload, pool) for _ in range(cameras)]
+    in_a_row = [0] * cameras
     while (event := heapq.heappop(events))[0] < seconds:
         now, kind, camera, due = event
-        if kind == "read" and paces[camera].admits(now):
+        if kind == "read" and paces[camera].admits(now, in_a_row[camera]):
+            in_a_row[camera] = 0
             pool.tasks.append((camera, due))
         else:
             if kind == "copied":
                 pool.busy, paces[camera].copied = pool.busy - 1, now
                 copied += [(camera, now - due)] * bool(now > seconds / 2)
+            in_a_row[camera] += kind == "read"
             skipped += kind == "read" and now > seconds / 2
             heapq.heappush(events, (max(now, due + PERIOD), "read", camera, due + PERIOD))
         while pool.busy < COPIERS and pool.tasks:
@@ -61,7 +64,9 @@ def test_skipping_stops_when_the_overload_does(in_step):
 @pytest.mark.parametrize(("wait", "skips"), [(0.002, False), (0.03, True)])
 def test_a_line_that_others_keep_full_makes_a_camera_skip_only_if_its_waits_are_long(wait, skips):
     pace, admitted = Pace(Overload(), SimpleNamespace(tasks=range(20), count=COPIERS, busy=COPIERS, rests=0)), 0
+    in_a_row = 0
     for now in np.arange(3000) * PERIOD:
-        if pace.admits(now):
+        in_a_row = 0 if pace.admits(now, in_a_row) else in_a_row + 1
+        if not in_a_row:
             pace.copied, admitted = now + wait, admitted + 1
     assert (admitted < 3000) == skips

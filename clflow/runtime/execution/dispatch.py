@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import threading
 from collections.abc import Hashable
 from functools import partial
 from time import perf_counter
@@ -28,8 +27,12 @@ _POLL_SECONDS = 300e-6
 _new = tuple.__new__
 
 
-def submit(job: Job, inline: bool = True) -> None:
-    """Start a job. If it would gain nothing by waiting, and may go `inline`, it is launched on this thread."""
+def submit(job: Job, inline: bool = True, polls: bool = False) -> None:
+    """Start a job. If it would gain nothing by waiting, and may go `inline`, it is launched on this thread.
+
+    A caller that `polls` must then see a short run end, which it finds in `job.polled`.
+    """
+    job.may_poll = polls
     try:
         if job.items is None:
             arguments.read(job)
@@ -42,10 +45,10 @@ def submit(job: Job, inline: bool = True) -> None:
             job.fail(error)
 
 
-def submit_soon(job: Job) -> None:
+def submit_soon(job: Job, polls: bool = False) -> None:
     """As `submit`, for an event loop or a source's reader: whatever is slow is left to a worker."""
-    if not if_quick(submit, job):
-        hand_over(submit if job.caller is None else _see_through, job)
+    if not if_quick(submit, job, True, polls):
+        hand_over(_see_through if polls else submit, job)
 
 
 async def poll(job: Job) -> None:
@@ -61,9 +64,7 @@ async def poll(job: Job) -> None:
 
 def _see_through(job: Job) -> None:
     """Submit a job, and end its run on this thread if that is short, which saves waking a waiter."""
-    job.caller = threading.get_ident()
-    submit(job)
-    job.caller = None
+    submit(job, polls=True)
     if polled := job.polled:
         polled[0].finish_polled(polled[1])
 
@@ -151,6 +152,8 @@ def _enter(job: Job, inline: bool) -> None:
             return
         except WouldBlock:
             job.started = False
+    # A worker will launch it, after its caller has looked for a run to poll.
+    job.may_poll = False
     executor.stop_polling()
     _start(executor, executor.scheduler.enter(job, key, joins))
 

@@ -129,7 +129,7 @@ class Executor:
                 self._writers.enqueue(run) if run.touches_device else run.enqueue(run.wait_for)
         # A blocked caller loses nothing by waiting for the device itself, but for a moment's deafness to Ctrl-C.
         is_brief = (is_short or run.nbytes <= _SHORT_BYTES) and not (job.is_list or run.touches_device)
-        if job.caller == threading.get_ident() and (is_short if current.on_loop else is_brief):
+        if job.may_poll and (is_short if current.on_loop else is_brief):
             job.polled = self, run
             self._polled[run] = run.watched = True
             if self.scheduler.refusal:
@@ -191,7 +191,7 @@ class Executor:
         sweep_due, launches = time.monotonic() + SWEEP_SECONDS if inbox is self._aside else None, 0
         while True:
             if sweep_due and time.monotonic() >= sweep_due:
-                before, launches = launches, self.scheduler.launches
+                before, launches = launches, self.scheduler.counts["kernel_launches"]
                 with contextlib.suppress(DriverError):
                     self.resources.sweep(busy=launches > before)
                 sweep_due = time.monotonic() + SWEEP_SECONDS
@@ -270,7 +270,7 @@ class Executor:
             "runs": self.scheduler.load,
             "reserved bytes": self.scheduler.reserved,
             "device bytes": self.resources.pool.settled().in_use,
-            "host bytes": self.resources.host.lent_bytes(),
+            "host bytes": self.resources.host.settled().in_use,
             "targets": len(self._writers),
         }
 
@@ -278,9 +278,6 @@ class Executor:
         pool, host = self.resources.pool.settled(), self.resources.host
         return Stats(
             **self.scheduler.counts.copy(),
-            kernel_launches=self.scheduler.launches,
-            bytes_uploaded=self.scheduler.uploaded,
-            bytes_downloaded=self.scheduler.downloaded,
             waiting=self.scheduler.waiting,
             builds=self.plans.compiler.programs.builds,
             plans=self.plans.compiled,

@@ -82,9 +82,6 @@ class Job:
     keeps_state: bool = False
     # Whether the counters and the trace see it.
     counted: bool = True
-    # The thread that will see a short run end, if it launches that itself. It finds it in `polled`, after its executor.
-    caller: int | None = None
-    polled: Any = None
 
     # From here on, the runtime's own. `executor` is the device whose lane it goes through.
     executor: Any = None
@@ -97,6 +94,9 @@ class Job:
     borrows: bool = False
     # Whether taking it in took a large copy.
     was_copied: bool = False
+    # Whether a short run is left for its caller to see end; and if one was, its executor and that run.
+    may_poll: bool = False
+    polled: Any = None
     # Whether it has left its lane; whether it may no longer share a run; whether memory ran out once.
     started: bool = False
     alone: bool = False

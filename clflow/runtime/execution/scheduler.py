@@ -63,7 +63,8 @@ class Scheduler:
         self.running: set[Scheduled] = set()
         self._line: deque[Any] = deque()
         self.reserved, self._queue_loads = 0, [0] * queues
-        self.counts, self.launches, self.uploaded, self.downloaded = defaultdict[str, int](int), 0, 0, 0
+        # By the name of a field of `Stats`.
+        self.counts = defaultdict[str, int](int)
 
     @property
     def waiting(self) -> int:
@@ -175,9 +176,9 @@ class Scheduler:
                 self.running.remove(run)
                 self.reserved -= run.nbytes
                 self._queue_loads[run.queue] -= 1
-                self.launches += launches
-                self.uploaded += uploaded
-                self.downloaded += downloaded
+                self.counts["kernel_launches"] += launches
+                self.counts["bytes_uploaded"] += uploaded
+                self.counts["bytes_downloaded"] += downloaded
                 if self._line or self.refusal:
                     self._changed.notify_all()
 

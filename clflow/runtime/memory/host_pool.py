@@ -256,10 +256,11 @@ class HostPool:
         blocks = [self.take(size) for size in sizes if self.in_use + size <= self.limit // 2]
         del blocks
 
-    def lent_bytes(self) -> int:
+    def settled(self) -> HostPool:
+        """Itself, with its counts up to date."""
         with when_free(self._lock):
             self._collect()
-            return self.in_use
+        return self
 
     def sweep(self, busy: bool) -> None:
         """Free what is stale, down to the allowance. Unpinning holds up a `busy` device, so it then frees one chunk."""
