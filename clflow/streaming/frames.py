@@ -75,8 +75,7 @@ class Frames(Window):
         """Once a frame is ready: wake a consumer, if there is a run for it to launch or to poll."""
         self.is_copying = False
         if self._consumers and self._needs_consumer():
-            with when_free(self._lock):
-                self._wake_consumers()
+            self._wake_consumers()
 
     def attend(self) -> Awaitable[None] | None:
         try:
@@ -89,7 +88,7 @@ class Frames(Window):
         return self.flow.poll(head) if polled and polled[0].poll(polled[1]) and not self.is_copying else None
 
     def _needs_consumer(self) -> bool:
-        return bool(self._unstarted or (self._jobs and self._jobs[0].polled and not self.is_copying))
+        return bool(self._unstarted or ((head := self._head()) and head.polled and not self.is_copying))
 
     def job_done(self, job: Job) -> None:
         if self._drops or self.relay or job is self._borrower:

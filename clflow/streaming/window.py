@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections import deque
 from collections.abc import Awaitable
@@ -17,13 +18,14 @@ if TYPE_CHECKING:
 
 class Window:
     """A consumer that must wait leaves a flag, and then looks once more. So whoever makes a change that could end the
-    wait needs the lock only if there is such a flag by then. No job is called under the lock."""
+    wait needs no lock to wake it. On every frame's way none is held: waking a loop lets go of the GIL, and the consumer
+    would then find the lock taken. No job is called under the lock."""
 
     def __init__(self) -> None:
-        # Everything is written under the lock.
+        self._consumers: list[Flag] = []
+        # Everything below is written under the lock.
         self._lock = threading.Lock()
         self._jobs: deque[Job] = deque()
-        self._consumers: list[Flag] = []
         # Whether a consumer has asked for a result that it has yet to get. One on an event loop sets it with no lock.
         self.closed = self.awaited = False
 
@@ -51,16 +53,21 @@ class Window:
             note, job.note = job.note, None
         return self._result(job, note)
 
-    def give_up(self, flag: object) -> None:
-        with when_free(self._lock):
-            self.awaited = False
-            self._consumers = [each for each in self._consumers if each is not flag]
+    def give_up(self, flag: Any) -> None:
+        self.awaited = False
+        with contextlib.suppress(ValueError):
+            self._consumers.remove(flag)
 
     def job_done(self, job: Job) -> None:
-        if self._consumers:
-            with when_free(self._lock):
-                if self._jobs and self._jobs[0] is job:
-                    self._wake_consumers()
+        if self._consumers and self._head() is job:
+            self._wake_consumers()
+
+    def _head(self) -> Job | None:
+        """It needs no lock."""
+        try:
+            return self._jobs[0]
+        except IndexError:
+            return None
 
     def close(self) -> None:
         with when_free(self._lock):
@@ -72,8 +79,13 @@ class Window:
             job.cancel()
 
     def _wake_consumers(self) -> None:
-        while self._consumers:
-            self._consumers.pop().set()
+        # One that sleeps again at once must not be woken again, for ever.
+        for _ in range(len(self._consumers)):
+            try:
+                flag = self._consumers.pop(0)
+            except IndexError:
+                return
+            flag.set()
 
     # What a stream and a multiplex each do in their own way. All but the last are called under the lock.
 
