@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from clflow.errors import InputError
 from clflow.result import Member, Result
-from clflow.streaming.failures import all_failed, log_failure, without_traceback
+from clflow.runtime.tracebacks import without_traceback
+from clflow.streaming.failures import all_failed, log_failure
 from clflow.streaming.relay import Relay
 from clflow.streaming.window import Window
 from clflow.util.event_loop import Flag
@@ -144,7 +145,7 @@ class Lanes(Window):
             if lane not in self._live:
                 return
             if error is not None:
-                self._errors[lane.name] = without_traceback(error)
+                self._errors[lane.name] = without_traceback(error, of_source=True)
             self._stop(lane)
         if error is not None:
             log_failure(lane.name, error)
@@ -324,7 +325,7 @@ class Lanes(Window):
         """A frame did not fit its source's state, which ends that source. The frames behind it are not run."""
         self._dropped[lane.name] += 1
         if self._named.get(lane.name) is lane:
-            self._errors[lane.name] = without_traceback(error)
+            self._errors[lane.name] = without_traceback(error, of_source=True)
             self._stop(lane)
             self._empty(lane)
         self._unlogged.append((lane.name, error))

@@ -5,6 +5,7 @@ import collections
 import functools
 import gc
 import threading
+import traceback
 from unittest import mock
 
 import numpy as np
@@ -158,18 +159,38 @@ def test_a_fault_at_each_call_in_turn_leaves_the_pools_balanced_and_the_next_run
     assert errors >= 6
 
 
-def test_a_streams_error_keeps_no_other_frames_result(faults):
+def run_list_in_pieces(engine, seed):
+    with mock.patch.multiple("clflow.runtime.execution.pieces", _WHOLE_BYTES=1, _PIECE_BYTES=1):
+        run_batch(engine, seed)
+
+
+@pytest.mark.parametrize("work", [run_stream, run_batch, run_list_in_pieces])
+@pytest.mark.parametrize("after", [0, 1 << 60], ids=["specialised", "general"])
+def test_an_error_that_is_kept_holds_no_result(work, after, faults):
     kept = []
-    with engine_with({"memory": "device", "specialise_after": 0}, depth=2) as engine:
-        run_stream(engine, 0)
+    with engine_with({"memory": "device", "specialise_after": after}, depth=2) as engine:
+        work(engine, 0)
         for position in range(30):
             faults.arm(functools.partial(nth, position, cl.status_code.OUT_OF_RESOURCES))
             try:
-                run_stream(engine, position)
+                work(engine, position)
             except clflow.DeviceError as error:
                 kept.append(error)
         assert kept
         assert_balanced(engine)
+
+
+def test_a_failure_says_where_it_came_from_and_spares_the_traceback_of_an_error_being_handled(faults):
+    with engine_in("device") as engine:
+        run_batch(engine, 0)
+        faults.arm(lambda _, name: cl.status_code.OUT_OF_RESOURCES if name == "set_arg" else None)
+        try:
+            raise KeyError("the caller's own")
+        except KeyError as own:
+            with pytest.raises(clflow.DeviceError) as caught:
+                run_batch(engine, 1)
+            assert caught.value.__cause__.__context__ is own and own.__traceback__ and not hasattr(own, "__notes__")
+    assert "set_arg(" in "".join(traceback.format_exception(caught.value))
 
 
 @pytest.mark.parametrize("call", ["_build", "Kernel", "get_work_group_info", "_set_arg_buf"])

@@ -17,10 +17,11 @@ from clflow.ir.tensor import Array
 from clflow.runtime.cuda import layout
 from clflow.runtime.cuda.foreign import Borrowed
 from clflow.runtime.execution import state
-from clflow.runtime.execution.job import Item, Job, clear_frames
+from clflow.runtime.execution.job import Item, Job
 from clflow.runtime.memory import binding
 from clflow.runtime.memory.binding import Bound
 from clflow.runtime.opencl.memory import DeviceArray
+from clflow.runtime.tracebacks import without_traceback
 from clflow.sources import file_bytes, intake
 from clflow.util.hashing import mixed
 from clflow.util.workers import before_slow_work, long_wait
@@ -139,7 +140,7 @@ def hardware_frame(job: Job, bound: Bound, executors: Sequence[Any]) -> Bound:
 
 def named(error: InputError, name: str) -> InputError:
     # An error that came through a context manager is in a cycle, which would keep its whole batch's frames.
-    clear_frames(error)
+    without_traceback(error)
     renamed = type(error)(f"input {name!r}: {error}")
     renamed.__cause__ = error.__cause__
     return renamed

@@ -21,7 +21,7 @@ from clflow.errors import ClflowError, InputError
 from clflow.result import ListEntries, Member, Members, Result, Trail
 from clflow.runtime.cuda.foreign import by_way_of_host
 from clflow.runtime.execution import arguments, decoding, state
-from clflow.runtime.execution.job import Item, Job, clear_frames
+from clflow.runtime.execution.job import Item, Job
 from clflow.runtime.execution.joining import JoinedOutput
 from clflow.runtime.execution.pieces import Piece, Planner
 from clflow.runtime.execution.placement import Placement
@@ -29,6 +29,7 @@ from clflow.runtime.execution.run import Run
 from clflow.runtime.execution.sharing import SharingRun
 from clflow.runtime.memory.binding import Bound
 from clflow.runtime.opencl.handles import is_out_of_memory
+from clflow.runtime.tracebacks import without_traceback
 from clflow.util.workers import WouldBlock, before_slow_work, hand_over
 
 _log = logging.getLogger("clflow")
@@ -94,7 +95,7 @@ def _recover(jobs: Sequence[Job], error: BaseException, submit: Callable[[Job], 
     """After an error of a whole batch or run. Each of several jobs is tried alone, so each gets its own outcome."""
     job = jobs[0]
     job.executor.check_after(error)
-    clear_frames(error)
+    without_traceback(error)
     # Drivers allocate lazily, so a lack of memory may show only once a run is enqueued. Pools retry by themselves.
     is_late = is_out_of_memory(error) and not is_out_of_memory(error.__context__)
     if len(jobs) == 1 and is_late and not job.retried and job.out is None:

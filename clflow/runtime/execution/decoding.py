@@ -22,10 +22,11 @@ from clflow.pipeline.decoded_pictures import takes_jpeg
 from clflow.planner.grouping import ANY_JPEG
 from clflow.runtime.execution.arguments import hardware_frame, named
 from clflow.runtime.execution.executor import Executor
-from clflow.runtime.execution.job import Item, Job, clear_frames
+from clflow.runtime.execution.job import Item, Job
 from clflow.runtime.execution.resources import Resources
 from clflow.runtime.memory import binding
 from clflow.runtime.memory.binding import Bound
+from clflow.runtime.tracebacks import without_traceback
 from clflow.sources import intake
 from clflow.sources.file_bytes import FileBytes
 from clflow.sources.file_lists import read_many
@@ -158,7 +159,7 @@ def _pixel_bytes(chunk: _Chunk, place: int, resources: Resources) -> int:
             chunk.values[place], nbytes = intake.measured(chunk.values[place], spec)
         except InputError as error:
             # Decoding gives the same error, and in the list's order.
-            clear_frames(error)
+            without_traceback(error)
     if nbytes > limit:
         chunk.reject(place, TooLargeError(f"its pixels would take {nbytes:,} bytes, but memory_limit is {limit:,}"))
     return nbytes + 1 if item.values else 0
@@ -191,8 +192,7 @@ def _decode_first(chunk: _Chunk, count: int, executor: Executor) -> None:
                 bound = decode(job, chunk.values[place], job.traits.specs[at], executor)
                 chunk.signatures[place], chunk.values[place] = bound
             except InputError as error:
-                clear_frames(error)
-                failures[place] = error
+                failures[place] = without_traceback(error)
 
     with long_wait():
         share_out([partial(decode_one, place) for place in chunk.unready() if place < count * chunk.width], cores())

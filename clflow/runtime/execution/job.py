@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import inspect
 import threading
-import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -20,10 +17,10 @@ from clflow.result import Result
 from clflow.runtime.cuda.foreign import borrow
 from clflow.runtime.execution.traits import Traits, traits_of
 from clflow.runtime.opencl.handles import Event, as_clflow_error
+from clflow.runtime.tracebacks import without_traceback
 
 # Where results stay: on the host, in pyopencl arrays, or in CUDA arrays.
 OnDeviceOption = bool | Literal["cuda"]
-_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 class Item:
@@ -145,8 +142,7 @@ class Job:
             self.fail(self.blame(item, error))
 
     def fail(self, error: BaseException) -> None:
-        clear_frames(error)
-        self.deliver(None, as_clflow_error(error))
+        self.deliver(None, as_clflow_error(without_traceback(error)))
 
     def deliver(self, result: Result | None, error: BaseException | None = None) -> None:
         with self._lock:
@@ -184,20 +180,3 @@ class Job:
                 del error
         assert result is not None
         return result
-
-
-def clear_frames(error: BaseException | None) -> None:
-    """A traceback's frames hold pooled blocks, and views of the caller's buffers, which could then not be closed."""
-    seen, left = set(), [error]
-    while left:
-        if (error := left.pop()) is None or id(error) in seen:
-            continue
-        seen.add(id(error))
-        is_ours = False
-        for frame, _ in traceback.walk_tb(error.__traceback__):
-            is_ours = is_ours or frame.f_globals.get("__name__", "").startswith("clflow.")
-            # Clearing a suspended frame would close it, and one that is running refuses.
-            if is_ours and not frame.f_code.co_flags & _RESUMABLE:
-                with contextlib.suppress(RuntimeError):
-                    frame.clear()
-        left += error.__cause__, error.__context__
