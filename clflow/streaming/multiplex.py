@@ -129,7 +129,7 @@ class Multiplex(Results):
 
     def _take_in(self, job: Job) -> Hashable:
         """Check a frame and copy it, so that a bad one fails alone. Gives its kind."""
-        self._flow.take_in(job, self._copies, for_batch=True, crowded=True)
+        self._flow.take_in(job, self._copies, for_batch=True)
         if job.is_list:
             raise InputError("a source of a multiplex gives one frame at a time, not a list")
         if job.done:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -13,7 +13,6 @@ from clflow.streaming.frames import Frames
 from clflow.streaming.readers import Source, check_source, drops
 from clflow.streaming.relay import Relay
 from clflow.streaming.results import Ready, Results
-from clflow.util.event_loop import if_quick
 from clflow.util.workers import WorkerPool, copiers, hand_over
 
 if TYPE_CHECKING:
@@ -87,6 +86,7 @@ class _FrameIntake:
 
     def put(self, job: Job) -> bool:
         frames, flow, copy = self._frames, self._flow, self._stream._copy
+        is_attended, snapshot = False, None
         try:
             if self._cold and not self.stop.is_set:
                 self._warm_up(job)
@@ -95,19 +95,23 @@ class _FrameIntake:
                 flow.take_in(job, copy)
             if job.is_list and job.traits.state:
                 raise InputError("with `state`, a stream's source gives one frame at a time, not a list")
+            is_attended = self._attended and not (job.is_list or job.has_pictures or job.borrows or self.stop.is_set)
+            # Across a bus a frame needs one copy anyway. Workers make several at once, and leave the rest to consumers.
+            if is_attended and not copy and job.executor.resources.across_bus:
+                snapshot = flow.plan_snapshot(job)
         except Exception as error:
             job.fail(flow.error_of(job, error))
         job.capacity = 0 if job.is_list else self._depths.get(job.executor, 0)
         dropped = frames.add(job, borrows=copy and job.borrows)
         if job.traits.state:
             frames.pass_state_on()
-        elif not (self._attended and job.capacity) or job.has_pictures or job.borrows:
+        elif not is_attended:
             self._submit(job)
-        elif copy or not job.executor.resources.across_bus or if_quick(self._copy_in, job):
-            self._start(job)
+            frames.call_consumer()
+        elif snapshot and job.has_large_copy:
+            copiers.submit(self._start, job, snapshot)
         else:
-            # Across a bus a frame needs one copy anyway. Workers make several at once, and leave the rest to consumers.
-            copiers.submit(self._copy_and_start, job)
+            self._start(job, snapshot)
         return dropped
 
     def _warm_up(self, job: Job) -> None:
@@ -118,19 +122,14 @@ class _FrameIntake:
             self._frames.capacity = sum(self._depths.values())
             self._cold.remove(job.executor)
 
-    def _copy_in(self, job: Job) -> None:
-        try:
-            self._flow.take_in(job, copy=True, crowded=True)
-        except Exception as error:
-            job.fail(self._flow.error_of(job, error))
-
-    def _copy_and_start(self, job: Job) -> None:
-        self._copy_in(job)
-        self._start(job)
-
-    def _start(self, job: Job) -> None:
+    def _start(self, job: Job, snapshot: Callable[[bool], None] | None) -> None:
         frames = self._frames
-        if frames.is_idle and not job.was_copied:
+        if snapshot:
+            try:
+                snapshot(True)
+            except Exception as error:
+                job.fail(error)
+        if frames.is_idle and not job.has_large_copy:
             # The consumer then wakes while the device works, and not before it can.
             self._flow.submit_soon(job, polls=True)
         elif not frames.leave_to_consumer(job):
@@ -138,7 +137,7 @@ class _FrameIntake:
         frames.call_consumer()
 
     def _submit(self, job: Job) -> None:
-        if job.was_copied and job.capacity > 1:
+        if job.has_large_copy and job.capacity > 1:
             # A reader that copies large frames is what limits its stream, so it does nothing else.
             hand_over(self._flow.submit, job)
         elif not job.done:

@@ -89,8 +89,8 @@ class Job:
     reads_device: bool = False
     # Whether the device reads memory that is the caller's, and that cannot be copied as the job is taken in.
     borrows: bool = False
-    # Whether taking it in took a large copy.
-    was_copied: bool = False
+    # Whether making its inputs its own takes a large copy.
+    has_large_copy: bool = False
     # Whether a short run is left for its caller to see end; and if one was, its executor and that run.
     may_poll: bool = False
     polled: Any = None

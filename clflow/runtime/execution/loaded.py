@@ -67,6 +67,7 @@ class BuiltPlan:
             (at, slots[at] if slots[at].kind == "table" else None, slots[at].kind in rounded) for at in self.pooled
         ]
         self.table_bytes = sum(slot.nbytes for slot in slots if slot.kind == "table")
+        self.input_feeds = {feed.name: feed for feed in plan.feeds if feed.made is None}
         self.host_feeds = [at for at, feed in enumerate(plan.feeds) if feed.way != "on_device"]
         # The feeds and outputs whose slots come from elsewhere, each with its position and its slot.
         placed = [(at, output.slot) for at, output in enumerate(plan.outputs) if output.slot is not None]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,11 +23,11 @@ from clflow.util.workers import before_slow_work, long_wait
 _ROWS_FROM_BYTES = 256 << 10
 
 
-def take_in(job: Job, copy: bool, for_batch: bool = False, crowded: bool = False) -> None:
+def take_in(job: Job, copy: bool, for_batch: bool = False) -> None:
     """Read a job's items, and with `copy` make them its own.
 
     If it is `for_batch`, no picture is left encoded, and its copy follows the last such in memory.
-    It is `crowded` if other threads copy frames too. On an event loop it may raise WouldBlock, and be called again.
+    On an event loop it may raise WouldBlock, and be called again.
     """
     job.executor = job.executor or least_loaded(job.executors)
     if job.items is None:
@@ -35,12 +36,8 @@ def take_in(job: Job, copy: bool, for_batch: bool = False, crowded: bool = False
         arguments.load_files(job, paths_too=copy or for_batch)
     for item in (job.items or ()) if job.has_pictures and (copy or for_batch) else ():
         _decode(job, item, for_batch)
-    if copy and not (len(items := job.items or []) == 1 and _is_left_alone(items[0].values or [])):
-        _copy(job, for_batch, crowded)
-
-
-def _is_left_alone(values: Sequence[Any]) -> bool:
-    return len(values) == 1 and type(values[0]) is Bound and staging.is_left_alone(values[0][1])
+    if copy and (snapshot := plan_snapshot(job, for_batch, at_once=True)):
+        snapshot(for_batch)
 
 
 def _decode(job: Job, item: Item, encoded_too: bool) -> None:
@@ -63,27 +60,37 @@ def _feeds(job: Job, item: Item) -> dict[str, Feed]:
     plans, request = job.executor.plans, request_of(item)
     item.data = None
     if sized := plans.own(job.traits.key, request):
-        return {} if job.traits.pads else {feed.name: feed for feed in sized.plan.feeds if feed.made is None}
+        return {} if job.traits.pads else sized.built.input_feeds
     plans.count_repeat(job.pipeline, request)
     return {}
 
 
-def _copy(job: Job, for_batch: bool, crowded: bool) -> None:
-    host, pending, changes, nbytes = job.executor.resources.host, list[copies.Copy](), [], 0
+def plan_snapshot(job: Job, in_order: bool = False, at_once: bool = False) -> Callable[[bool], None] | None:
+    """What makes a job's inputs its own, unless they are. It is told whether other threads copy frames too.
+
+    A large copy empties its core's caches, and Python then runs several times slower there. So all that can be is done
+    here, and a thread that only copies hardly needs the GIL.
+    """
+    pending: list[copies.Copy] = []
+    changes, nbytes = [], 0
     for item in job.items or ():
         for at, value in enumerate(values := item.values or []):
+            if type(value) is not Bound or staging.is_left_alone(data := value[1]):
+                continue
             # Boxes are a copy already.
-            if type(value) is Bound and type(value.data) in (np.ndarray, list):
-                name = job.traits.names[at]
-                if name not in item.boxes and not staging.is_left_alone(value.data):
-                    size = value.data.size if type(value.data) is np.ndarray else 0
-                    if size >= copies.QUICK_BYTES:
-                        before_slow_work()
-                    feed = _feeds(job, item).get(name) if size >= _ROWS_FROM_BYTES else None
-                    changes.append((values, at, own := staging.snapshot(value, feed, host, pending, for_batch)))
-                    nbytes += own.data.size
-    if pending:
-        copies.make(pending, nbytes, crowded=crowded)
-        job.was_copied = nbytes >= copies.QUICK_BYTES
+            if type(data) in (np.ndarray, list) and (name := job.traits.names[at]) not in item.boxes:
+                size = data.size if type(data) is np.ndarray else 0
+                if at_once and size >= copies.QUICK_BYTES:
+                    before_slow_work()
+                feed = _feeds(job, item).get(name) if size >= _ROWS_FROM_BYTES else None
+                own = staging.snapshot(value, feed, job.executor.resources.host, pending, in_order)
+                changes.append((values, at, own))
+                nbytes += own[1].size
+    job.has_large_copy = nbytes >= copies.QUICK_BYTES
+    return partial(_take, pending, nbytes, changes) if changes else None
+
+
+def _take(pending: list[copies.Copy], nbytes: int, changes: list[tuple[list[Any], int, Bound]], crowded: bool) -> None:
+    copies.make(pending, nbytes, crowded=crowded)
     for values, at, own in changes:
         values[at] = own

@@ -69,10 +69,11 @@ def _cut_up(whole: Copy, share: int) -> Iterator[Copy]:
 
 
 def _threads(nbytes: int, crowded: bool) -> int:
-    if nbytes < _SHARE_BYTES:
+    if nbytes < _SHARE_BYTES * (1 + crowded):
         return 1
-    for_frame = 0 if crowded else min(2 * nbytes // _SHARE_BYTES, cores() // 2, _FRAME_THREADS)
-    return max(min(nbytes // _SHARE_BYTES, cores(), _MOST_THREADS), for_frame, 1)
+    usable = cores()
+    for_frame = 0 if crowded else min(2 * nbytes // _SHARE_BYTES, usable // 2, _FRAME_THREADS)
+    return max(min(nbytes // _SHARE_BYTES, usable, _MOST_THREADS), for_frame, 1)
 
 
 def make(
@@ -83,17 +84,19 @@ def make(
     If they fill one block in order, `send` is called on this thread with the start and stop of each stretch that is
     ready, so that its upload overlaps the rest. They are `crowded` if other frames are being copied meanwhile.
     """
-    sent, threads, are_large = 0, 1, False
+    sent, are_large = 0, False
     if nbytes >= QUICK_BYTES:
         before_slow_work()
-    if nbytes >= min(QUICK_BYTES, _SHARE_BYTES):
-        # Only the copies that let go of the GIL can go side by side. One that picks rows leaves out about half.
+    # A copy that picks rows leaves out about half.
+    threads = _threads(nbytes // 2 if copies and copies[0][2] is not None else nbytes, crowded)
+    on_wait = current.on_wait if nbytes >= QUICK_BYTES and current.waits_on_copies else None
+    if threads > 1 or on_wait:
+        # Only the copies that let go of the GIL can go side by side.
         shared = [each.target.nbytes for each in copies if type(each.source) is not tuple]
-        moved = nbytes // 2 if copies and copies[0].wanted is not None else nbytes
-        threads, are_large = _threads(moved, crowded), sum(shared) > max(len(shared) * GIL_BYTES, nbytes // 2)
-    if are_large and nbytes >= QUICK_BYTES and current.on_wait and current.waits_on_copies:
+        are_large = sum(shared) > max(len(shared) * GIL_BYTES, nbytes // 2)
+    if are_large and on_wait:
         # Another batch may be prepared meanwhile.
-        current.on_wait()
+        on_wait()
     if are_large and threads > 1:
         parts, share = list[Copy](), min(_SHARE_BYTES, nbytes // threads)
         for whole in copies:

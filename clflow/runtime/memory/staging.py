@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,11 @@ class Staged:
         self.copies: Sequence[Copy] = ()
 
 
+@lru_cache(64)
+def _row_type(nbytes: int) -> np.dtype[np.void]:
+    return np.dtype((np.void, nbytes))
+
+
 def _view(span: Array, piece: Piece, size: int) -> Array:
     strides = piece.strides if size == 1 else [stride * size for stride in piece.strides]
     return np.ndarray(piece.shape, _BITS[size], span, piece.source * size, strides)
@@ -70,9 +76,10 @@ def _copies(block: Array, parts: Iterable[Part], packs: bool = True, start: int 
                 found.append(_new(Copy, (target, _view(data, piece, size), None, start)))
         elif feed.rows:
             size, wanted = feed.rows
-            whole = size * len(wanted)
-            found.append(Copy(block[:whole].view(f"V{size}"), data[:whole].view(f"V{size}"), wanted))
-            found += [Copy(block[whole:], data[whole:])] * (whole < len(data))
+            count, row = len(wanted), _row_type(size)
+            found.append(_new(Copy, (np.ndarray(count, row, block), np.ndarray(count, row, data), wanted, 0)))
+            if (whole := size * count) < len(data):
+                found.append(Copy(block[whole:], data[whole:]))
         else:
             found.append(_new(Copy, (block[start : start + data.size], data, None, start)))
         start += feed.nbytes
@@ -254,4 +261,4 @@ def snapshot(bound: Bound, feed: Feed | None, pool: HostPool, pending: list[Copy
         signature, data = signature._replace(strides=None), [np.ndarray(shape, dtype, data, start, steps)]
     block = pool.take(sum([part.nbytes for part in data]) if type(data) is list else data.size, True, in_order)
     pending += _copies(block, [(feed or Feed("", -1, block.size, 1, "upload"), data)], packs=False)
-    return Bound(signature, block)
+    return _new(Bound, (signature, block))
