@@ -9,7 +9,7 @@ from clflow.runtime.cuda.foreign import borrow
 from clflow.runtime.execution.dispatch import poll, run_blocking, submit, submit_soon
 from clflow.runtime.execution.executor import Executor
 from clflow.runtime.execution.job import Item, Job
-from clflow.runtime.execution.snapshots import plan_snapshot, take_in
+from clflow.runtime.execution.snapshots import can_wait, plan_snapshot, take_in
 from clflow.runtime.execution.state import set_state
 from clflow.runtime.execution.warm_up import for_multiplex as warm_up_multiplex
 from clflow.runtime.execution.warm_up import for_stream as warm_up_stream
@@ -19,6 +19,7 @@ __all__ = [
     "Job",
     "as_list",
     "borrow",
+    "can_wait",
     "error_of",
     "plan_snapshot",
     "poll",

@@ -90,7 +90,8 @@ class _FrameIntake:
         try:
             if self._cold and not self.stop.is_set:
                 self._warm_up(job)
-            if not self.stop.is_set:
+            # A frame that needs no copy is read by the consumer that launches it, and so on one core throughout.
+            if not (self.stop.is_set or (self._attended and flow.can_wait(job))):
                 frames.is_copying |= self._attended and copy and type(job.inputs) is np.ndarray
                 flow.take_in(job, copy)
             if job.is_list and job.traits.state:

@@ -125,7 +125,8 @@ class WorkerPool:
             current.pool = None
             with when_free(self._lock):
                 self._leave()
-            self._wake_one()
+            if self.tasks:
+                self._wake_one()
 
     def _leave(self) -> None:
         self.busy -= 1

@@ -40,6 +40,11 @@ def take_in(job: Job, copy: bool, for_batch: bool = False) -> None:
         snapshot(for_batch)
 
 
+def can_wait(job: Job) -> bool:
+    """Whether `take_in` would do nothing that must be done before the source goes on."""
+    return bool(job.executor) and job.traits.takes_one_array and staging.is_left_alone(job.inputs)
+
+
 def _decode(job: Job, item: Item, encoded_too: bool) -> None:
     """A PIL image may be drawn on again, so its pixels are taken now."""
     for at, value in enumerate(values := item.values or []):
