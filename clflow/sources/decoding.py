@@ -37,7 +37,7 @@ def _checked(track: Track, packets: Iterator[av.Packet[Any]]) -> Iterator[av.Pac
         if not packet.is_corrupt:
             yield packet
         elif track.demuxer != "mpegts" or not (following := list(itertools.islice(packets, 2))):
-            cause = "the file is cut short, in the middle of a frame" if track.place.size else _MISSING
+            cause = "the file is cut short, in the middle of a frame" if track.place.size and packet.size else _MISSING
             yield _Damage(cause, packets=1)
         # In MPEG-TS the flag comes early: the break is within the next packet, or just after it.
         elif len(following) == 2 and following[1].is_keyframe and not any(each.is_corrupt for each in following):
@@ -127,9 +127,13 @@ class Decoding:
         track, clock, awaits_key = self._track, self._clock, False
         for packet in _checked(track, self._packets):
             if isinstance(packet, _Damage):
-                yield from self._drained()
+                for each in self._drained():
+                    if isinstance(each, _Damage) or clock.can_time_before_gap:
+                        yield each
+                    else:
+                        clock.note_loss(each)
                 track.decoder.flush_buffers()
-                awaits_key = True
+                clock.has_lost = awaits_key = True
                 yield packet
             elif awaits_key and not packet.is_keyframe:
                 clock.missed += 1

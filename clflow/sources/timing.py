@@ -36,7 +36,7 @@ class Clock:
         self.pending: list[int] = []
         # Those of the recent packets from which no frame has come, which a frame's place in the order does not tell.
         self._unseen: deque[int] = deque(maxlen=_MOST_UNSEEN)
-        self._has_lost = False
+        self.has_lost = False
         self._latest, self._reordered = -math.inf, False
         self._last: float | None = None
         self._first_arrival: float | None = None
@@ -48,6 +48,11 @@ class Clock:
     def goes_by_order(self) -> bool:
         """Whether frames are reordered but timestamps are not, as in AVI. The nth frame then takes the nth of them."""
         return not self._reordered and self._track.decoder.has_b_frames
+
+    @property
+    def can_time_before_gap(self) -> bool:
+        """For a frame that is drained before missing packets. The last few may have been shown after some of those."""
+        return not self.goes_by_order or self.to_come >= self._track.decoder.reorder_depth
 
     def note(self, packet: av.Packet[Any]) -> None:
         """Call it just before the packet is decoded."""
@@ -70,7 +75,7 @@ class Clock:
 
     def note_loss(self, frame: av.VideoFrame | None = None) -> None:
         """Call it for a frame that is left out. Where frames have their own timestamps, the gap will show."""
-        self._has_lost = True
+        self.has_lost = True
         if frame is not None:
             self._note_frame(frame)
         if self.goes_by_order or self._latest == -math.inf:
@@ -81,7 +86,7 @@ class Clock:
         """After damage, a decoder may drop frames in silence. Those from before a key frame will never come."""
         if (own := frame.pts) is None or own not in self._unseen:
             return
-        if self._has_lost and frame.key_frame and self.goes_by_order:
+        if self.has_lost and frame.key_frame and self.goes_by_order:
             # Nor will B-frames that are shown just before it, though their packets follow its own.
             dropped = max(len(self.pending) - min(sum(stamp >= own for stamp in self._unseen), self.to_come + 1), 0)
             self.missed, self.pending = self.missed + dropped, self.pending[dropped:]

@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from clflow.errors import ClflowError, InputError
-from clflow.sources import hardware
+from clflow.sources import avi_index, hardware
 from clflow.util.releases import is_before
 
 if TYPE_CHECKING:
@@ -161,7 +161,12 @@ class Track:
         return False
 
     def packets(self) -> Iterator[av.Packet[Any]]:
-        """From where the container stands. An empty packet only says that the frame before stays on show."""
+        """From where the container stands."""
+        is_avi = self.demuxer == "avi"
+        return avi_index.with_losses(self._demuxed(), self.stream.index_entries) if is_avi else self._demuxed()
+
+    def _demuxed(self) -> Iterator[av.Packet[Any]]:
+        """An empty packet is left out, as it only says that the frame before stays on show."""
         index = self.stream.index
         for packet in self.container.demux():
             if not packet.buffer_ptr and packet.pts is None:

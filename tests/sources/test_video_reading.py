@@ -191,7 +191,7 @@ def test_damage_in_the_last_packet_is_reported(tmp_path, decoder_threads, name, 
     assert len(list(video)) + video.skipped == 40 and video.skipped
 
 
-@pytest.mark.parametrize("packet", [1, 4, 7, 13, 22, 25, 31])
+@pytest.mark.parametrize("packet", [1, 4, 7, 13, 22, 24, 25, 26, 27, 31])
 def test_frames_after_damage_keep_their_times_where_a_file_has_only_their_order(tmp_path, decoder_threads, packet):
     path = clips.write(tmp_path / "a.avi", clips.numbered(40), "mpeg4", options={"g": "10", "bf": "2"})
     whole, video = clips.lumas(path), sources.video(with_a_ruined_packet(path, packet), errors="skip")
@@ -199,6 +199,28 @@ def test_frames_after_damage_keep_their_times_where_a_file_has_only_their_order(
     for each in kept:
         assert_same(clips.luma(each), whole[round(each.time * 25)], each.time)
     assert len(kept) + video.skipped == 40 and video.skipped
+
+
+@pytest.mark.parametrize(
+    ("codec", "b_frames"),
+    [("msmpeg4", 0), ("mpeg4", 2), ("libx264", 0), ("libx264", 2), ("mpeg2video", 2), ("ffv1", 0)],
+)
+def test_packets_that_an_avi_has_lost_are_damage_and_move_no_later_frame(tmp_path, decoder_threads, codec, b_frames):
+    path = clips.write(tmp_path / "a.avi", clips.numbered(30), codec, options={"g": "10", "bf": str(b_frames)})
+    whole, starts, holed = clips.lumas(path), [start for _, start in clips.packets(path)], tmp_path / "holed.avi"
+    for lost in [*([at] for at in range(1, 30)), [8, 9, 10, 11], [5, 15], [28, 29]]:
+        data = bytearray(path.read_bytes())
+        for start in (starts[at] for at in lost):
+            data[start - 8 : start] = bytes(8)
+        holed.write_bytes(data)
+        with pytest.raises(InputError, match="data is missing"):
+            list(sources.video(holed))
+        with pytest.raises(InputError, match="data is missing"):
+            sources.clip(holed).decoded()
+        kept = list(video := sources.video(holed, errors="skip"))
+        for each in [*kept, *sources.video(holed, errors="skip", start=0.5)]:
+            assert_same(clips.luma(each), whole[round(each.time * 25)], (lost, each.time))
+        assert len(kept) + video.skipped == 30 and len(kept) >= 5, lost
 
 
 @pytest.mark.parametrize("source", [b"bytes", None, io.BytesIO()])
