@@ -40,7 +40,9 @@ class Pace:
             # It pauses between the bursts of cameras that are in step, however long each waits in one.
             is_late = is_slow and copiers.rests == self._rests
             overload.pressure = min(max(overload.pressure + (1 if is_late else -1), 0), 2 * _LASTING_FRAMES)
-        if self._may_skip and copiers.busy + len(copiers.tasks) >= copiers.count + skips**2:
+        # A frame that comes in a small part of a copy's time was waiting already, and newer ones may wait behind it.
+        is_backlog = 16 * (now - self.copied) < self.copied - self._came
+        if self._may_skip and (is_backlog or copiers.busy + len(copiers.tasks) >= copiers.count + skips**2):
             return False
         # Were all the readers to stop skipping in the same moment, their line would be as long as ever.
         self._may_skip = overload.pressure > _LASTING_FRAMES

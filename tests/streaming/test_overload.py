@@ -51,6 +51,14 @@ def test_an_overload_keeps_frames_fresh_and_starves_no_camera(cameras, load, in_
 
 
 @pytest.mark.parametrize("in_step", [False, True])
+@pytest.mark.parametrize(("cameras", "load"), [(3, 2), (4, 2), (6, 2), (8, 4)])
+def test_a_few_slow_cameras_lose_their_backlog_once_skipping_starts(cameras, load, in_step):
+    copied, _ = simulated(cameras, load, in_step, seconds=80)
+    assert max(delay for _, delay in copied) < 0.25
+    assert len(copied) * load * PERIOD / cameras / 40 > 0.7
+
+
+@pytest.mark.parametrize("in_step", [False, True])
 def test_nothing_is_skipped_while_the_host_keeps_up(in_step):
     assert simulated(64, 0.9, in_step)[1] == 0
 
