@@ -4,6 +4,7 @@ import asyncio
 import collections
 import functools
 import gc
+import itertools
 import threading
 import traceback
 from unittest import mock
@@ -65,6 +66,19 @@ def faults(monkeypatch):
 
 def nth(position, code, number, name):
     return code if number == position else None
+
+
+def each_call_in_turn(faults):
+    """Rules that each fail one call. Each kind is counted by itself, as the number of polls between them varies."""
+
+    def rule(kind, before, _, name):
+        return cl.status_code.OUT_OF_RESOURCES if name == kind and next(before) == 0 else None
+
+    for _, kind in CALLS:
+        for position in range(1000):
+            yield functools.partial(rule, kind, itertools.count(position, -1))
+            if not faults.failed:
+                break
 
 
 BRANCHES = pipeline(
@@ -132,18 +146,16 @@ def test_a_fault_at_each_call_in_turn_leaves_the_pools_balanced_and_the_next_run
             engine.prepare_sync(SOME_ROWS, np.empty((1200, 1024), "int32"))
         work(engine, 0)
         resources = executors_of(engine)[0].resources
-        for position in range(1000):
+        for position, rule in enumerate(each_call_in_turn(faults)):
             # Cold pools, so that allocations are among the calls. Planning has a test of its own.
             resources.trim()
-            faults.arm(functools.partial(nth, position, cl.status_code.OUT_OF_RESOURCES))
+            faults.arm(rule)
             try:
                 work(engine, position)
             except clflow.DeviceError as error:
                 assert faults.failed and "injected" in str(error)
                 errors += 1
             faults.rule = None
-            if not faults.failed:
-                break
             hit.update(faults.failed)
             gc.collect(1)
             assert_balanced(engine, faults.failed)
