@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageFile, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
 
 from clflow import limits
 from clflow.errors import InputError
@@ -101,11 +102,15 @@ def _explained(data: bytes) -> Iterator[None]:
 
 
 def _open(data: bytes) -> Any:
+    image: Any
     try:
-        if not data.startswith(tiff_files.SIGNATURES):
-            image = Image.open(io.BytesIO(data), formats=_heif_format() if _HEIC.match(data) else _formats())
-        else:
+        if data.startswith(jpeg_files.SIGNATURE):
+            # `Image.open` would also read the index of any further pictures, and may refuse a photo for damage to that.
+            image = JpegImageFile(io.BytesIO(data))
+        elif data.startswith(tiff_files.SIGNATURES):
             image = Tiff(io.BytesIO(data))
+        else:
+            image = Image.open(io.BytesIO(data), formats=_heif_format() if _HEIC.match(data) else _formats())
     except (ValueError, UnidentifiedImageError):
         # libavif refuses a file whose EXIF is broken, but passes over an item of a type that it does not know.
         if format_of(data) != "AVIF" or not _EXIF_ITEM.search(data):
@@ -240,7 +245,7 @@ def decode(data: bytes, format: str | None, deep: bool) -> Decoded:
             if (format != "gray" or shape[2] == 1) and (own := jpeg_files.decode(data, new_array(shape))) is not None:
                 return Decoded(Samples(own, 8), jpeg_orientation(jpeg.metadata), turned=False)
         image = _open(data)
-        if image.format in ("JPEG", "MPO") and image.mode == "RGB" and format in (None, "rgb", "bgr"):
+        if image.format == "JPEG" and image.mode == "RGB" and format in (None, "rgb", "bgr"):
             return Decoded(_jpeg_rgb(image), _orientation(image), turned=False)
         # Pillow turns a TIFF as it loads it, and drops the tag. A PNG may have its EXIF after its pixels.
         tagged = _orientation(image) if isinstance(image, Tiff) else None

@@ -5,6 +5,7 @@ import io
 import numpy as np
 import pytest
 from PIL import Image, ImageFile
+from PIL.JpegImagePlugin import JpegImageFile
 
 from clflow import Engine, InputError
 from clflow.sources import image, picture_files
@@ -31,7 +32,7 @@ def with_frame(marker=0xC0, bits=8, height=19):
 def test_ordinary_files_are_not_parsed_by_pillow(monkeypatch):
     pytest.importorskip("simplejpeg")
     expected = [pillows(Image.open(io.BytesIO(data)), "rgb") for data in FILES]
-    monkeypatch.delattr(picture_files.Image, "open")
+    monkeypatch.delattr(picture_files, "_open")
     for data, pixels in zip(FILES, expected):
         assert_same(image(data), pixels)
 
@@ -51,7 +52,10 @@ def test_a_damaged_file_gives_pillows_pixels_or_an_error_where_pillow_has_one(mo
         at = rng.integers(len(data))
         data[at : at + rng.choice([0, 1, 1, 1, 5, 9999])] = rng.choice([rng.bytes(1), b"\xff"])
         try:
-            expected = pillows(Image.open(io.BytesIO(data)), "rgb")
+            # `Image.open` also reads the index of further pictures, whose damage some releases do not survive.
+            opened = JpegImageFile(io.BytesIO(data))
+            Image._decompression_bomb_check(opened.size)
+            expected = pillows(opened, "rgb")
         except Exception:
             refused += 1
             with pytest.raises(InputError):
@@ -59,6 +63,18 @@ def test_a_damaged_file_gives_pillows_pixels_or_an_error_where_pillow_has_one(mo
         else:
             assert_same(image(data), expected, number)
     assert 100 < refused < 600
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("field", [b"\x01\xb0", b"\x02\xb0"], ids=["count", "entries"])
+def test_a_photo_whose_index_of_further_pictures_is_damaged_is_read_whole(field):
+    whole = FILES[-1]
+    at = whole.index(field, whole.index(b"MPF\0"))
+    files = [whole[:place] + bytes([byte]) + whole[place + 1 :] for place in range(at, at + 12) for byte in (1, 107)]
+    for format in FORMATS:
+        expected = pillows(Image.open(io.BytesIO(whole)), format)
+        for number, data in enumerate(files):
+            assert_same(image(data, format), expected, (format, number))
 
 
 @pytest.mark.filterwarnings("ignore")
