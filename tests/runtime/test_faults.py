@@ -69,14 +69,14 @@ def nth(position, code, number, name):
 
 
 def each_call_in_turn(faults):
-    """Rules that each fail one call. Each kind is counted by itself, as the number of polls between them varies."""
+    """Rules that each fail one call. Each kind is counted by itself, as threads and polls call in any order."""
 
-    def rule(kind, before, _, name):
-        return cl.status_code.OUT_OF_RESOURCES if name == kind and next(before) == 0 else None
+    def rule(kind, position, counter, _, name):
+        return cl.status_code.OUT_OF_RESOURCES if name == kind and next(counter) == position else None
 
     for _, kind in CALLS:
-        for position in range(1000):
-            yield functools.partial(rule, kind, itertools.count(position, -1))
+        for position in itertools.count():
+            yield functools.partial(rule, kind, position, itertools.count())
             if not faults.failed:
                 break
 

@@ -16,7 +16,7 @@ import pytest
 
 import clflow
 from clflow.engine import executors_of
-from tests.runtime.test_faults import CALLS, Faults
+from tests.runtime.test_faults import Faults, each_call_in_turn
 from tests.support.common import assert_same, noise, pipeline
 from tests.support.engines import TRANSPOSE, assert_balanced, engine_in, numbered
 from tests.support.waiting import soon, stream_threads
@@ -196,10 +196,6 @@ def outcomes(engine, seed, shape):
     return errors
 
 
-def nth_of(call, position, counter, _, name):
-    return cl.status_code.OUT_OF_RESOURCES if name == call and next(counter) == position else None
-
-
 @pytest.mark.parametrize("mode", [pytest.param("native", marks=pytest.mark.heavy), "device"])
 def test_a_fault_at_each_call_in_turn_costs_one_batch_or_one_source_and_leaks_nothing(mode, monkeypatch):
     faults, hit, errors = Faults(monkeypatch), set(), []
@@ -207,18 +203,14 @@ def test_a_fault_at_each_call_in_turn_costs_one_batch_or_one_source_and_leaks_no
         # These are large enough to be uploaded one by one.
         work, resources = functools.partial(outcomes, engine, shape=(150, 256)), executors_of(engine)[0].resources
         assert work(0) == []
-        # Threads make their calls in any order, so each kind of call is counted by itself.
-        for _, call in CALLS:
-            for position in itertools.count():
-                resources.trim()
-                faults.arm(functools.partial(nth_of, call, position, itertools.count()))
-                errors += work(position)
-                faults.rule = None
-                if not faults.failed:
-                    break
-                hit.add(call)
-                gc.collect(1)
-                assert_balanced(engine, call)
+        for position, rule in enumerate(each_call_in_turn(faults)):
+            resources.trim()
+            faults.arm(rule)
+            errors += work(position)
+            faults.rule = None
+            hit.update(faults.failed)
+            gc.collect(1)
+            assert_balanced(engine, faults.failed)
         assert work(0) == []
         assert_balanced(engine)
     assert hit >= {"Buffer", "enqueue_nd_range_kernel", "flush", "wait"}
